@@ -1,0 +1,49 @@
+# Every target sets up what it needs, inside .venv and build/.
+PYTHON ?= python3
+PROMPT ?= Why is the sky blue?
+BIN := .venv/bin
+NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+
+.PHONY: run test test-all lint format bench clean
+
+run: .venv/.forerun
+	$(BIN)/forerun generate "$(PROMPT)"
+
+test: .venv/.forerun .venv/.group-test
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-all: .venv/.forerun .venv/.group-test .venv/.group-bench
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.forerun .venv/.group-test .venv/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/.group-lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/ruff check --fix .
+
+bench: .venv/.forerun .venv/.group-test .venv/.group-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv build dist
+
+.venv/.created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+.PRECIOUS: .venv/.group-%
+.venv/.group-%: pyproject.toml .venv/.created
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+.venv/.forerun: .venv/.group-build CMakeLists.txt $(NATIVE)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation \
+		--config-settings build-dir=build/native --editable .
+	touch $@

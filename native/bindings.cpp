@@ -1,0 +1,249 @@
+// The Python face of the core. Its types are in _native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "bandwidth.h"
+#include "dispatch.h"
+#include "pack.h"
+#include "plan.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace forerun;
+
+namespace {
+
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using WritableBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+std::vector<float> to_vector(const std::optional<Floats>& floats) {
+  return floats ? std::vector(floats->data(), floats->data() + floats->size())
+                : std::vector<float>();
+}
+
+// Reads the Python Span of the backend protocol.
+Span to_span(nb::handle from) {
+  const auto ints = [](nb::handle list) { return nb::cast<std::vector<int>>(list); };
+  Span span;
+  span.pages = ints(from.attr("pages"));
+  span.start = nb::cast<int>(from.attr("start"));
+  span.tokens = ints(from.attr("tokens"));
+  if (nb::object draft = from.attr("draft"); !draft.is_none()) {
+    span.guesses = ints(draft.attr("tokens"));
+    span.parents = ints(draft.attr("parents"));
+    span.probes = nb::cast<int>(draft.attr("probes"));
+  }
+  span.sampler = nb::cast<Sampler*>(from.attr("sampler"));
+  if (nb::object masks = from.attr("masks"); !masks.is_none()) {
+    const auto bytes = nb::cast<nb::bytes>(masks);
+    span.masks.resize(bytes.size() / sizeof(uint32_t));
+    std::memcpy(span.masks.data(), bytes.data(), span.masks.size() * sizeof(uint32_t));
+  }
+  span.top_logprobs = nb::cast<std::optional<int>>(from.attr("top_logprobs")).value_or(-1);
+  span.read_rows = nb::cast<int>(from.attr("read_rows"));
+  span.targets = ints(from.attr("targets"));
+  return span;
+}
+
+void bind_weights(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("q4", Format::q4)
+      .value("q8", Format::q8)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("f32", Format::f32);
+  nb::enum_<Source>(m, "Source")
+      .value("F32", Source::f32)
+      .value("F16", Source::f16)
+      .value("BF16", Source::bf16)
+      .value("Q4_0", Source::q4_0)
+      .value("Q8_0", Source::q8_0);
+
+  m.def("packed_bytes", &packed_bytes);
+  m.def(
+      "pack",
+      [](Pool& pool, const Bytes& data, Source source, int rows, int columns, Format format,
+         const WritableBytes& out) {
+        return pack(pool, {data.data(), data.size()}, source, rows, columns, format,
+                    {out.data(), out.size()});
+      },
+      WithoutGil());
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, const Bytes& data, Format format, int rows, int columns) {
+            require(data.size() == packed_bytes(format, rows, columns), "wrong size for a matrix");
+            require(uintptr_t(data.data()) % 4 == 0, "the matrix is not aligned");
+            new (self) Matrix{data.data(), format, rows, columns};
+          },
+          "data"_a.noconvert(), "format"_a, "rows"_a, "columns"_a, nb::keep_alive<1, 2>())
+      .def_ro("rows", &Matrix::rows)
+      .def_ro("columns", &Matrix::columns);
+
+  nb::class_<Linear>(m, "Linear")
+      .def(
+          "__init__",
+          [](Linear* self, const Matrix& matrix, const std::optional<Floats>& bias) {
+            new (self) Linear{matrix, to_vector(bias)};
+          },
+          "matrix"_a, "bias"_a.none(), nb::keep_alive<1, 2>());
+
+  nb::class_<Norm>(m, "Norm").def(
+      "__init__",
+      [](Norm* self, const Floats& gain, const std::optional<Floats>& bias, float epsilon,
+         bool centred) { new (self) Norm{to_vector(gain), to_vector(bias), epsilon, centred}; },
+      "gain"_a, "bias"_a.none(), "epsilon"_a, "centred"_a);
+}
+
+void bind_sampling(nb::module_& m) {
+  nb::class_<Sampler>(m, "Sampler")
+      .def("__init__",
+           [](Sampler* self, int vocabulary, nb::handle settings, const std::vector<int>& prompt) {
+             const auto number = [&](const char* name) {
+               return nb::cast<float>(settings.attr(name));
+             };
+             new (self)
+                 Sampler(vocabulary,
+                         {number("temperature"), nb::cast<int>(settings.attr("top_k")),
+                          number("top_p"), number("min_p"), number("repetition_penalty"),
+                          number("frequency_penalty"), number("presence_penalty"),
+                          nb::cast<std::vector<std::pair<int, float>>>(settings.attr("logit_bias")),
+                          nb::cast<uint64_t>(settings.attr("stream"))},
+                         prompt);
+           })
+      .def("push", &Sampler::push)
+      .def("rewind", &Sampler::rewind);
+
+  nb::class_<Outcome>(m, "Outcome")
+      .def_ro("tokens", &Outcome::tokens)
+      .def_ro("probed", &Outcome::probed)
+      .def_ro("broken", &Outcome::broken)
+      .def_ro("sample_seconds", &Outcome::sample_seconds)
+      .def_ro("first_output", &Outcome::first_output)
+      .def_prop_ro("logprobs", [](const Outcome& outcome) {
+        nb::list entries;
+        for (const Logprob& entry : outcome.logprobs) {
+          entries.append(nb::make_tuple(entry.value, entry.top));
+        }
+        return entries;
+      });
+}
+
+// Each method keeps the weights that it is given alive for as long as the plan.
+void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  nb::class_<Tensor>(m, "Tensor");
+  nb::class_<Rotary>(m, "Rotary");
+
+  plan.def("add_tensor", &Plan::add_tensor, nb::rv_policy::reference_internal);
+  plan.def("add_rotary", &Plan::add_rotary, nb::rv_policy::reference_internal);
+  plan.def("finish", &Plan::finish);
+  plan.def(
+      "embed",
+      [](Plan& self, const Matrix& table, float scale, std::optional<Matrix> positions,
+         Tensor& output) { self.add(embed_op(table, scale, positions, output)); },
+      "table"_a, "scale"_a, "positions"_a.none(), "output"_a, nb::keep_alive<1, 2>(),
+      nb::keep_alive<1, 4>());
+  plan.def("keep_outputs",
+           [](Plan& self, Tensor& input, Tensor& output) { self.add(outputs_op(input, output)); });
+  plan.def("add_norm", [](Plan& self, Tensor& input, const Norm& norm, Tensor& output) {
+    self.add(add_norm_op(input, norm, output));
+  });
+  plan.def(
+      "project",
+      [](Plan& self, Tensor& input, std::optional<Norm> norm, std::vector<Linear> linears,
+         std::vector<Tensor*> outputs, float scale, float cap, bool add) {
+        for (const Tensor* output : outputs) require(output, "no such tensor");
+        self.add(project_op(input, norm, linears, outputs, {scale, cap, add}));
+      },
+      "input"_a, "norm"_a.none(), "linears"_a, "outputs"_a, "scale"_a = 1.0f, "cap"_a = 0.0f,
+      "add"_a = false, nb::keep_alive<1, 4>());
+  plan.def(
+      "expand",
+      [](Plan& self, Tensor& input, std::optional<Norm> norm, std::optional<Linear> gate,
+         const Linear& up, Activation activation,
+         Tensor& output) { self.add(expand_op(input, norm, gate, up, activation, output)); },
+      "input"_a, "norm"_a.none(), "gate"_a.none(), "up"_a, "activation"_a, "output"_a,
+      nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>());
+  plan.def(
+      "attend",
+      [](Plan& self, Tensor& queries, Tensor& keys, Tensor& values, Tensor& output, int layer,
+         const Rotary& rotary, float scale, int window, float cap, std::optional<Norm> query_norm,
+         std::optional<Norm> key_norm) {
+        self.add(attend_op(self.cache(), {layer, scale, window, cap, query_norm, key_norm}, rotary,
+                           queries, keys, values, output));
+      },
+      "queries"_a, "keys"_a, "values"_a, "output"_a, "layer"_a, "rotary"_a, "scale"_a,
+      "window"_a = 0, "cap"_a = 0.0f, "query_norm"_a = nb::none(), "key_norm"_a = nb::none());
+}
+
+void bind_plan(nb::module_& m) {
+  nb::class_<KvCache>(m, "KvCache")
+      .def(nb::init<int, int, int, int>())
+      .def_static("page_bytes", &KvCache::page_bytes)
+      .def("copy_page", &KvCache::copy_page);
+
+  nb::class_<Plan> plan(m, "Plan");
+  bind_recording(m, plan);
+  plan.def(
+          "__init__",
+          [](Plan* self, const std::string& isa, Pool& pool, KvCache& cache) {
+            new (self) Plan(kernels_named(isa), pool, cache);
+          },
+          nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def("set_interrupted", &Plan::set_interrupted)
+      .def("run",
+           [](Plan& self, const nb::list& from) {
+             std::vector<Span> spans;
+             for (nb::handle span : from) spans.push_back(to_span(span));
+             nb::gil_scoped_release release;
+             return self.run(spans);
+           })
+      .def(
+          "copy_logits",
+          [](Plan& self, int first, const FloatRows& out) {
+            for (size_t row = 0; row < out.shape(0); ++row) {
+              const std::span<const float> logits = self.logits(first + int(row));
+              require(logits.size() == out.shape(1), "wrong width for logits");
+              std::ranges::copy(logits, &out(row, 0));
+            }
+          },
+          "first"_a, "out"_a.noconvert());
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a model still open at exit is no fault
+  m.attr("PAGE_TOKENS") = kPage;
+  m.attr("PANEL_ROWS") = kPanel;
+
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  nb::class_<Pool>(m, "Pool").def(nb::init<int>()).def_prop_ro("size", &Pool::size);
+  m.def(
+      "read_bandwidth",
+      [](const std::string& isa, Pool& pool, size_t bytes) {
+        return read_bandwidth(kernels_named(isa), pool, bytes);
+      },
+      WithoutGil());
+
+  bind_weights(m);
+  bind_sampling(m);
+  bind_plan(m);
+}

@@ -1,0 +1,132 @@
+// Plain loops for any processor: the obvious twin of every tuned kernel.
+#include "half.h"
+#include "kernels.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kFloatTile = 2;
+constexpr int kBlockTile = 1;
+constexpr int kUnpackFrom = 2;
+
+struct Vec {
+  float lane[kPanel];
+};
+
+template <class Lane>
+inline Vec each(Lane lane) {
+  Vec out;
+  for (int i = 0; i < kPanel; ++i) out.lane[i] = lane(i);
+  return out;
+}
+
+// clang-format off
+inline Vec splat(float x) { return each([&](int) { return x; }); }
+inline Vec load(const float* x) { return each([&](int i) { return x[i]; }); }
+inline Vec load_half(const Half* x) { return each([&](int i) { return half_to_float(x[i]); }); }
+inline Vec load_bf16(const uint16_t* x) { return each([&](int i) { return bf16_to_float(x[i]); }); }
+inline Vec operator+(Vec a, Vec b) { return each([&](int i) { return a.lane[i] + b.lane[i]; }); }
+inline Vec operator-(Vec a, Vec b) { return each([&](int i) { return a.lane[i] - b.lane[i]; }); }
+inline Vec operator*(Vec a, Vec b) { return each([&](int i) { return a.lane[i] * b.lane[i]; }); }
+inline Vec operator/(Vec a, Vec b) { return each([&](int i) { return a.lane[i] / b.lane[i]; }); }
+inline Vec abs(Vec a) { return each([&](int i) { return __builtin_fabsf(a.lane[i]); }); }
+// clang-format on
+
+// Two roundings: a fused multiply-add is very slow on processors that lack it.
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// Both give `b` where either is NaN.
+inline Vec max(Vec a, Vec b) {
+  return each([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+inline Vec min(Vec a, Vec b) {
+  return each([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+
+// Floats near 1.5 * 2^23 are whole numbers, so adding it rounds, ties to even.
+constexpr float kRounder = 0x1.8p23f;
+inline Vec nearest(Vec a) { return a + splat(kRounder) - splat(kRounder); }
+inline uint32_t low_bits(float whole) { return std::bit_cast<uint32_t>(whole + kRounder); }
+
+inline Vec power_of_two(Vec n) {
+  return each([&](int i) { return std::bit_cast<float>((low_bits(n.lane[i]) + 127) << 23); });
+}
+
+inline Vec zero_where_less(Vec value, Vec a, Vec b) {
+  return each([&](int i) { return a.lane[i] < b.lane[i] ? 0.0f : value.lane[i]; });
+}
+
+inline uint32_t lanes_at_least(Vec a, Vec b) {
+  uint32_t mask = 0;
+  for (int i = 0; i < kPanel; ++i) mask |= uint32_t(a.lane[i] >= b.lane[i]) << i;
+  return mask;
+}
+
+inline float sum_lanes(Vec a) {
+  for (int width = kPanel / 2; width; width /= 2) {
+    for (int i = 0; i < width; ++i) a.lane[i] += a.lane[i + width];
+  }
+  return a.lane[0];
+}
+
+inline float max_lane(Vec a) {
+  float best = a.lane[0];
+  for (float lane : a.lane) best = best > lane ? best : lane;
+  return best;
+}
+
+inline void store(float* out, Vec a) {
+  for (int i = 0; i < kPanel; ++i) out[i] = a.lane[i];
+}
+
+inline void store_half(Half* out, Vec a) {
+  for (int i = 0; i < kPanel; ++i) out[i] = float_to_half(a.lane[i]);
+}
+
+inline void store_bytes(int8_t* out, Vec first, Vec second) {
+  for (int i = 0; i < kPanel; ++i) {
+    out[i] = int8_t(low_bits(first.lane[i]));
+    out[kPanel + i] = int8_t(low_bits(second.lane[i]));
+  }
+}
+
+struct PlainBlock {
+  Half scales[kPanel];
+  int16_t weights[kPanel][kBlock];
+};
+
+template <class Block>
+inline PlainBlock unpack(const Block& block) {
+  PlainBlock plain;
+  for (int row = 0; row < kPanel; ++row) {
+    plain.scales[row] = block.scales[row];
+#pragma GCC unroll 32
+    for (int i = 0; i < kBlock; ++i) plain.weights[row][i] = int16_t(weight_at(block, row, i));
+  }
+  return plain;
+}
+
+template <int Tokens>
+inline void block_dots(const PlainBlock& block, const ActivationBlock* x, size_t stride,
+                       Vec* dots) {
+  for (int t = 0; t < Tokens; ++t) {
+    dots[t] = each([&](int row) {
+      int dot = 0;
+      for (int i = 0; i < kBlock; ++i) dot += block.weights[row][i] * x[t * stride].values[i];
+      return float(dot);
+    });
+  }
+}
+
+template <int Tokens, class Block>
+inline void block_dots(const Block& block, const ActivationBlock* x, size_t stride, Vec* dots) {
+  block_dots<Tokens>(unpack(block), x, stride, dots);
+}
+
+#include "kernels/all.h"
+
+}  // namespace
+
+const Kernels kPortableKernels = kernel_table("portable");
+
+}  // namespace forerun

@@ -1,0 +1,88 @@
+// The inner loops, as one table per instruction set. Kernels trust their arguments.
+#pragma once
+
+#include "layout.h"
+
+namespace forerun {
+
+constexpr int kMaxTokens = 64;   // tokens in one call of `multiply`
+constexpr int kMaxQueries = 24;  // queries in one call of `attend`
+
+// A projection's input. Quantised weights read `blocks`, float weights read `floats`.
+struct Activations {
+  const float* floats;
+  size_t stride;                  // floats from one token to the next
+  const ActivationBlock* blocks;  // [token][block]
+};
+
+enum class Activation { silu, gelu_tanh };
+
+// Root-mean-square norm, or layer norm if `centred`. The bias may be null.
+struct NormView {
+  const float* gain;
+  const float* bias;
+  float epsilon;
+  bool centred;
+};
+
+// One head of one row. Positions [0, paged) are in the pages, and its path, in scratch slots, comes
+// after them. It sees them from position `first` on.
+struct Query {
+  const float* vector;  // rotated and scaled
+  int first;
+  int paged;
+  const int* path;
+  int path_length;
+};
+
+// One KV head of one layer, as one sequence sees it.
+struct HeadCache {
+  const Half* pages;    // this head in page 0
+  const Half* scratch;  // this head in scratch page 0
+  size_t page_stride;   // in halves
+  const int* table;     // the sequence's pages in order
+  int head_dim;
+};
+
+// Softmax attention over some keys, not yet normalised: [maximum, sum, ...] then weighted values.
+constexpr int kPartialHeader = kPanel;
+static constexpr size_t partial_floats(int head_dim) {
+  return kPartialHeader + round_up(head_dim, kPanel);
+}
+
+// Float arrays are padded to a multiple of 16 unless a kernel takes an exact `count`.
+struct Kernels {
+  const char* name;
+
+  // out[token][16] = one panel of the matrix times each token.
+  void (*multiply)(const Matrix& matrix, int panel, const Activations& input, int tokens,
+                   float* out);
+  void (*quantize)(const float* x, int blocks, ActivationBlock* out);
+  void (*normalize)(const float* x, const NormView& norm, int count, float* out);
+  // x = activation(x), times `factor` unless that is null.
+  void (*activate)(Activation activation, float* x, const float* factor, int padded);
+  // x = cap * tanh(x / cap)
+  void (*soft_cap)(float* x, int padded, float cap);
+  // Saturates, so that a large key or value never becomes infinite.
+  void (*to_half)(const float* x, int padded, Half* out);
+
+  // Writes a partial for each query, over the keys that it sees in one segment.
+  // A `cap` of zero leaves the scores as they are.
+  void (*attend)(const HeadCache& cache, const Query* queries, int count, int segment, float cap,
+                 float* partials);
+  // Folds the next segment's partial into the running one.
+  void (*merge)(float* running, const float* next, int head_dim);
+
+  float (*maximum)(const float* x, int count);
+  // The sum of exp((x - shift) * scale).
+  double (*exp_sum)(const float* x, int count, float shift, float scale);
+  // Lists the indexes where x >= floor, in order, and returns how many there are.
+  int (*select)(const float* x, int count, float floor, int* indexes);
+  // Reads every byte as fast as memory allows; for measuring bandwidth.
+  float (*stream)(const float* x, size_t padded);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;
+
+}  // namespace forerun

@@ -1,0 +1,18 @@
+// Every kernel, written once against what an instruction set's file defines:
+//   Vec                    sixteen float lanes and their operations
+//   block_dots, unpack     exact integer dots of a quantised block
+//   kFloatTile, kBlockTile, kUnpackFrom   tile sizes that suit its registers
+// That file includes this one inside an unnamed namespace. The kernels use nothing from the
+// standard library, whose inline functions the linker would share between instruction sets.
+
+// clang-format off
+#include "kernels/tiling.h"
+#include "kernels/elementwise.h"
+#include "kernels/multiply.h"
+#include "kernels/attend.h"
+// clang-format on
+
+constexpr Kernels kernel_table(const char* name) {
+  return {name,   multiply, quantize, normalize, activate, soft_cap, to_half,
+          attend, merge,    maximum,  exp_sum,   select,   stream};
+}

@@ -1,0 +1,135 @@
+// Kernels over one vector.
+
+// Sixteen floats from x[at], filled up beyond `count`: tails go through the same code as bodies.
+inline Vec load_within(const float* x, int at, int count, float filler) {
+  if (at + kPanel <= count) return load(x + at);
+  float lanes[kPanel];
+  for (int i = 0; i < kPanel; ++i) lanes[i] = at + i < count ? x[at + i] : filler;
+  return load(lanes);
+}
+
+inline void store_within(float* out, int at, int count, Vec value) {
+  if (at + kPanel <= count) return store(out + at, value);
+  float lanes[kPanel];
+  store(lanes, value);
+  for (int i = at; i < count; ++i) out[i] = lanes[i - at];
+}
+
+// Within 2e-7 of e^x. Exactly 1 at 0 and exactly 0 below -80, which masking relies on.
+inline Vec exp(Vec x) {
+  const Vec clamped = min(splat(88.0f), max(splat(-81.0f), x));
+  const Vec n = nearest(clamped * splat(1.44269504f));
+  // ln 2 in two parts; the first has few enough bits that n times it is exact.
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
+  Vec series = splat(1.0f / 5040);
+  series = fma(series, r, splat(1.0f / 720));
+  series = fma(series, r, splat(1.0f / 120));
+  series = fma(series, r, splat(1.0f / 24));
+  series = fma(series, r, splat(1.0f / 6));
+  series = fma(series, r, splat(0.5f));
+  series = fma(series, r, splat(1.0f));
+  series = fma(series, r, splat(1.0f));
+  return zero_where_less(series * power_of_two(n), x, splat(-80.0f));
+}
+
+void quantize(const float* x, int blocks, ActivationBlock* out) {
+  for (int b = 0; b < blocks; ++b, x += kBlock) {
+    const Vec low = load(x), high = load(x + kPanel);
+    const float largest = max_lane(max(abs(low), abs(high)));
+    const Vec inverse = splat(largest > 1e-30f ? 127.0f / largest : 0.0f);
+    const Vec first = nearest(low * inverse), second = nearest(high * inverse);
+    store_bytes(out[b].values, first, second);
+    out[b].scale = largest / 127.0f;
+    // Columns 0 and 1 of every four meet in one 16-bit lane, and columns 2 and 3 in the other.
+    int sums[4] = {};
+    for (int i = 0; i < kBlock; i += 4) {
+      for (int j = 0; j < 4; ++j) sums[j] += out[b].values[i + j];
+    }
+    out[b].offset[0] = int16_t(-8 * (sums[0] + sums[1]));
+    out[b].offset[1] = int16_t(-8 * (sums[2] + sums[3]));
+  }
+}
+
+void normalize(const float* x, const NormView& norm, int count, float* out) {
+  float mean = 0;
+  if (norm.centred) {
+    Vec sum = splat(0.0f);
+    for (int i = 0; i < count; i += kPanel) sum = sum + load_within(x, i, count, 0);
+    mean = sum_lanes(sum) / float(count);
+  }
+  const auto deviation = [&](int i) { return load_within(x, i, count, mean) - splat(mean); };
+  Vec squares = splat(0.0f);
+  for (int i = 0; i < count; i += kPanel) squares = fma(deviation(i), deviation(i), squares);
+  const Vec scale = splat(1 / __builtin_sqrtf(sum_lanes(squares) / float(count) + norm.epsilon));
+  for (int i = 0; i < count; i += kPanel) {
+    Vec value = deviation(i) * scale * load_within(norm.gain, i, count, 0);
+    if (norm.bias) value = value + load_within(norm.bias, i, count, 0);
+    store_within(out, i, count, value);
+  }
+}
+
+void activate(Activation activation, float* x, const float* factor, int padded) {
+  for (int i = 0; i < padded; i += kPanel) {
+    // Both are x * sigmoid(something), since (1 + tanh(y)) / 2 = sigmoid(2 y).
+    const Vec in = load(x + i);
+    const Vec inner = activation == Activation::silu
+                          ? in
+                          : in * fma(in * in, splat(1.59576912f * 0.044715f), splat(1.59576912f));
+    const Vec value = in / (splat(1.0f) + exp(splat(0.0f) - inner));
+    store(x + i, factor ? value * load(factor + i) : value);
+  }
+}
+
+void soft_cap(float* x, int padded, float cap) {
+  for (int i = 0; i < padded; i += kPanel) {
+    const Vec grown = exp(load(x + i) * splat(2 / cap));
+    store(x + i, (grown - splat(1.0f)) / (grown + splat(1.0f)) * splat(cap));
+  }
+}
+
+void to_half(const float* x, int padded, Half* out) {
+  for (int i = 0; i < padded; i += kPanel) {
+    store_half(out + i, min(splat(65504.0f), max(splat(-65504.0f), load(x + i))));
+  }
+}
+
+float maximum(const float* x, int count) {
+  Vec best = splat(-kInfinity);
+  for (int i = 0; i < count; i += kPanel) best = max(best, load_within(x, i, count, -kInfinity));
+  return max_lane(best);
+}
+
+double exp_sum(const float* x, int count, float shift, float scale) {
+  double total = 0;
+  // Short float sums, added up in double: a vocabulary is long enough to lose digits otherwise.
+  for (int start = 0; start < count; start += 512) {
+    Vec sum = splat(0.0f);
+    for (int i = start; i < lesser(count, start + 512); i += kPanel) {
+      sum = sum + exp((load_within(x, i, count, -kInfinity) - splat(shift)) * splat(scale));
+    }
+    total += sum_lanes(sum);
+  }
+  return total;
+}
+
+int select(const float* x, int count, float floor, int* indexes) {
+  int found = 0, i = 0;
+  for (; i + kPanel <= count; i += kPanel) {
+    for (uint32_t hits = lanes_at_least(load(x + i), splat(floor)); hits; hits &= hits - 1) {
+      indexes[found++] = i + __builtin_ctz(hits);
+    }
+  }
+  for (; i < count; ++i) {
+    if (x[i] >= floor) indexes[found++] = i;
+  }
+  return found;
+}
+
+float stream(const float* x, size_t padded) {
+  Vec best = splat(0.0f);
+  for (size_t i = 0; i < padded; i += kPanel) {
+    prefetch(x + i, kPrefetchBytes, sizeof(float) * kPanel);
+    best = max(best, load(x + i));
+  }
+  return max_lane(best);
+}

@@ -1,0 +1,45 @@
+// A recorded forward pass, replayed once per step.
+#pragma once
+
+#include <atomic>
+#include <deque>
+
+#include "ops.h"
+
+namespace forerun {
+
+// The pool, the cache and the weights belong to the caller and must outlive the plan.
+class Plan {
+ public:
+  Plan(const Kernels& kernels, Pool& pool, KvCache& cache);
+
+  // Recording: the plan owns its tensors and operations, and runs the operations in order.
+  Tensor& add_tensor(int width, bool outputs_only);
+  Rotary& add_rotary(std::vector<float> frequencies, float magnitude);
+  void add(std::unique_ptr<Op> op) { ops_.push_back(std::move(op)); }
+  void finish(Tensor& logits);
+  const KvCache& cache() const { return context_.cache; }
+
+  // Runs the spans, samples, and moves accepted guesses into their pages.
+  // Returns nothing if it was interrupted: the spans' rows are then only partly written.
+  std::optional<std::vector<Outcome>> run(const std::vector<Span>& spans);
+  // From any thread: while set, run() gives up at the next operation.
+  void set_interrupted(bool interrupted) { interrupted_ = interrupted; }
+
+  // A row of the last step's logits.
+  std::span<const float> logits(int output);
+
+ private:
+  void sample(const Span& span, Outcome& outcome, SamplerScratch& scratch);
+  void conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcomes);
+
+  Context context_;
+  std::deque<Tensor> tensors_;  // a deque, since operations keep references
+  std::vector<std::unique_ptr<Op>> ops_;
+  std::vector<SamplerScratch> scratch_;  // by thread
+  Tensor* logits_ = nullptr;
+  int finished_outputs_ = 0;
+  std::atomic<bool> interrupted_{false};
+};
+
+}  // namespace forerun

@@ -1,0 +1,85 @@
+// From a row of logits to a token.
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kernels.h"
+
+namespace forerun {
+
+struct SamplingSettings {
+  float temperature;
+  int top_k;
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  float frequency_penalty;
+  float presence_penalty;
+  std::vector<std::pair<int, float>> logit_bias;
+  uint64_t stream;  // the seed and sample index, mixed
+};
+
+struct Logprob {
+  float value;
+  std::vector<std::pair<int, float>> top;
+};
+
+// Room for one thread to work in.
+struct SamplerScratch {
+  struct Candidate {
+    float logit;
+    float weight;
+  };
+  void fit(int vocabulary);
+
+  std::vector<float> logits;
+  std::vector<int> tokens;
+  std::vector<Candidate> candidates;
+};
+
+// One sequence's settings and counts.
+class Sampler {
+ public:
+  Sampler(int vocabulary, SamplingSettings settings, std::span<const int> prompt);
+
+  int vocabulary() const { return vocabulary_; }
+  const std::vector<int>& output() const { return output_; }
+
+  // Chooses the token for the next output position without recording it; -1 if no logit is finite.
+  // `mask` has a bit for each allowed token, or is null.
+  int choose(const Kernels& kernels, const float* logits, const uint32_t* mask,
+             SamplerScratch& scratch) const;
+  void push(int token);
+  // Forgets all but the first `length` output tokens.
+  void rewind(size_t length);
+
+ private:
+  struct Count {
+    int generated = 0;
+    bool in_prompt = false;
+  };
+
+  const float* adjust(const float* logits, const uint32_t* mask, SamplerScratch& scratch) const;
+  float lowest_kept(const Kernels& kernels, const float* logits, float largest,
+                    SamplerScratch& scratch) const;
+  int draw(const Kernels& kernels, const float* logits, float largest, float floor,
+           SamplerScratch& scratch) const;
+
+  int vocabulary_;
+  SamplingSettings settings_;
+  std::vector<int> output_;
+  std::vector<Count> counts_;  // by token; empty without penalties
+  std::vector<int> seen_;      // the tokens with a count, in order of first appearance
+};
+
+// The first of the largest logits, or -1.
+int greedy_token(const Kernels& kernels, const float* logits, int vocabulary,
+                 SamplerScratch& scratch);
+
+// From the raw distribution, with its `top` likeliest tokens.
+Logprob logprob_of(const Kernels& kernels, const float* logits, int vocabulary, int token, int top,
+                   SamplerScratch& scratch);
+
+}  // namespace forerun

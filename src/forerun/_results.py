@@ -1,0 +1,124 @@
+"""What calls return."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log probability under the raw model, with the likeliest (id, value) pairs."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """Where the time went, in milliseconds. A rate with nothing to measure is None."""
+
+    load_ms: float
+    total_ms: float
+    ttft_ms: float
+    queue_ms: float
+    tokenize_ms: float
+    prefill_ms: float
+    decode_ms: float
+    sample_ms: float
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    prefill_tps: float | None
+    decode_tps: float | None
+    total_tps: float | None
+    decode_passes: int
+    drafted_tokens: int
+    accepted_tokens: int
+    device_syncs: int
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form."""
+        return asdict(self)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chunk:
+    """What is new in a stream. The last chunk also has `finish_reason`, `seed` and `stats`."""
+
+    text: str
+    tokens: list[int]
+    guessed: list[bool]
+    logprobs: list[Logprob] | None = None
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    seed: int | None = None
+    stats: Stats | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """A whole answer."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob] | None
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    finish_reason: FinishReason
+    seed: int
+    stats: Stats
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as an assistant message, ready to append to a chat."""
+        return {"role": "assistant", "content": self.text}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form."""
+        fields = asdict(self)
+        for entry in fields["logprobs"] or ():
+            entry["top"] = [list(pair) for pair in entry["top"]]
+        return fields
+
+
+def join_chunks(chunks: list[Chunk]) -> Result:
+    last = chunks[-1]
+    assert last.finish_reason and last.stats and last.seed is not None
+    logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
+    return Result(
+        text="".join(chunk.text for chunk in chunks),
+        tokens=[token for chunk in chunks for token in chunk.tokens],
+        logprobs=None if last.logprobs is None else logprobs,
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
+        finish_reason=last.finish_reason,
+        seed=last.seed,
+        stats=last.stats,
+    )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Info:
+    """What a model is, and what runs it."""
+
+    source: str
+    family: str
+    parameters: int
+    vocabulary: int
+    context: int
+    weight_formats: dict[str, int]  # parameters held in each format
+    weight_bytes: int
+    cache_bytes: int
+    backend: str
+    device: str
+    instruction_set: str | None
+    threads: int
+    reproducible: bool
+    notes: list[str]  # anything done otherwise than the file or the options would suggest
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form."""
+        return asdict(self)

@@ -1,0 +1,137 @@
+"""The settings of one generation."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from forerun._settings.fields import SWITCH, Kind, checked, declare, need, number, one_of, whole
+
+MAX_LOOKAHEAD_CELLS = 4096  # each is a row of every pass, with its own logits
+
+Speculate = Literal["auto", "off", "ngram", "lookahead", "draft"]
+
+
+class Settings(TypedDict, total=False):
+    """The keyword arguments of `generate`, `stream` and their relatives. None leaves one out."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    speculate: Speculate | None
+    lookahead: tuple[int, int, int] | None
+    accumulate_tokens: int | None
+
+
+def _logit_bias(value: Any) -> dict[int, float]:
+    need(isinstance(value, Mapping))
+    token, bias = whole(0).convert, number(-100, 100).convert
+    return {token(int(key) if isinstance(key, str) else key): bias(value[key]) for key in value}
+
+
+def _stop(value: Any) -> tuple[str, ...]:
+    stops = (value,) if isinstance(value, str) else value
+    need(isinstance(stops, Sequence) and all(isinstance(stop, str) and stop for stop in stops))
+    return tuple(stops)
+
+
+def _keywords(value: Any) -> dict[str, Any]:
+    need(isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+    return dict(value)
+
+
+def _lookahead(value: Any) -> tuple[int, int, int]:
+    need(isinstance(value, Sequence))
+    window, ngram, candidates = (
+        whole(lowest).convert(part) for lowest, part in zip((0, 2, 1), value, strict=True)
+    )
+    need(window * (ngram - 1) <= MAX_LOOKAHEAD_CELLS)
+    return window, ngram, candidates
+
+
+_LOGIT_BIAS = Kind(
+    "a mapping from token ids to numbers from -100 to 100", _logit_bias, json.loads, "JSON"
+)
+_STOP = Kind("a non-empty string or a list of them", _stop, repeated=True)
+_KEYWORDS = Kind("a mapping from names to values", _keywords, json.loads, "JSON")
+_LOOKAHEAD = Kind(
+    "(window, ngram, candidates) with window >= 0, ngram >= 2, candidates >= 1 and "
+    f"window * (ngram - 1) <= {MAX_LOOKAHEAD_CELLS}",
+    _lookahead,
+    lambda text: [int(part) for part in text.split(",")],
+    "W,N,G",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationSettings:
+    max_tokens: int | None = declare(
+        None, whole(1), "most tokens to generate (default: until the text or the context ends)"
+    )
+    temperature: float = declare(0.7, number(0, 1e6), "randomness; 0 is greedy")
+    top_k: int = declare(0, whole(0), "keep the likeliest N tokens; 0 is off")
+    top_p: float = declare(
+        1.0, number(0, 1), "keep the likeliest tokens that add up to this share; 1 is off"
+    )
+    min_p: float = declare(
+        0.0, number(0, 1), "drop tokens below this share of the likeliest; 0 is off"
+    )
+    repetition_penalty: float = declare(
+        1.0, number(1e-6, 1e6), "scale down tokens in the prompt or the output; 1 is off"
+    )
+    frequency_penalty: float = declare(
+        0.0, number(-1e6, 1e6), "subtract this for each time a token was generated; 0 is off"
+    )
+    presence_penalty: float = declare(
+        0.0, number(-1e6, 1e6), "subtract this once if a token was generated; 0 is off"
+    )
+    logit_bias: dict[int, float] | None = declare(
+        None, _LOGIT_BIAS, 'add to logits by token id, such as {"198": -100}'
+    )
+    seed: int | None = declare(
+        None, whole(-(2**63), 2**64 - 1), "one seed gives one text (default: a fresh one)"
+    )
+    stop: tuple[str, ...] = declare((), _STOP, "end the text before this string; may be repeated")
+    ignore_eos: bool = declare(False, SWITCH, "go on past end-of-text tokens")
+    logprobs: int | None = declare(
+        None, whole(0), "give each token's log probability and its N likeliest rivals"
+    )
+    chat_template_kwargs: dict[str, Any] | None = declare(
+        None, _KEYWORDS, "variables for the chat template"
+    )
+    speculate: Speculate = declare(
+        "auto",
+        one_of("auto", "off", "ngram", "lookahead", "draft"),
+        "how to guess ahead; it never changes the text",
+    )
+    lookahead: tuple[int, int, int] = declare(
+        (4, 5, 4), _LOOKAHEAD, "window, n-gram length and candidates of lookahead decoding"
+    )
+    accumulate_tokens: int | None = declare(
+        None,
+        whole(1),
+        "tokens gathered before they are read (default: 8 on an accelerator, else 1)",
+    )
+
+
+def check_settings(given: Mapping[str, object]) -> dict[str, Any]:
+    return checked(GenerationSettings, given, "setting")
+
+
+def resolve_settings(*layers: Mapping[str, object]) -> GenerationSettings:
+    """Later layers override earlier ones; the defaults above fill the rest."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values |= check_settings(layer)
+    return GenerationSettings(**values)
