@@ -1,0 +1,1 @@
+"""What runs a step. The engine sees only protocol.py."""

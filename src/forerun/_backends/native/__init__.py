@@ -1,0 +1,1 @@
+"""The CPU backend, on the C++ core."""

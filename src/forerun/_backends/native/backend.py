@@ -1,0 +1,103 @@
+"""Runs each step as one call into C++."""
+
+import os
+from collections.abc import Sequence
+
+from forerun import _native
+from forerun._backends.budget import page_budget
+from forerun._backends.native.recorder import Recorder
+from forerun._backends.native.weights import PackedWeights, conversion_notes, parameters_by_format
+from forerun._backends.protocol import Interrupted, Outcome, Sampler, Sampling, Span, Traits
+from forerun._errors import SettingError
+from forerun._machine import usable_cores, usable_memory
+from forerun._models.forward import forward
+from forerun._models.network import Network
+from forerun._settings.options import LoadOptions
+
+_MOST_SEQUENCES = 32  # beyond this a CPU gains nothing from a larger batch
+
+
+def choose_instruction_set() -> str:
+    supported = _native.instruction_sets()
+    chosen = os.environ.get("FORERUN_ISA") or supported[0]
+    if chosen not in supported:
+        raise SettingError(
+            f"FORERUN_ISA is {chosen!r}, but this processor runs only {', '.join(supported)}; "
+            "choose one of those or unset it"
+        )
+    return chosen
+
+
+def start_threads(threads: int | None) -> _native.Pool:
+    try:
+        return _native.Pool(threads or usable_cores())
+    except RuntimeError as error:
+        raise SettingError(f"cannot start {threads} threads ({error}); ask for fewer") from None
+
+
+def read_bandwidth(threads: int | None) -> float:
+    """Bytes a second that this many threads read from memory."""
+    size = min(512 << 20, usable_memory() // 8)
+    return _native.read_bandwidth(choose_instruction_set(), start_threads(threads), size)
+
+
+class NativeBackend:
+    """Steps run inside `submit`, so a ticket is simply the step's outcomes."""
+
+    def __init__(self, network: Network, options: LoadOptions, pool: _native.Pool) -> None:
+        a, instruction_set = network.architecture, choose_instruction_set()
+        page_bytes = _native.KvCache.page_bytes(a.layers, a.kv_heads, a.head_dim)
+        pages = page_budget(options, a.context, _native.PAGE_TOKENS, page_bytes, usable_memory())
+        try:
+            self._cache = _native.KvCache(a.layers, a.kv_heads, a.head_dim, pages)
+        except MemoryError:
+            raise SettingError(
+                f"cannot reserve {pages * page_bytes:,} bytes for the KV cache; "
+                "lower cache_bytes or context"
+            ) from None
+        weights = PackedWeights(network, options.quant, pool, bool(options.progress))
+        self._plan = _native.Plan(instruction_set, pool, self._cache)
+        self._plan.finish(forward(Recorder(self._plan, weights), network).tensor)
+        self._vocabulary = a.vocabulary
+        self.traits = Traits(
+            name="native",
+            device="cpu",
+            instruction_set=instruction_set,
+            threads=pool.size,
+            reproducible=True,
+            weight_formats=parameters_by_format(weights.formats),
+            weight_bytes=weights.size,
+            notes=conversion_notes(weights.formats),
+            page_tokens=_native.PAGE_TOKENS,
+            page_bytes=page_bytes,
+            pages=pages,
+            most_sequences=_MOST_SEQUENCES,
+            accumulate_tokens=1,
+        )
+
+    def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
+        return _native.Sampler(self._vocabulary, sampling, prompt)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache.copy_page(source, target)
+
+    def submit(self, spans: list[Span]) -> list[Outcome]:
+        results = self._plan.run(spans)
+        if results is None:
+            raise Interrupted
+        outcomes = []
+        for span, raw in zip(spans, results, strict=True):
+            outcome = Outcome(raw.tokens, raw.logprobs, raw.probed, raw.sample_seconds, raw.broken)
+            if span.read_rows and not span.targets:
+                import numpy as np
+
+                outcome.logits = np.empty((span.read_rows, self._vocabulary), np.float32)
+                self._plan.copy_logits(raw.first_output, outcome.logits)
+            outcomes.append(outcome)
+        return outcomes
+
+    def read(self, tickets: list[list[Outcome]]) -> list[list[Outcome]]:
+        return tickets
+
+    def set_interrupted(self, interrupted: bool) -> None:
+        self._plan.set_interrupted(interrupted)

@@ -1,0 +1,118 @@
+"""Chooses each weight's format, and packs it for the kernels."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+
+from forerun import _native
+from forerun._errors import ModelError
+from forerun._formats.packed import Entry, load_packed
+from forerun._formats.tensors import FLOAT_TYPES
+from forerun._models.network import Network
+from forerun._models.weight import Weight
+from forerun._native import Format
+from forerun._settings.options import Quant
+
+_PIECE_WEIGHTS = 1 << 21  # packed at a time, so that memory does not grow with a matrix
+
+# The format that holds each stored type exactly.
+_EXACT = {
+    "F32": Format.f32,
+    "F16": Format.f16,
+    "BF16": Format.bf16,
+    "Q4_0": Format.q4,
+    "Q8_0": Format.q8,
+}
+
+
+class PackedWeights:
+    """A network's weights as views of one mapped file."""
+
+    def __init__(self, network: Network, quant: Quant, pool: _native.Pool, progress: bool) -> None:
+        self.formats = choose_formats(network, quant)
+        entries = [
+            Entry(
+                f"{weight.recipe} {format.name}",
+                packed_size(weight, format),
+                functools.partial(_pack, weight, format, pool),
+            )
+            for weight, format in self.formats.items()
+        ]
+        sources = list({weight.stored.path for weight in network.weights})
+        # Options that come to the same formats share a file.
+        variant = "-".join(sorted({format.name for format in self.formats.values()}))
+        views = load_packed(sources, variant, entries, progress=progress)
+        self._views = dict(zip(self.formats, views, strict=True))
+        self.size = sum(entry.size for entry in entries)
+
+    def matrix(self, weight: Weight) -> _native.Matrix:
+        return _native.Matrix(self._views[weight], self.formats[weight], *weight.shape)
+
+    def vector(self, weight: Weight) -> "memoryview[float]":
+        return self._views[weight].cast("f")
+
+
+def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
+    quantised_file = any(weight.stored.type not in FLOAT_TYPES for weight in network.weights)
+
+    def choose(weight: Weight) -> Format:
+        stored = weight.stored.type
+        if len(weight.shape) == 1 or weight is network.positions:
+            return Format.f32
+        if quant == "none":
+            return _EXACT[stored] if stored in FLOAT_TYPES else Format.f32
+        if quant == "auto" and quantised_file:
+            return _EXACT.get(stored, Format.q8)
+        # A 4-bit head alone costs a third as much accuracy as all other matrices together.
+        if quant == "q4" and weight not in (network.embedding, network.head.weight):
+            return Format.q4
+        return Format.q8
+
+    return {weight: choose(weight) for weight in network.weights}
+
+
+def packed_size(weight: Weight, format: Format) -> int:
+    if len(weight.shape) == 1:
+        return 4 * weight.size
+    return _native.packed_bytes(format, *weight.shape)
+
+
+def parameters_by_format(formats: dict[Weight, Format]) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for weight, format in formats.items():
+        counts[format.name] += weight.size
+    return dict(counts.most_common())
+
+
+def conversion_notes(formats: dict[Weight, Format]) -> list[str]:
+    """Says which quantised tensors are not held as the file has them."""
+    changed = Counter(
+        (weight.stored.type, format.name)
+        for weight, format in formats.items()
+        if weight.stored.type not in FLOAT_TYPES and _EXACT.get(weight.stored.type) is not format
+    )
+    return [
+        f"{count} {stored} tensors are {'rounded again' if to == 'q4' else 'widened'} to {to}"
+        for (stored, to), count in changed.items()
+    ]
+
+
+def _pack(weight: Weight, format: Format, pool: _native.Pool) -> Iterator[bytes | bytearray]:
+    if len(weight.shape) == 1:
+        yield weight.floats().tobytes()
+        return
+    rows, columns = weight.shape
+    panels = max(1, _PIECE_WEIGHTS // columns // _native.PANEL_ROWS)
+    step = rows if weight.rearranged else panels * _native.PANEL_ROWS
+    source = _native.Source.__members__.get(weight.stored.type)
+    for start in range(0, rows, step):
+        stop = min(rows, start + step)
+        data = weight.rows(start, stop) if source else weight.floats(start, stop).tobytes()
+        out = bytearray(_native.packed_bytes(format, stop - start, columns))
+        kind = source or _native.Source.F32
+        if not _native.pack(pool, data, kind, stop - start, columns, format, out):
+            raise ModelError(
+                f"tensor {weight.stored.name} in {weight.stored.path} holds NaN, infinite or huge "
+                "weights; download or convert the model again"
+            )
+        yield out

@@ -1,0 +1,1 @@
+"""Finding and reading files. Nothing here knows what the tensors mean."""

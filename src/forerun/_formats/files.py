@@ -1,0 +1,83 @@
+"""Opening files, with errors that say what is wrong."""
+
+import codecs
+import contextlib
+import json
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from forerun._errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode_text(data: bytes) -> str:
+    """Text as editors save it: UTF-8, -16 or -32, with any line ends. Raises UnicodeError."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    if encoding is None and len(data) % 2 == 0:
+        # Without a mark, UTF-16 shows in the zero halves of its ASCII characters.
+        even, odd = data[0:512:2].count(0), data[1:512:2].count(0)
+        if even != odd:
+            encoding = "utf-16-be" if even > odd else "utf-16-le"
+    return data.decode(encoding or "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextlib.contextmanager
+def open_model_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """The open file and its size."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ModelError(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ModelError(
+                    f"{path} is a Git LFS pointer, not the file itself; "
+                    "run `git lfs pull` in its repository"
+                )
+            file.seek(0)
+            yield file, os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing; download or copy the model again") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def damaged(path: Path, problem: str) -> ModelError:
+    return ModelError(f"{path} is damaged: {problem}; download or copy it again")
+
+
+def truncated(path: Path, size: int, needed: int) -> ModelError:
+    return ModelError(
+        f"{path} is truncated: it has {size:,} bytes but needs at least {needed:,}; "
+        "download or copy it again"
+    )
+
+
+def read_text(path: Path) -> str:
+    with open_model_file(path) as (file, _):
+        try:
+            return decode_text(file.read())
+        except UnicodeError:
+            raise ModelError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """A file's JSON object. An optional file that is absent reads as an empty one."""
+    if optional and not os.path.lexists(path):
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON ({error}); mend or replace it") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} does not hold a JSON object; mend or replace it")
+    return value

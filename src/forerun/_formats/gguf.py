@@ -1,0 +1,141 @@
+"""The header of a GGUF file. The gguf library's reader takes seconds on a real vocabulary."""
+
+import array
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun._errors import ModelError
+from forerun._formats.files import damaged, open_model_file, truncated
+from forerun._formats.tensors import BLOCKS, StoredTensor, stored_bytes
+
+# fmt: off
+_TENSOR_TYPES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
+    10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS",
+    17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS",
+    24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16", 34: "TQ1_0",
+    35: "TQ2_0", 39: "MXFP4",
+}
+_SCALARS = {
+    0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
+}
+# fmt: on
+_STRING, _ARRAY = 8, 9
+_LONGEST_ARRAY = 1 << 22  # several times the largest vocabulary
+_LONGEST_STRING = 1 << 26
+_MOST_ENTRIES = 1 << 16
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+
+class _Cursor:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data, self.at = path, data, 0
+
+    def take(self, count: int) -> bytes:
+        start, self.at = self.at, self.at + count
+        if self.at > len(self.data):
+            raise truncated(self.path, len(self.data), self.at)
+        return self.data[start : self.at]
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack("<" + code, self.take(struct.calcsize(code)))[0]
+
+    def count(self, most: int, what: str, code: str = "Q") -> int:
+        count: int = self.scalar(code)
+        if count > most:
+            raise damaged(self.path, f"it claims {count:,} {what}")
+        return count
+
+    def string(self) -> str:
+        return self.take(self.count(_LONGEST_STRING, "bytes in a string")).decode(errors="replace")
+
+    def strings(self, count: int) -> list[str]:
+        # A vocabulary is most of a header, so this loop is string() without the calls.
+        data, at, size, strings = self.data, self.at, len(self.data), []
+        read_length = struct.Struct("<Q").unpack_from
+        for _ in range(count):
+            start = at + 8
+            at = start + read_length(data, at)[0] if start <= size else start
+            if at > size or at - start > _LONGEST_STRING:
+                raise truncated(self.path, size, at)
+            strings.append(data[start:at].decode("utf-8", "replace"))
+        self.at = at
+        return strings
+
+    def value(self) -> Any:
+        kind = self.scalar("I")
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.scalar(self._code(kind))
+        kind, count = self.scalar("I"), self.count(_LONGEST_ARRAY, "items in an array")
+        if kind == _STRING:
+            return self.strings(count)
+        code = self._code(kind).replace("?", "B")
+        return array.array(code, self.take(count * struct.calcsize(code))).tolist()
+
+    def _code(self, kind: int) -> str:
+        if kind not in _SCALARS:
+            raise damaged(self.path, f"its metadata has a value of unknown type {kind}")
+        return _SCALARS[kind]
+
+
+def read_gguf(path: Path) -> GgufFile:
+    with open_model_file(path) as (file, size):
+        magic = file.read(4)
+        if size < 24 and b"GGUF".startswith(magic):
+            raise truncated(path, size, 24)
+        if magic != b"GGUF":
+            raise ModelError(f"{path} is not a GGUF file; give a .gguf file or a model's folder")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _read_header(_Cursor(path, data), size)
+
+
+def _read_header(cursor: _Cursor, size: int) -> GgufFile:
+    path = cursor.path
+    cursor.take(4)
+    if (version := cursor.scalar("I")) not in (2, 3):
+        raise ModelError(
+            f"{path} has GGUF version {version}; only little-endian versions 2 and 3 are "
+            "supported, so convert the model again"
+        )
+    tensor_count = cursor.count(_MOST_ENTRIES, "tensors")
+    key_count = cursor.count(_MOST_ENTRIES, "metadata entries")
+    metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
+
+    entries = []
+    for _ in range(tensor_count):
+        name = cursor.string()
+        shape = [cursor.scalar("Q") for _ in range(cursor.count(4, "dimensions", "I"))]
+        code = cursor.scalar("I")
+        entries.append((name, shape, _TENSOR_TYPES.get(code, f"number {code}"), cursor.scalar("Q")))
+
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+        raise damaged(path, f"its alignment, {alignment!r}, is not a power of two")
+    start = -(-cursor.at // alignment) * alignment
+
+    tensors: dict[str, StoredTensor] = {}
+    needed = 0
+    for name, shape, type, offset in entries:
+        if name in tensors or offset % alignment:
+            raise damaged(path, f"tensor {name} is repeated or misplaced")
+        if type in BLOCKS:
+            if not shape or shape[0] % BLOCKS[type][0]:
+                raise damaged(path, f"the rows of tensor {name} are not whole {type} blocks")
+            needed = max(needed, start + offset + stored_bytes(type, math.prod(shape)))
+        # GGUF lists the fastest axis first.
+        tensors[name] = StoredTensor(name, path, start + offset, type, tuple(reversed(shape)))
+    if needed > size:
+        raise truncated(path, size, needed)
+    return GgufFile(path, metadata, tensors)

@@ -1,0 +1,141 @@
+"""The disk cache of packed weights: disposable files, written atomically and memory-mapped.
+
+A file is a JSON header, padded to _HEADER_BYTES, and then its entries. The header says what the
+file was made from; anything else than expected means that it is built again.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import mmap
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from forerun._progress import progress_bar
+
+_VERSION = 1  # of this container and of the layouts within
+_HEADER_BYTES = 16384
+_ALIGNMENT = 64
+_WRITE_BYTES = 4 << 20  # whole huge pages at a time let the kernel cache and map the file in them
+
+
+@dataclass(frozen=True)
+class Entry:
+    recipe: str  # whatever decides the content, apart from the source files
+    size: int
+    produce: Callable[[], Iterable[bytes | bytearray]]
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FORERUN_CACHE"):
+        return Path(chosen).expanduser()
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "forerun")  # noqa: PTH111
+
+
+def load_packed(
+    sources: Sequence[Path], variant: str, entries: Sequence[Entry], *, progress: bool
+) -> list[memoryview]:
+    """Each entry's bytes: from the cache, or made now and cached if the folder allows it."""
+    offsets = [_HEADER_BYTES]
+    for entry in entries:
+        offsets.append(offsets[-1] + entry.size + -entry.size % _ALIGNMENT)
+    files = sorted(source.resolve() for source in sources)
+    identity = {
+        "version": _VERSION,
+        "source": str(files[0]),
+        "digest": _digest([[_fingerprint(file) for file in files], [e.recipe for e in entries]]),
+        "size": offsets[-1],
+    }
+    path = cache_folder() / f"{_digest(identity['source'])}-{variant}.packed"
+
+    def pieces() -> Iterator[bytes | bytearray]:
+        with progress_bar("Packing weights", offsets[-1], shown=progress) as advance:
+            for entry in entries:
+                for piece in entry.produce():
+                    yield piece
+                    advance(len(piece))
+                yield bytes(-entry.size % _ALIGNMENT)
+
+    memory = _map(path, identity)
+    if memory is None:
+        with contextlib.suppress(OSError):  # a read-only or full disk only costs time
+            memory = _build(path, identity, pieces)
+    if memory is None:
+        memory = mmap.mmap(-1, offsets[-1], flags=mmap.MAP_PRIVATE)
+        _advise_huge_pages(memory)
+        memory.seek(_HEADER_BYTES)
+        for piece in pieces():
+            memory.write(piece)
+    view = memoryview(memory)
+    return [view[at : at + entry.size] for at, entry in zip(offsets, entries, strict=False)]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _fingerprint(file: Path) -> list[object]:
+    status = file.stat()
+    return [str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _advise_huge_pages(memory: mmap.mmap) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _map(path: Path, identity: dict[str, object]) -> mmap.mmap | None:
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        expected = identity | {"size": status.st_size, "modified": status.st_mtime}
+        if json.loads(os.pread(file.fileno(), _HEADER_BYTES, 0)) == expected:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            _advise_huge_pages(memory)
+            return memory
+    return None
+
+
+def _build(
+    path: Path, identity: dict[str, object], pieces: Callable[[], Iterable[bytes | bytearray]]
+) -> mmap.mmap | None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if (memory := _map(path, identity)) is not None:
+            return memory  # another process built it while this one waited
+        _remove_orphans(path.parent)
+        # The file is dated a little in the past, and its header says so: any later write shows.
+        modified = int(time.time()) // 2 * 2 - 2
+        header = json.dumps(identity | {"modified": modified}).encode().ljust(_HEADER_BYTES)
+        try:
+            with partial.open("wb") as file:
+                waiting = bytearray(header)
+                for piece in pieces():
+                    waiting += piece
+                    whole = len(waiting) - len(waiting) % _WRITE_BYTES
+                    file.write(waiting[:whole])
+                    del waiting[:whole]
+                file.write(waiting)
+                file.flush()
+                os.fsync(file.fileno())
+            os.utime(partial, (modified, modified))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return _map(path, identity)
+
+
+def _remove_orphans(folder: Path) -> None:
+    """Deletes the cached files of models that are gone."""
+    for path in folder.glob("*.packed"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
+            if not Path(json.loads(file.read(_HEADER_BYTES))["source"]).exists():
+                path.unlink()
+                path.with_suffix(".lock").unlink()

@@ -1,0 +1,77 @@
+"""The headers of safetensors files, single or sharded.
+
+The safetensors library hands out arrays, and NumPy has none for bfloat16; packing needs only where
+the bytes are.
+"""
+
+import json
+import math
+from pathlib import Path
+
+from forerun._errors import ModelError
+from forerun._formats.files import damaged, open_model_file, read_json, truncated
+from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, stored_bytes
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_LARGEST_HEADER = 100_000_000  # the format's own limit
+
+
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise damaged(index, "it has no weight_map")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+            raise damaged(index, f"{name!r} is not the name of a file beside it")
+    return sorted(set(weight_map.values()))
+
+
+def read_folder(folder: Path) -> dict[str, StoredTensor]:
+    if (folder / SINGLE).exists():
+        return read_header(folder / SINGLE)
+    if (folder / INDEX).exists():
+        shards = [read_header(folder / name) for name in shard_names(folder / INDEX)]
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+    if any(folder.glob("pytorch_model*.bin")):
+        raise ModelError(
+            f"{folder} has only pickled weights, which can run code and are never loaded; "
+            "use a safetensors or GGUF copy of the model"
+        )
+    raise ModelError(f"{folder} has no {SINGLE} or {INDEX}; download or copy the model again")
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    with open_model_file(path) as (file, size):
+        length = int.from_bytes(file.read(8), "little")
+        if length > _LARGEST_HEADER:
+            raise damaged(path, "it does not start like a safetensors file")
+        if 8 + length > size:
+            raise truncated(path, size, 8 + length)
+        try:
+            header = json.loads(file.read(length))
+        except (ValueError, RecursionError):
+            header = None
+    if not isinstance(header, dict):
+        raise damaged(path, "its header is not a JSON object")
+    header.pop("__metadata__", None)
+
+    tensors, needed = {}, 0
+    for name, entry in header.items():
+        match entry:
+            case {
+                "dtype": str(type),
+                "shape": [*shape],
+                "data_offsets": [int(start), int(end)],
+            } if len(shape) <= 8 and all(isinstance(n, int) and n >= 0 for n in [*shape, start]):
+                if type in FLOAT_TYPES and end - start != stored_bytes(type, math.prod(shape)):
+                    raise damaged(path, f"the size of tensor {name} does not fit its shape")
+                # Only float types are read from these files, whatever another's name suggests.
+                type = type if type in FLOAT_TYPES else f"safetensors {type}"
+                tensors[name] = StoredTensor(name, path, 8 + length + start, type, tuple(shape))
+                needed = max(needed, 8 + length + end)
+            case _:
+                raise damaged(path, f"the entry of tensor {name} is malformed")
+    if needed > size:
+        raise truncated(path, size, needed)
+    return tensors
