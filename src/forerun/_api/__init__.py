@@ -1,0 +1,1 @@
+"""The public calls. The package's top level names what is public."""

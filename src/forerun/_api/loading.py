@@ -1,0 +1,118 @@
+"""From a source and options to a model."""
+
+import dataclasses
+import sys
+import time
+from pathlib import Path
+from typing import Unpack
+
+from forerun._api.model import Model
+from forerun._api.runtime import Runtime
+from forerun._backends.choose import open_backends
+from forerun._engine.engine import Engine
+from forerun._engine.loop import Loop
+from forerun._errors import ModelError
+from forerun._formats.gguf import GgufFile, read_gguf
+from forerun._formats.source import locate
+from forerun._models.checkpoint import Checkpoint
+from forerun._models.from_folder import open_folder
+from forerun._models.from_gguf import open_gguf
+from forerun._results import Info
+from forerun._settings.fields import SOURCE
+from forerun._settings.options import DEFAULT_MODEL, LoadOptions, Options, Source, resolve_options
+from forerun._speculate.draft_model import DraftModel
+from forerun._speculate.speculator import Speculator
+from forerun._text.from_folder import vocabulary_from_folder
+from forerun._text.from_gguf import vocabulary_from_gguf
+from forerun._text.vocabulary import Vocabulary
+
+
+def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
+    """Loads a model, downloading it first if need be.
+
+    `source` is a Hugging Face name, `name:file.gguf`, `name:Q4_0`, a folder or a GGUF file.
+    """
+    began = time.perf_counter()
+    name, chosen = SOURCE.check("source", source), resolve_options(options)
+    if chosen.progress is None:
+        chosen = dataclasses.replace(chosen, progress=bool(sys.stderr and sys.stderr.isatty()))
+
+    checkpoint = open_checkpoint(name, chosen, chosen.context)
+    vocabulary = open_vocabulary(checkpoint, chosen)
+    architecture, networks = checkpoint.network.architecture, [checkpoint.network]
+    if chosen.draft_model:
+        draft = open_checkpoint(chosen.draft_model, chosen, None)
+        _require_same_vocabulary(
+            name, vocabulary, chosen.draft_model, open_vocabulary(draft, chosen)
+        )
+        networks.append(draft.network)
+
+    backends = open_backends(networks, chosen)
+    draft_model = None
+    if chosen.draft_model:
+        small = networks[1].architecture
+        shared_ids = min(architecture.vocabulary, small.vocabulary)
+        draft_model = DraftModel(backends[1], shared_ids, small.context, chosen.prefill_chunk)
+    loop = Loop(backends[0], Speculator(draft_model), architecture.context, chosen.prefill_chunk)
+
+    traits = backends[0].traits
+    cache_tokens, notes = traits.pages * traits.page_tokens, list(traits.notes)
+    if cache_tokens < architecture.context:
+        notes.append(f"cache_bytes holds only {cache_tokens} tokens of the context")
+    info = Info(
+        source=name,
+        family=architecture.family,
+        parameters=sum(weight.size for weight in checkpoint.network.weights),
+        vocabulary=architecture.vocabulary,
+        context=architecture.context,
+        weight_formats=traits.weight_formats,
+        weight_bytes=traits.weight_bytes,
+        cache_bytes=traits.pages * traits.page_bytes,
+        backend=traits.name,
+        device=traits.device,
+        instruction_set=traits.instruction_set,
+        threads=traits.threads,
+        reproducible=traits.reproducible,
+        notes=notes,
+    )
+    return Model(
+        Runtime(
+            engine=Engine(loop, backends),
+            info=info,
+            options=chosen,
+            vocabulary=vocabulary,
+            end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
+            defaults={"accumulate_tokens": traits.accumulate_tokens} | checkpoint.sampling,
+            cache_tokens=cache_tokens,
+            load_ms=1000 * (time.perf_counter() - began),
+        )
+    )
+
+
+def open_checkpoint(source: str, options: LoadOptions, context: int | None) -> Checkpoint:
+    path = locate(source, progress=bool(options.progress))
+    return open_folder(path, context) if path.is_dir() else open_gguf(path, context)
+
+
+def open_vocabulary(checkpoint: Checkpoint, options: LoadOptions) -> Vocabulary:
+    files: Path | GgufFile = checkpoint.files
+    if options.tokenizer:
+        path = locate(options.tokenizer, progress=bool(options.progress), weights=False)
+        files = path if path.is_dir() else read_gguf(path)
+    return vocabulary_from_folder(files) if isinstance(files, Path) else vocabulary_from_gguf(files)
+
+
+def _require_same_vocabulary(
+    name: str, own: Vocabulary, draft_name: str, draft: Vocabulary
+) -> None:
+    # GGUF files fill their spare rows with tokens named [PAD<id>].
+    ours, theirs = (
+        {(token, id) for token, id in v.tokenizer.get_vocab().items() if token != f"[PAD{id}]"}
+        for v in (own, draft)
+    )
+    if ours != theirs:
+        raise ModelError(
+            f"the draft model {draft_name} has another vocabulary than {name} "
+            f"({len(theirs - ours):,} of its {len(theirs):,} tokens differ); "
+            "choose a smaller model with the same tokenizer"
+        )

@@ -1,0 +1,123 @@
+"""Checks what callers give, and turns it into the engine's jobs."""
+
+import numbers
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forerun._engine.clock import Clock
+from forerun._engine.engine import Engine
+from forerun._engine.jobs import Generation, fresh_seed, sampling_for
+from forerun._engine.transcript import Transcript
+from forerun._errors import ContextLengthError, SettingError
+from forerun._results import Info
+from forerun._settings.generation import GenerationSettings, resolve_settings
+from forerun._settings.options import LoadOptions
+from forerun._text.chat import encode_chat
+from forerun._text.vocabulary import Vocabulary
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    engine: Engine
+    info: Info
+    options: LoadOptions
+    vocabulary: Vocabulary
+    end_tokens: Set[int]
+    defaults: Mapping[str, Any]  # settings from the backend and the model's generation config
+    cache_tokens: int
+    load_ms: float
+
+    def generations(
+        self,
+        prompt: Prompt,
+        layers: Sequence[Mapping[str, object]],
+        receivers: Sequence[Callable[[Any], None]],
+        called: float,
+    ) -> list[Generation]:
+        """A job for each receiver: different samples of one prompt."""
+        settings = self._settings(layers)
+        began = time.perf_counter()
+        ids = self.prompt_ids(prompt, settings.chat_template_kwargs)
+        tokenize_seconds = time.perf_counter() - began
+        room = self.require_room(len(ids), to_generate=True)
+        limit = min(room, len(ids) + (settings.max_tokens or room))
+        seed = fresh_seed() if settings.seed is None else settings.seed
+        scope, jobs = self.new_scope(), []
+        for sample, deliver in enumerate(receivers):
+            clock = Clock(self.load_ms, called, tokenize_seconds, len(ids))
+            group = settings.accumulate_tokens or 1
+            transcript = Transcript(
+                self.vocabulary, self.end_tokens, settings, group, seed, clock, deliver
+            )
+            sampling = sampling_for(settings, seed, sample, self.info.vocabulary)
+            jobs.append(Generation(ids, limit, scope, settings, sampling, transcript))
+        return jobs
+
+    def new_scope(self) -> Hashable:
+        """Without the prefix cache, only the samples of one prompt share their work."""
+        return None if self.options.prefix_cache else object()
+
+    def prompt_ids(self, prompt: Prompt, keywords: Mapping[str, Any] | None = None) -> list[int]:
+        is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str)
+        if is_list and prompt and isinstance(prompt[0], Mapping):
+            messages: Any = prompt
+            ids = encode_chat(self.vocabulary, messages, None, keywords or {})
+        elif keywords:
+            raise SettingError("chat_template_kwargs needs a prompt that is a list of messages")
+        elif isinstance(prompt, str):
+            ids = self.vocabulary.encode(prompt, True) if prompt else []
+        else:
+            ids = self.token_ids(prompt, "a prompt must be a string, token ids or messages")
+        if not ids:
+            raise SettingError("the prompt is empty; give some text, token ids or messages")
+        self._require_known(max(ids))
+        return ids
+
+    def token_ids(
+        self, given: Any, complaint: str = "token ids must be whole numbers"
+    ) -> list[int]:
+        items = given.tolist() if hasattr(given, "tolist") else given  # arrays and tensors
+        if not isinstance(items, Sequence) or isinstance(items, str | bytes):
+            raise SettingError(f"{complaint}, not {type(given).__name__}")
+        for item in items:
+            if type(item) is not int and (
+                type(item) is bool or not isinstance(item, numbers.Integral)
+            ):
+                raise SettingError(f"{complaint}, not a list with {type(item).__name__} in it")
+        ids = [int(item) for item in items]
+        self._require_known(min(ids, default=0))
+        self._require_known(max(ids, default=0))
+        return ids
+
+    def require_room(self, tokens: int, *, to_generate: bool) -> int:
+        """Returns the most tokens that a sequence can come to."""
+        room = min(self.info.context, self.cache_tokens)
+        if tokens + to_generate <= room:
+            return room
+        limit = f"the context is {room}"
+        remedy = "raise context" if self.options.context else "use a model with a longer context"
+        if room < self.info.context:
+            limit, remedy = f"the KV cache holds {room}", "raise cache_bytes"
+        full = ", which leaves no room for an answer" if tokens == room else ""
+        message = f"the prompt has {tokens} tokens and {limit}{full}; shorten it, or {remedy}"
+        raise ContextLengthError(message, tokens, room)
+
+    def _settings(self, layers: Sequence[Mapping[str, object]]) -> GenerationSettings:
+        settings = resolve_settings(self.defaults, *layers)
+        self._require_known(max(settings.logit_bias or [0]), " in logit_bias")
+        if settings.speculate == "draft" and not self.options.draft_model:
+            raise SettingError('speculate="draft" needs a model loaded with draft_model')
+        if settings.logprobs and settings.logprobs > self.info.vocabulary:
+            return replace(settings, logprobs=self.info.vocabulary)
+        return settings
+
+    def _require_known(self, token: int, place: str = "") -> None:
+        if not 0 <= token < self.info.vocabulary:
+            raise SettingError(
+                f"token id {token}{place} is out of range; this model's ids are 0 to "
+                f"{self.info.vocabulary - 1}"
+            )

@@ -1,0 +1,60 @@
+"""The `forerun` command. Text goes to standard output; everything else to standard error."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from forerun import ForerunError, SettingError, __version__
+from forerun._cli.flags import Parser
+from forerun._cli.terminal import say
+
+# Each command's summary, and the module with its add_arguments(parser) and run(arguments).
+# Only the module of the command that is called gets imported.
+_COMMANDS = {
+    "generate": ("answer a prompt", "generate"),
+    "bench": ("measure prefill and decode speed on this machine", "bench"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 for a failure, 2 for wrong usage, or 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status = _run(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        say("")
+        return 130
+    except BrokenPipeError:
+        _discard_output()
+        return 0
+    except (ForerunError, OSError, MemoryError) as error:
+        say(f"forerun: {' '.join(str(error).split()) or 'out of memory'}")
+        if isinstance(error, OSError):
+            _discard_output()
+        return 2 if isinstance(error, SettingError) else 1
+
+
+def _run(argv: Sequence[str]) -> int:
+    parser = Parser(prog="forerun", description="Run language models on your own machine.")
+    parser.add_argument("--version", action="version", version=f"forerun {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (summary, module) in _COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        subparser = commands.add_parser(name, help=summary, description=description)
+        if argv and argv[0] == name:
+            command = importlib.import_module(f"{__name__}.{module}")
+            command.add_arguments(subparser)
+            return int(command.run(subparser.parse_intermixed_args(argv[1:])) or 0)
+    parser.parse_args(argv)
+    parser.print_help(sys.stderr)
+    return 2
+
+
+def _discard_output() -> None:
+    """Or the interpreter would try to flush it again on its way out, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,92 @@
+"""Flags for every option and setting, made from their declarations."""
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+import forerun
+from forerun._settings.fields import Kind
+from forerun._settings.generation import GenerationSettings, check_settings
+from forerun._settings.options import DEFAULT_MODEL, LoadOptions
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        # An abbreviation that works today would break when a similar flag is added.
+        super().__init__(allow_abbrev=False, **keywords)
+
+    def error(self, message: str) -> NoReturn:
+        raise forerun.SettingError(f"{message} (see `{self.prog} --help`)")
+
+
+def add_model_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "-m",
+        "--model",
+        default=DEFAULT_MODEL,
+        metavar="SOURCE",
+        help="a Hugging Face name, NAME:FILE.gguf, a folder or a file (default: %(default)s)",
+    )
+    _add_fields(group, LoadOptions, without)
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    note = "A sampling setting that is left out comes from the model, if the model has one."
+    _add_fields(parser.add_argument_group("settings", note), GenerationSettings, without)
+
+
+def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    return _given(arguments, LoadOptions)
+
+
+def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    return check_settings(_given(arguments, GenerationSettings))
+
+
+def load_model(arguments: argparse.Namespace, **overrides: Any) -> forerun.Model:
+    return forerun.load(arguments.model, **(options_from(arguments) | overrides))
+
+
+def parse_value(kind: Kind, text: str) -> Any:
+    """For argparse's `type`."""
+    assert kind.parse
+    try:
+        return kind.parse(text)
+    except (TypeError, ValueError, OverflowError, RecursionError, OSError):
+        raise argparse.ArgumentTypeError(f"must be {kind.expected}, not {text!r}") from None
+
+
+def _given(arguments: argparse.Namespace, table: type[Any]) -> dict[str, Any]:
+    values = {
+        field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(table)
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def _add_fields(group: argparse._ArgumentGroup, table: type[Any], without: Collection[str]) -> None:
+    for field in dataclasses.fields(table):
+        if field.name in without:
+            continue
+        kind, description = field.metadata["kind"], field.metadata["help"]
+        if field.default not in (None, ()):
+            description += f" (default: {_shown(field.default)})"
+        flag = "--" + field.name.replace("_", "-")
+        if kind.parse is None:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
+        else:
+            group.add_argument(
+                flag,
+                action="append" if kind.repeated else "store",
+                type=functools.partial(parse_value, kind),
+                metavar=kind.metavar,
+                help=description,
+            )

@@ -1,0 +1,84 @@
+"""`forerun generate`"""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from forerun import Model, Result, SettingError
+from forerun._api.runtime import Prompt
+from forerun._cli.flags import add_model_flags, add_setting_flags, load_model, settings_from
+from forerun._cli.inputs import read_input
+from forerun._cli.report import report
+from forerun._cli.terminal import say, write_text
+from forerun._results import join_chunks
+from forerun._settings.fields import whole
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [PROMPT] [options]"
+    add = parser.add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="if left out, it is read from standard input")
+    add("--prompt-file", metavar="FILE", help="read the prompt from this file")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add("--num-samples", type=int, default=1, metavar="N", help="answers to give, sharing passes")
+    add("--json", action="store_true", help="print each result, with its stats, as a line of JSON")
+    add("-q", "--quiet", action="store_true", help="no progress and no stats")
+    add_model_flags(parser)
+    add_setting_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = settings_from(arguments)
+    samples = whole(1).check("--num-samples", arguments.num_samples)
+    if "logprobs" in settings and not arguments.json:
+        raise SettingError("--logprobs shows only in JSON; add --json")
+    prompt = _prompt(arguments)
+    if arguments.quiet and arguments.progress is None:
+        arguments.progress = False
+
+    with load_model(arguments) as model:
+        if samples == 1 and not arguments.json:
+            _finish(model, _stream(model, prompt, settings), arguments)
+            return
+        for number, result in enumerate(model.generate_batch([prompt], n=samples, **settings)):
+            if arguments.json:
+                print(json.dumps(result.to_dict()), flush=True)
+            else:
+                write_text(("\n" if number else "") + result.text)
+                _finish(model, result, arguments)
+
+
+def _prompt(arguments: argparse.Namespace) -> Prompt:
+    text, file = arguments.prompt, arguments.prompt_file
+    if text is not None and file is not None:
+        raise SettingError("give a prompt or --prompt-file, not both")
+    if arguments.raw and arguments.system is not None:
+        raise SettingError("--system needs the chat template, which --raw turns off")
+    if text is None and file is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise SettingError("there is no prompt; give it as an argument, --prompt-file or a pipe")
+    if text in (None, "-"):
+        # The newline that ends a file's last line is not part of what it says.
+        text = read_input(file or "-").removesuffix("\n")
+    if not (text if arguments.raw else text.strip()):
+        raise SettingError("the prompt is empty; give some text")
+    if arguments.raw:
+        return str(text)
+    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    return [*system, {"role": "user", "content": text}]
+
+
+def _stream(model: Model, prompt: Prompt, settings: dict[str, Any]) -> Result:
+    chunks = []
+    with model.stream(prompt, **settings) as stream:
+        for chunk in stream:
+            write_text(chunk.text)
+            chunks.append(chunk)
+    return join_chunks(chunks)
+
+
+def _finish(model: Model, result: Result, arguments: argparse.Namespace) -> None:
+    write_text("\n")
+    if not arguments.quiet:
+        say("\n" + report(model.info, result.stats, result.finish_reason, result.seed))

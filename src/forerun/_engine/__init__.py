@@ -1,0 +1,1 @@
+"""One loop: choose work, run it, record it."""

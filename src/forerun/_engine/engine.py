@@ -1,0 +1,126 @@
+"""Runs the loop on a thread of its own, for callers on any thread."""
+
+import atexit
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+
+from forerun._backends.protocol import Backend
+from forerun._engine.jobs import Job
+from forerun._engine.loop import Loop
+from forerun._errors import ForerunError
+
+_IDLE_SECONDS = 2.0  # then the thread ends, so that a forgotten model can be collected
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Engine:
+    """Work goes on whether or not anyone is reading, so a slow reader holds up nobody."""
+
+    def __init__(self, loop: Loop, backends: Sequence[Backend]) -> None:
+        self._loop: Loop | None = loop
+        self._backends = backends
+        self._process = os.getpid()
+        # New jobs, a job to cancel, or None to close. Safe to put to even from a finalizer.
+        self._inbox: queue.SimpleQueue[list[Job] | Job | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # guards starting and ending the thread
+        self._thread: threading.Thread | None = None
+        self._stepping: list[Job] = []
+        _engines.add(self)
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        """The jobs join together, between two steps."""
+        if os.getpid() != self._process:
+            raise ForerunError("a model cannot be used after a fork; load it again in the child")
+        with self._lock:
+            if self._loop is None:
+                raise ForerunError("the model is closed; load it again")
+            self._inbox.put(list(jobs))
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._serve, args=[self._loop], name="forerun-engine", daemon=True
+                )
+                self._thread.start()
+
+    def cancel(self, job: Job) -> None:
+        """Takes no lock, so that garbage collection may call it."""
+        if not job.retired and not job.cancelled:
+            job.cancelled = True
+            self._inbox.put(job)
+            self._interrupt_if_unwanted()
+
+    def load(self) -> tuple[int, int]:
+        """How many jobs are running, and how many are waiting."""
+        loop = self._loop
+        return (len(loop.scheduler.running), len(loop.scheduler.waiting)) if loop else (0, 0)
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            thread, self._loop = self._thread, None
+            self._inbox.put(None)
+        self._interrupt_if_unwanted()
+        if thread and thread is not threading.current_thread():
+            thread.join()
+        self._backends = ()
+
+    def _serve(self, loop: Loop) -> None:
+        try:
+            while self._take_mail(loop):
+                loop.step(self._announce)
+        except BaseException as error:  # a fault of our own: leave nobody waiting
+            with self._lock:
+                self._loop = None
+            while not self._inbox.empty():
+                if isinstance(jobs := self._inbox.get(), list):
+                    loop.jobs.update((job.sequence, job) for job in jobs)
+            for job in loop.jobs.values():
+                job.deliver(ForerunError(f"the engine stopped: {error!r}; load the model again"))
+            raise
+
+    def _take_mail(self, loop: Loop) -> bool:
+        """Returns once there is work, or False once the thread should end."""
+        while not loop.busy or not self._inbox.empty():
+            self._stepping = []
+            try:
+                mail = self._inbox.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._inbox.empty():
+                        self._thread = None
+                        return False
+                continue
+            if mail is None:
+                for job in list(loop.jobs.values()):
+                    loop.retire(job, ForerunError("the model was closed during this request"))
+                return False
+            if isinstance(mail, list):
+                for job in mail:
+                    loop.add(job)
+            elif mail.sequence in loop.jobs:
+                loop.retire(mail)
+        return True
+
+    def _announce(self, jobs: list[Job]) -> None:
+        self._stepping = jobs
+        for backend in self._backends:
+            backend.set_interrupted(False)
+        self._interrupt_if_unwanted()
+
+    def _interrupt_if_unwanted(self) -> None:
+        """A long prefill step should not outlive the last job that wants it."""
+        jobs = self._stepping
+        if self._loop is None or (jobs and all(job.cancelled for job in jobs)):
+            for backend in self._backends:
+                backend.set_interrupted(True)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread still inside C++ when the interpreter ends would abort the process."""
+    for engine in list(_engines):
+        engine.close()

@@ -1,0 +1,184 @@
+"""What the engine is asked to do. A job turns its share of a step into a span, and takes the outcome."""
+
+import hashlib
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from forerun._backends.protocol import LAST_SAMPLE, Backend, Outcome, Sampler, Sampling, Span
+from forerun._engine.scheduler import Sequence, Work
+from forerun._engine.transcript import Transcript
+from forerun._errors import ModelError
+from forerun._settings.generation import GenerationSettings
+from forerun._speculate.protocol import Budget, Drafter, Proposal
+from forerun._speculate.speculator import Speculator
+
+
+class Job(ABC):
+    """Once submitted, it belongs to the engine's thread."""
+
+    def __init__(self, sequence: Sequence, deliver: Callable[[Any], None]) -> None:
+        self.sequence = sequence
+        self.prompt_length = len(sequence.tokens)
+        self.deliver = deliver  # takes each result, or an exception; it must not block
+        self.cancelled = False
+        self.retired = False
+
+    @abstractmethod
+    def span(self, work: Work, backend: Backend) -> Span: ...
+
+    @abstractmethod
+    def wants_read(self, work: Work) -> bool:
+        """Whether the step just submitted has to be read before another is."""
+
+    @abstractmethod
+    def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
+        """Takes an outcome, and returns whether the job is done."""
+
+    def propose(self, speculator: Speculator, budget: Budget) -> Proposal | None:
+        return None
+
+    def undo(self, work: Work) -> None:
+        """Takes back work that was scheduled but not run."""
+        self.sequence.computed = work.start
+        self.sequence.pending -= work.samples
+
+    def close(self) -> None:  # noqa: B027 - most jobs hold nothing
+        """Gives back what it holds."""
+
+
+class Reading(Job):
+    """Delivers the outcomes for a text's rows from `read_from` on: logprobs, or else logits."""
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        targets: list[int],
+        top_logprobs: int,
+        deliver: Callable[[Any], None],
+    ) -> None:
+        super().__init__(sequence, deliver)
+        self._targets, self._top_logprobs = targets, top_logprobs
+        self._first = sequence.read_from or 0
+
+    def span(self, work: Work, backend: Backend) -> Span:
+        start = max(work.start, self.sequence.read_from or 0)
+        rows = max(0, work.stop - start)
+        return Span(
+            self.sequence.pages,
+            work.start,
+            self.sequence.tokens[work.start : work.stop],
+            top_logprobs=self._top_logprobs,
+            read_rows=rows,
+            targets=self._targets[start - self._first : start - self._first + rows],
+        )
+
+    def wants_read(self, work: Work) -> bool:
+        return True
+
+    def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
+        if span.read_rows:
+            self.sequence.read_from = work.stop  # if it is recomputed, nothing is read twice
+            self.deliver(outcome)
+        return work.stop == len(self.sequence.tokens)
+
+
+class Generation(Job):
+    """Delivers chunks of an answer."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        limit: int,
+        scope: Hashable,
+        settings: GenerationSettings,
+        sampling: Sampling,
+        transcript: Transcript,
+    ) -> None:
+        super().__init__(Sequence(list(prompt), limit, scope), transcript.deliver)
+        self._settings, self._sampling, self._transcript = settings, sampling, transcript
+        self._sampler: Sampler | None = None
+        self._drafter: Drafter | None = None
+        self._proposal: Proposal | None = None
+        self._last_read = -1
+
+    def span(self, work: Work, backend: Backend) -> Span:
+        sequence, self._proposal = self.sequence, None
+        self._transcript.clock.start(sequence.reused or 0)
+        tokens = sequence.tokens[work.start : work.stop] or [LAST_SAMPLE]
+        if not work.samples:
+            return Span(sequence.pages, work.start, tokens)
+        if self._sampler is None:
+            self._sampler = backend.new_sampler(self._sampling, sequence.tokens)
+        logprobs = self._settings.logprobs
+        return Span(sequence.pages, work.start, tokens, self._sampler, top_logprobs=logprobs)
+
+    def propose(self, speculator: Speculator, budget: Budget) -> Proposal | None:
+        sequence = self.sequence
+        # Drafting needs the last token on the host, and the first token waits for nothing.
+        if sequence.pending > 1 or len(sequence.tokens) == self.prompt_length:
+            return None
+        if self._drafter is None:
+            self._drafter = speculator.drafter(
+                self._settings, self._sampling, self.prompt_length, sequence.scope
+            )
+        self._proposal = self._drafter and self._drafter.propose(sequence.tokens, budget)
+        return self._proposal
+
+    def wants_read(self, work: Work) -> bool:
+        sequence = self.sequence
+        return work.samples and (
+            self._proposal is not None
+            or self._settings.speculate not in ("auto", "off")
+            or sequence.pending >= self._transcript.missing
+            or sequence.length >= sequence.limit
+        )
+
+    def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
+        if not work.samples:
+            return False
+        if outcome.broken:
+            raise ModelError(
+                "the model gave no finite logit; its weights may be damaged, so download or "
+                "convert it again"
+            )
+        sequence, clock = self.sequence, self._transcript.clock
+        sequence.pending -= 1
+        sequence.computed += len(outcome.tokens) - 1
+        clock.count_pass(span.draft.guesses if span.draft else 0, outcome.sample_seconds)
+        clock.device_syncs += read_number != self._last_read
+        self._last_read = read_number
+        if self._drafter and span.draft:
+            self._drafter.observe(outcome)
+        for i, token in enumerate(outcome.tokens):
+            sequence.tokens.append(token)
+            logprob = outcome.logprobs[i] if outcome.logprobs else None
+            guessed, full = i < len(outcome.tokens) - 1, len(sequence.tokens) >= sequence.limit
+            if self._transcript.add(token, logprob, guessed, full):
+                return True
+        return False
+
+    def close(self) -> None:
+        drafter, self._drafter, self._sampler = self._drafter, None, None
+        if drafter:
+            drafter.close()
+
+
+def fresh_seed() -> int:
+    return secrets.randbelow(2**53)  # exact in JSON, for any reader
+
+
+def sampling_for(settings: GenerationSettings, seed: int, sample: int, vocabulary: int) -> Sampling:
+    key = (seed % 2**64).to_bytes(8, "little") + sample.to_bytes(8, "little")
+    return Sampling(
+        temperature=settings.temperature,
+        top_k=min(settings.top_k, vocabulary),
+        top_p=settings.top_p,
+        min_p=settings.min_p,
+        repetition_penalty=settings.repetition_penalty,
+        frequency_penalty=settings.frequency_penalty,
+        presence_penalty=settings.presence_penalty,
+        logit_bias=list((settings.logit_bias or {}).items()),
+        stream=int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little"),
+    )

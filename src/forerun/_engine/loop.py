@@ -1,0 +1,182 @@
+"""The loop: choose work, run it, record it. Everything here happens on one thread."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from forerun._backends.protocol import Backend, Interrupted, Outcome, Span
+from forerun._engine.jobs import Job
+from forerun._engine.scheduler import Scheduler, Sequence, Work
+from forerun._errors import ForerunError, ModelError
+from forerun._paging import Pages
+from forerun._speculate.protocol import Budget
+from forerun._speculate.speculator import Speculator
+
+_MOST_IN_FLIGHT = 256
+
+
+class _Part(NamedTuple):
+    job: Job
+    work: Work
+    span: Span
+
+
+class Loop:
+    def __init__(
+        self, backend: Backend, speculator: Speculator, context: int, prefill_chunk: int
+    ) -> None:
+        traits = backend.traits
+        self._backend, self._speculator, self._context = backend, speculator, context
+        self.pages = Pages(traits.pages, traits.page_tokens, backend.copy_page)
+        self.scheduler = Scheduler(self.pages, prefill_chunk, traits.most_sequences)
+        self.jobs: dict[Sequence, Job] = {}
+        self._scopes: Counter[Hashable] = Counter()
+        self._in_flight: list[tuple[Any, list[_Part]]] = []  # (ticket, parts) for each step
+        self._flight_began = 0.0
+        self._reads = 0
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.sequence] = job
+        self._scopes[job.sequence.scope] += 1
+        self.scheduler.add(job.sequence)
+
+    def retire(self, job: Job, error: BaseException | None = None) -> None:
+        """Takes a job out, however it ended. Samples still in flight for it will be dropped."""
+        if job.retired:
+            return
+        job.retired = True
+        scope = job.sequence.scope
+        del self.jobs[job.sequence]
+        self.scheduler.remove(job.sequence)
+        job.close()
+        self._scopes[scope] -= 1
+        if not self._scopes[scope]:
+            del self._scopes[scope]
+            if scope is not None:  # a private scope ends with its last job
+                self.pages.forget(scope)
+                self._speculator.forget(scope)
+        if error:
+            job.deliver(_explained(error))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.jobs or self._in_flight)
+
+    def step(self, announce: Callable[[list[Job]], None]) -> None:
+        """`announce` is told whose work is about to run."""
+        works = self.scheduler.schedule(settled=not self._in_flight)
+        jobs = [self.jobs[work.sequence] for work in works]
+        announce(jobs)
+        try:
+            parts = self._prepare(jobs, works)
+            if parts:
+                if not self._in_flight:
+                    self._flight_began = time.perf_counter()
+                ticket = self._backend.submit([part.span for part in parts])
+                self._in_flight.append((ticket, parts))
+        except Interrupted:
+            # Those cancelled are retired next. Anyone else was caught by chance, and goes again.
+            for job, work in zip(jobs, works, strict=True):
+                job.undo(work)
+            return
+        except Exception as error:
+            for job, work in zip(jobs, works, strict=True):
+                self._abandon(job, work, error)
+            return
+        if (
+            not parts
+            or len(self._in_flight) >= _MOST_IN_FLIGHT
+            or any(job.wants_read(work) for job, work, _ in parts)
+        ):
+            self._read()
+
+    def _prepare(self, jobs: list[Job], works: list[Work]) -> list[_Part]:
+        rows = sum(work.stop - work.start for work in works)
+        # Every row so far is useful work, prefill too: guesses have to beat that to get in.
+        budget = Budget(0, 0, self._speculator.costs, rows, rows)
+        parts = []
+        for job, work in zip(jobs, works, strict=True):
+            try:
+                span = job.span(work, self._backend)
+                if work.samples:
+                    self._add_draft(job, span, budget)
+                parts.append(_Part(job, work, span))
+            except Interrupted:
+                raise
+            except Exception as error:
+                self._abandon(job, work, error)
+        return parts
+
+    def _add_draft(self, job: Job, span: Span, budget: Budget) -> None:
+        sequence, pages = job.sequence, self.pages
+        length = sequence.computed
+        # The last token of a pass is sampled, never guessed. And guesses take no page that
+        # another sequence may need.
+        spare = max(0, pages.available - len(self.scheduler.running) + 1)
+        room = (len(sequence.pages) + spare) * pages.size - length
+        budget.depth = min(sequence.limit - length - 1, room)
+        budget.reach = self._context - length
+        if budget.depth < 1 or not (proposal := job.propose(self._speculator, budget)):
+            return
+        span.draft = proposal.draft
+        pages.extend(sequence.pages, length + min(budget.depth, proposal.draft.guesses))
+        budget.rows += len(proposal.draft.tokens)
+        budget.expected += proposal.expected
+
+    def _abandon(self, job: Job, work: Work, error: Exception) -> None:
+        """Retires a job whose rows from this work on were never computed."""
+        job.sequence.computed = min(job.sequence.computed, work.start)
+        self.retire(job, error)
+
+    def _read(self) -> None:
+        if not self._in_flight:
+            return
+        steps, self._in_flight = self._in_flight, []
+        self._reads += 1
+        try:
+            results = self._backend.read([ticket for ticket, _ in steps])
+        except Exception as error:
+            for job, work, _ in (part for _, parts in steps for part in parts):
+                self._abandon(job, work, error)
+            return
+        self._measure([parts for _, parts in steps], time.perf_counter() - self._flight_began)
+        for (_, parts), outcomes in zip(steps, results, strict=True):
+            for part, outcome in zip(parts, outcomes, strict=True):
+                if not part.job.retired:
+                    self._record(part, outcome)
+
+    def _measure(self, steps: list[list[_Part]], seconds: float) -> None:
+        """Learns from passes of pure decoding. Read as a group, they are as cheap as they were."""
+        sizes = set()
+        for parts in steps:
+            spans = [part.span for part in parts]
+            if any(len(span.tokens) > 1 or not span.sampler for span in spans):
+                return
+            sizes.add(sum(1 + len(span.draft.tokens) if span.draft else 1 for span in spans))
+        if len(sizes) == 1:
+            self._speculator.costs.record(sizes.pop(), seconds / len(steps))
+
+    def _record(self, part: _Part, outcome: Outcome) -> None:
+        job, work, span = part
+        try:
+            done = job.record(work, span, outcome, self._reads)
+        except Exception as error:
+            self.retire(job, error)
+            return
+        if done:
+            self.retire(job)
+        elif work.samples and work.stop == job.prompt_length:
+            self.scheduler.share(job.sequence)
+
+
+def _explained(error: BaseException) -> ForerunError:
+    if isinstance(error, ForerunError):
+        return error
+    if isinstance(error, MemoryError):
+        return ModelError(
+            "out of memory; lower prefill_chunk or cache_bytes, or use a smaller model"
+        )
+    explained = ForerunError(f"generation failed: {type(error).__name__}: {error}")
+    explained.__cause__ = error
+    return explained

@@ -1,0 +1,75 @@
+"""The one place where tokens are emitted and the end of a text is decided."""
+
+from collections.abc import Callable, Set
+from typing import Any
+
+from forerun._backends.protocol import RawLogprob
+from forerun._engine.clock import Clock
+from forerun._results import Chunk, FinishReason, Logprob
+from forerun._settings.generation import GenerationSettings
+from forerun._text.streaming import TextStream
+from forerun._text.vocabulary import Vocabulary
+
+
+class Transcript:
+    """Takes a request's tokens one at a time, and delivers them in chunks of `group`."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        end_tokens: Set[int],
+        settings: GenerationSettings,
+        group: int,
+        seed: int,
+        clock: Clock,
+        deliver: Callable[[Any], None],
+    ) -> None:
+        self.clock, self.deliver = clock, deliver
+        self.missing = 1  # tokens until the next chunk: the first comes at once
+        self._vocabulary, self._end_tokens, self._settings = vocabulary, end_tokens, settings
+        self._group, self._seed = group, seed
+        self._stream = TextStream(settings.stop)
+        self._start_chunk()
+
+    def add(self, token: int, logprob: RawLogprob | None, guessed: bool, full: bool) -> bool:
+        """Returns whether the text has ended. `full` says that there is no room for more."""
+        self.clock.count_token(guessed)
+        self._tokens.append(token)
+        self._guessed.append(guessed)
+        if logprob is not None:
+            self._logprobs.append(Logprob(token, *logprob))
+
+        is_end = token in self._end_tokens
+        ends = is_end and not self._settings.ignore_eos
+        data = b"" if is_end else self._vocabulary.token_bytes(token)
+        self._text += self._stream.push(data, last=ends or full)
+        reason: FinishReason | None = None
+        if ends or self._stream.stopped:
+            reason = "stop"
+        elif full:
+            reason = "length"
+
+        self.missing -= 1
+        if reason or not self.missing:
+            self._flush(reason)
+        return reason is not None
+
+    def _start_chunk(self) -> None:
+        self._text = ""
+        self._tokens: list[int] = []
+        self._guessed: list[bool] = []
+        self._logprobs: list[Logprob] = []
+
+    def _flush(self, reason: FinishReason | None) -> None:
+        chunk = Chunk(
+            text=self._text,
+            tokens=self._tokens,
+            guessed=self._guessed,
+            logprobs=None if self._settings.logprobs is None else self._logprobs,
+            finish_reason=reason,
+            seed=self._seed if reason else None,
+            stats=self.clock.stats() if reason else None,
+        )
+        self._start_chunk()
+        self.missing = self._group
+        self.deliver(chunk)

@@ -1,0 +1,39 @@
+"""Takes, pass by pass, whichever source promises the most tokens per unit of time; or none."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from forerun._backends.protocol import Outcome
+from forerun._speculate.protocol import Budget, Drafter, Proposal
+
+_MARGIN = 1.03  # a costly source has to promise this much more than the best alternative
+
+
+class CostlyDrafter(Drafter, Protocol):
+    def forecast(self, budget: Budget) -> float: ...
+
+
+class AutoDrafter:
+    """The cheap source is always asked. A costly one is asked only if its forecast is better."""
+
+    def __init__(self, cheap: Drafter, costly: Sequence[CostlyDrafter]) -> None:
+        self._cheap, self._costly = cheap, costly
+        self._chosen = cheap
+
+    def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
+        self._chosen, proposal = self._cheap, self._cheap.propose(tokens, budget)
+        rows, expected = (len(proposal.draft.tokens), proposal.expected) if proposal else (0, 0.0)
+        best, rival = budget.rate(rows, expected) * _MARGIN, None
+        for drafter in self._costly:
+            if (forecast := drafter.forecast(budget)) > best:
+                best, rival = forecast, drafter
+        if rival and (better := rival.propose(tokens, budget)):
+            self._chosen, proposal = rival, better
+        return proposal
+
+    def observe(self, outcome: Outcome) -> None:
+        self._chosen.observe(outcome)
+
+    def close(self) -> None:
+        for drafter in (self._cheap, *self._costly):
+            drafter.close()

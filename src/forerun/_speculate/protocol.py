@@ -1,0 +1,56 @@
+"""What a drafter is, and what a draft is worth."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from forerun._backends.protocol import Draft, Outcome
+from forerun._speculate.costs import PassCosts
+
+
+@dataclass(slots=True)
+class Budget:
+    """The pass that a draft would join."""
+
+    depth: int  # guesses deeper than this could never be kept; at least 1
+    reach: int  # positions left in the context
+    costs: PassCosts
+    rows: int  # that the pass has already
+    expected: float  # tokens that those rows should yield
+
+    def rate(self, rows: int, tokens: float, overhead: float = 0.0) -> float:
+        """The pass's tokens per unit of time, with these rows and expected tokens added."""
+        return (self.expected + tokens) / (self.costs.relative(self.rows + rows) + overhead)
+
+    def best_length(self, chances: Sequence[float], least: int) -> int:
+        """How much of a chain to check, given each guess's chance of being reached and right."""
+        best, best_rate, expected = 0, 0.0 if least else self.rate(0, 0.0), 0.0
+        for length, chance in enumerate(chances, 1):
+            expected += chance
+            if (rate := self.rate(length, expected)) > best_rate:
+                best, best_rate = length, rate
+        return best
+
+
+@dataclass(slots=True)
+class Proposal:
+    draft: Draft
+    expected: float  # guesses that should be accepted
+
+    @classmethod
+    def chain(cls, tokens: list[int], chances: Sequence[float], length: int) -> "Proposal | None":
+        if not length:
+            return None
+        return cls(Draft(tokens[:length], list(range(-1, length - 1))), sum(chances[:length]))
+
+
+class Drafter(Protocol):
+    """Serves one sequence."""
+
+    def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
+        """Guesses at what follows `tokens`: the prompt and output, which only ever grow."""
+
+    def observe(self, outcome: Outcome) -> None:
+        """Learns how the last proposal fared. One that was not run gets no such call."""
+
+    def close(self) -> None: ...

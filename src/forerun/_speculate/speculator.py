@@ -1,0 +1,41 @@
+"""Makes each request's drafter, and keeps what outlasts a request."""
+
+from collections.abc import Hashable
+
+from forerun._backends.protocol import Sampling
+from forerun._settings.generation import GenerationSettings
+from forerun._speculate.auto import AutoDrafter, CostlyDrafter
+from forerun._speculate.costs import PassCosts
+from forerun._speculate.draft_model import DraftModel, ModelDrafter
+from forerun._speculate.lookahead import LOOKAHEAD_ODDS, LookaheadDrafter
+from forerun._speculate.ngram import NGRAM_ODDS, NgramDrafter
+from forerun._speculate.odds import Odds
+from forerun._speculate.protocol import Drafter
+
+
+class Speculator:
+    def __init__(self, draft_model: DraftModel | None) -> None:
+        self.draft_model = draft_model
+        self.costs = PassCosts()
+        self._ngram_odds = Odds.for_model(NGRAM_ODDS)
+        self._lookahead_odds = Odds.for_model(LOOKAHEAD_ODDS)
+
+    def drafter(
+        self, settings: GenerationSettings, sampling: Sampling, prompt_length: int, scope: Hashable
+    ) -> Drafter | None:
+        mode = settings.speculate
+        if mode == "off":
+            return None
+        ngram = NgramDrafter(self._ngram_odds.for_request(), always=mode == "ngram")
+        costly: dict[str, CostlyDrafter] = {
+            "lookahead": LookaheadDrafter(settings.lookahead, self._lookahead_odds.for_request())
+        }
+        if self.draft_model:
+            costly["draft"] = ModelDrafter(self.draft_model, sampling, prompt_length, scope)
+        if mode == "auto":
+            return AutoDrafter(ngram, list(costly.values()))
+        return ngram if mode == "ngram" else costly[mode]
+
+    def forget(self, scope: Hashable) -> None:
+        if self.draft_model:
+            self.draft_model.pages.forget(scope)

@@ -1,0 +1,36 @@
+"""Turns tokens into text as they come, giving out only what can never be taken back."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    """Holds back half a character, and anything that may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, data: bytes, *, last: bool = False) -> str:
+        """The text that these bytes release. After a stop string, or the last bytes, none is held."""
+        text = self._held + self._decoder.decode(data, last)
+        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = len(text) if last else min(self._starts(text), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _starts(self, text: str) -> list[int]:
+        """For each stop string, the earliest place from which the text could still become it."""
+        starts = []
+        for stop in self._stops:
+            at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+            while at >= 0 and not stop.startswith(text[at:]):
+                at = text.find(stop[0], at + 1)
+            if at >= 0:
+                starts.append(at)
+        return starts

@@ -1,0 +1,149 @@
+"""A tokenizer, with what generation needs beyond encoding and decoding."""
+
+import functools
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from forerun._errors import SettingError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+@functools.cache
+def _byte_of_symbol() -> dict[str, int]:
+    """Byte-level BPE writes each byte as a visible character: itself if it is one, else 256 on."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+class Vocabulary:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        named_tokens: Mapping[str, str],
+        end_tokens: set[int],
+        templates: Mapping[str, str],
+    ) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self.tokenizer = tokenizer
+        self.named_tokens = named_tokens  # such as bos_token, for the chat template
+        self.end_tokens = end_tokens
+        self.templates = templates  # by name; "default" is the usual one
+        self._bytes: dict[int, bytes] = {}
+        # No input can contain this, so it can set stand-ins apart from text.
+        self._nonce = "Z" + secrets.token_hex(12)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return _encode(self.tokenizer, text, add_special_tokens)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Ids that add exactly `text`, even if the tokenizer starts every text with a space."""
+        ids = self.encode(text, False)
+        if b"".join(map(self.token_bytes, ids)) == text.encode():
+            return ids
+        lead, both = self.encode("\n", False), self.encode("\n" + text, False)
+        return both[len(lead) :] if both[: len(lead)] == lead else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text: perhaps a leading space, perhaps part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def encode_rendered(self, render: Callable[[Any], str], data: Any) -> list[int]:
+        """The ids of render(data). Control markers count only if they do not come from `data`."""
+        markers = list(self._markers)
+        escaped = False
+
+        def escape(match: re.Match[str]) -> str:
+            nonlocal escaped
+            escaped = True
+            return f"{self._nonce}t{markers.index(match[0])}Z"
+
+        text = render(_map_strings(data, lambda text: self._marker_pattern.sub(escape, text)))
+        if not escaped:
+            return self.encode(text, False)
+        text = self._marker_pattern.sub(lambda match: self._alias(match[0]), text)
+        text = re.sub(rf"{self._nonce}t(\d+)Z", lambda match: markers[int(match[1])], text)
+        tokenizer, real_ids = self._alias_tokenizer
+        return [real_ids.get(token, token) for token in _encode(tokenizer, text, False)]
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece = self.tokenizer.id_to_token(token)
+        if piece is None:
+            return b""  # models often have a few more rows than their tokenizers have tokens
+        # Decoded after another token, since decoders drop the space at the very start.
+        anchor, anchor_text = self._anchor
+        text = self.decode([*anchor, token])[len(anchor_text) :]
+        if "\ufffd" in text and "\ufffd" not in piece:
+            if byte := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(byte[1])
+            if all(symbol in _byte_of_symbol() for symbol in piece):
+                return bytes(_byte_of_symbol()[symbol] for symbol in piece)
+        return text.encode()
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        ids = self.encode("a", False)
+        return ids, self.decode(ids)
+
+    @functools.cached_property
+    def _markers(self) -> dict[str, tuple[int, AddedToken]]:
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {token.content: (id, token) for id, token in added.items() if token.special}
+
+    @functools.cached_property
+    def _marker_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self._markers, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def _alias(self, marker: str) -> str:
+        return f"{self._nonce}c{self._markers[marker][0]}Z"
+
+    @functools.cached_property
+    def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
+        """A copy that reads markers as text and aliases as markers, with the aliases' real ids.
+
+        Encoding the text between markers piece by piece would get the spaces around them wrong.
+        """
+        copy = Tokenizer.from_str(self.tokenizer.to_str())
+        copy.encode_special_tokens = True
+        copy.add_tokens(
+            [
+                AddedToken(
+                    self._alias(marker),
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=token.normalized,
+                )
+                for marker, (_, token) in self._markers.items()
+            ]
+        )
+        return copy, {copy.token_to_id(self._alias(m)): id for m, (id, _) in self._markers.items()}
+
+
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise SettingError(f"the text is not valid Unicode ({error}); use UTF-8") from None
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+def _map_strings(data: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(data, str):
+        return change(data)
+    if isinstance(data, Mapping):
+        return {_map_strings(k, change): _map_strings(v, change) for k, v in data.items()}
+    if isinstance(data, list | tuple):
+        return [_map_strings(item, change) for item in data]
+    return data
