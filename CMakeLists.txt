@@ -25,13 +25,35 @@ target_link_libraries(core PUBLIC Threads::Threads)
 # Results must not depend on where the compiler chooses to fuse a multiply with an add.
 target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(core PRIVATE native/isa/avx2.cpp)
-  set_source_files_properties(native/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+# Only an instruction set's own file is compiled for it; dispatch.cpp chooses at run time.
+function(add_instruction_set name)
+  target_sources(core PRIVATE native/isa/${name}.cpp)
+  set_source_files_properties(native/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor ${CMAKE_OSX_ARCHITECTURES})
+else()
+  set(processor ${CMAKE_SYSTEM_PROCESSOR})
+endif()
+if(processor MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avxvnni ${avx2} -mavxvnni)
+  # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 headers.
+  add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512vnni
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
+elseif(processor MATCHES "aarch64|arm64")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NB_STATIC native/bindings.cpp)
-target_link_libraries(_native PRIVATE core)
-install(TARGETS _native LIBRARY DESTINATION forerun)
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  # Symbols stay in, so that a profiler can name the kernels.
+  nanobind_add_module(_native NB_STATIC NOSTRIP native/bindings.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION forerun)
+else()
+  add_subdirectory(tests/native)
+endif()

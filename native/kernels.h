@@ -3,6 +3,10 @@
 
 #include "layout.h"
 
+// A tile is fast only if it is inlined whole, with its accumulators in registers.
+#define FORERUN_INLINE_LAMBDA __attribute__((always_inline))
+#define FORERUN_INLINE FORERUN_INLINE_LAMBDA inline
+
 namespace forerun {
 
 constexpr int kMaxTokens = 64;   // tokens in one call of `multiply`
@@ -84,5 +88,8 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvxVnniKernels;
+extern const Kernels kAvx512Kernels;
+extern const Kernels kNeonKernels;
 
 }  // namespace forerun

@@ -19,37 +19,97 @@ static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit
 static constexpr int lesser(int a, int b) { return a < b ? a : b; }
 static constexpr int greater(int a, int b) { return a > b ? a : b; }
 
-enum class Format { q4, q8, f16, bf16, f32 };
+enum class Format { q4, q5, q8, q4k, q5k, q6k, f16, bf16, f32 };
 
-static constexpr bool is_quantized(Format format) {
-  return format == Format::q4 || format == Format::q8;
-}
+static constexpr bool is_quantized(Format format) { return format < Format::f16; }
 
-// weight = scale * (nibble - 8). Byte [g][row][i] holds column 8g+i low and column 8g+4+i high.
-struct Q4Block {
-  Half scales[kPanel];
-  uint8_t nibbles[4][kPanel][4];
+// The integers of one block: 16 rows by 32 columns, in eight groups of four columns. A run of
+// 64 bytes is [row][column in group]. Below 8 bits, integer = unsigned code - kCentre.
+struct Codes4 {
+  static constexpr int kCentre = 8;
+  uint8_t low[4][kPanel][4];  // groups 2i and 2i + 1, in the low and the high nibble
 };
-
-// weight = scale * value. Byte [g][row][i] holds column 4g+i.
-struct Q8Block {
-  Half scales[kPanel];
+struct Codes5 {
+  static constexpr int kCentre = 16;
+  uint8_t low[4][kPanel][4];
+  uint8_t high[kPanel][4];  // bit g is for group g
+};
+struct Codes6 {
+  static constexpr int kCentre = 32;
+  uint8_t low[4][kPanel][4];
+  uint8_t high[2][kPanel][4];  // two bits for each of four groups
+};
+struct Codes8 {
   int8_t values[8][kPanel][4];
 };
 
-static constexpr int weight_at(const Q4Block& block, int row, int column) {
-  return (block.nibbles[column / 8][row][column % 4] >> (column & 4) & 15) - 8;
-}
-static constexpr int weight_at(const Q8Block& block, int row, int column) {
-  return block.values[column / 4][row][column % 4];
+template <class Codes>
+static constexpr int integer_at(const Codes& codes, int row, int column) {
+  const int group = column / 4, i = column % 4;
+  if constexpr (requires { codes.values; }) {
+    return codes.values[group][row][i];
+  } else {
+    int code = codes.low[group / 2][row][i] >> (group % 2 * 4) & 15;
+    if constexpr (Codes::kCentre == 16) code |= (codes.high[row][i] >> group & 1) << 4;
+    if constexpr (Codes::kCentre == 32) {
+      code |= (codes.high[group / 4][row][i] >> (group % 4 * 2) & 3) << 4;
+    }
+    return code - Codes::kCentre;
+  }
 }
 
-// A quantised panel is a run of blocks; a float panel is [column][row].
+// A quantised panel is a run of units, in one of three shapes.
+
+// weight = scale * integer
+template <class Codes>
+struct PlainUnit {
+  static constexpr int kBlocks = 1;
+  Half scales[kPanel];
+  struct {
+    Codes codes;
+  } blocks[kBlocks];
+};
+
+// weight = scale * step * code - floor scale * floor
+template <class Codes>
+struct FlooredUnit {
+  static constexpr int kBlocks = 8;
+  Half scales[kPanel], floor_scales[kPanel];
+  struct {
+    int8_t steps[kPanel], floors[kPanel];
+    Codes codes;
+  } blocks[kBlocks];
+};
+
+// weight = scale * step * integer, with a step for each half of a block
+struct HalvedUnit {
+  static constexpr int kBlocks = 8;
+  Half scales[kPanel];
+  struct {
+    int8_t half_steps[2][kPanel];
+    Codes6 codes;
+  } blocks[kBlocks];
+};
+
+// Calls visit with a null pointer to the unit of a quantised format.
+template <class Visit>
+static constexpr auto with_unit(Format format, Visit visit) {
+  switch (format) {
+    case Format::q4: return visit(static_cast<PlainUnit<Codes4>*>(nullptr));
+    case Format::q5: return visit(static_cast<PlainUnit<Codes5>*>(nullptr));
+    case Format::q4k: return visit(static_cast<FlooredUnit<Codes4>*>(nullptr));
+    case Format::q5k: return visit(static_cast<FlooredUnit<Codes5>*>(nullptr));
+    case Format::q6k: return visit(static_cast<HalvedUnit*>(nullptr));
+    default: return visit(static_cast<PlainUnit<Codes8>*>(nullptr));
+  }
+}
+
+// A float panel is [column][row].
 static constexpr size_t panel_bytes(Format format, int columns) {
-  const size_t blocks = ceil_div(columns, kBlock);
-  if (format == Format::q4) return blocks * sizeof(Q4Block);
-  if (format == Format::q8) return blocks * sizeof(Q8Block);
-  return size_t(columns) * kPanel * (format == Format::f32 ? 4 : 2);
+  if (!is_quantized(format)) return size_t(columns) * kPanel * (format == Format::f32 ? 4 : 2);
+  return with_unit(format, [columns]<class Unit>(Unit*) {
+    return ceil_div(columns, Unit::kBlocks * kBlock) * sizeof(Unit);
+  });
 }
 
 // A view of packed weights. Rows and columns are padded with zeros to whole panels and blocks.
@@ -64,7 +124,10 @@ struct Matrix {
 struct ActivationBlock {
   int8_t values[kBlock];
   float scale;
-  int16_t offset[2];  // they add up to -8 * sum(values), which makes unsigned nibbles signed
+  float total;  // of the activations
+  // -8 * the sum of all the values, and of the first 16: they turn dots with unsigned codes into
+  // dots with integers. Each instruction set keeps them in the shape of its own accumulators.
+  uint32_t offset, first_offset;
 };
 
 // One KV head's share of a page:

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "half.h"
 #include "support.h"
@@ -10,118 +9,136 @@
 namespace forerun {
 namespace {
 
-// 32 weights of one row: weight = scale * value.
-struct RowBlock {
-  Half scale;
-  int8_t values[kBlock];
-};
-
-bool is_quantized(Source source) { return source == Source::q4_0 || source == Source::q8_0; }
-
-size_t row_bytes(Source source, size_t columns) {
-  if (source == Source::q4_0) return columns / kBlock * (2 + kBlock / 2);
-  if (source == Source::q8_0) return columns / kBlock * (2 + kBlock);
-  return columns * (source == Source::f32 ? 4 : 2);
-}
-
 bool is_finite(Half half) { return (half & 0x7c00) != 0x7c00; }
 
-RowBlock read_block(const uint8_t* at, Source source) {
-  RowBlock block;
-  std::memcpy(&block.scale, at, 2);
-  if (source == Source::q8_0) {
-    std::memcpy(block.values, at + 2, kBlock);
-  } else {
-    for (int i = 0; i < kBlock / 2; ++i) {
-      block.values[i] = int8_t((at[2 + i] & 15) - 8);
-      block.values[i + kBlock / 2] = int8_t((at[2 + i] >> 4) - 8);
-    }
-  }
-  return block;
-}
-
-// Reads `count` <= 32 weights and pads them with zeros. Returns whether all are finite.
+// Reads `count` <= 32 floats and pads them with zeros. Returns whether all are finite.
 bool read_floats(const uint8_t* at, Source source, int count, float (&out)[kBlock]) {
-  uint16_t narrow[kBlock] = {};
-  if (is_quantized(source)) {
-    const RowBlock block = read_block(at, source);
-    for (int i = 0; i < kBlock; ++i) out[i] = half_to_float(block.scale) * block.values[i];
-  } else if (source == Source::f32) {
+  if (source == Source::f32) {
     std::fill_n(out, kBlock, 0.0f);
     std::memcpy(out, at, count * sizeof(float));
-  } else if (std::memcpy(narrow, at, count * 2); source == Source::f16) {
-    for (int i = 0; i < kBlock; ++i) out[i] = half_to_float(narrow[i]);
   } else {
-    for (int i = 0; i < kBlock; ++i) out[i] = bf16_to_float(narrow[i]);
+    uint16_t narrow[kBlock] = {};
+    std::memcpy(narrow, at, count * 2);
+    const bool is_half = source == Source::f16;
+    for (int i = 0; i < kBlock; ++i) {
+      out[i] = is_half ? half_to_float(narrow[i]) : bf16_to_float(narrow[i]);
+    }
   }
   int bad = 0;
   for (float weight : out) bad |= (std::bit_cast<uint32_t>(weight) & 0x7f800000) == 0x7f800000;
   return !bad;
 }
 
-RowBlock round_block(const float (&weights)[kBlock], Format format) {
+void round_block(const float (&weights)[kBlock], Format format, UnitRow& row) {
   int32_t largest = 0;  // the bits of finite magnitudes order like the numbers
-  for (float weight : weights)
-    largest = std::max(largest, std::bit_cast<int32_t>(std::abs(weight)));
+  for (float weight : weights) largest = std::max(largest, std::bit_cast<int32_t>(std::abs(weight)));
   const float size = std::bit_cast<float>(largest);
   float scale = size / 127;
   if (format == Format::q4) {
     // Nibbles reach -8 but only +7, so the largest weight takes -8 whatever its sign.
     scale = *std::ranges::find_if(weights, [&](float w) { return std::abs(w) == size; }) / -8;
   }
-  RowBlock block{float_to_half(scale), {}};
-  scale = half_to_float(block.scale);
+  row.scale = float_to_half(scale);
+  row.floor_scale = 0;
+  scale = half_to_float(row.scale);
   const float inverse = scale != 0 ? 1 / scale : 0;
   const int lowest = format == Format::q4 ? -8 : -127, highest = format == Format::q4 ? 7 : 127;
+  int nearest[kBlock];
+  for (int i = 0; i < kBlock; ++i) nearest[i] = int(weights[i] * inverse + 0x1.8p23f - 0x1.8p23f);
   for (int i = 0; i < kBlock; ++i) {
-    const int nearest = int(weights[i] * inverse + 0x1.8p23f - 0x1.8p23f);
-    block.values[i] = int8_t(std::min(std::max(nearest, lowest), highest));
-  }
-  return block;
-}
-
-void place(const RowBlock& from, int row, Q4Block& to) {
-  to.scales[row] = from.scale;
-  for (int group = 0; group < 4; ++group) {
-    const int8_t* values = from.values + 8 * group;
-    for (int i = 0; i < 4; ++i) {
-      to.nibbles[group][row][i] = uint8_t((values[i] + 8) | (values[4 + i] + 8) << 4);
-    }
+    row.integers[i] = int8_t(std::min(std::max(nearest[i], lowest), highest));
   }
 }
 
-void place(const RowBlock& from, int row, Q8Block& to) {
-  to.scales[row] = from.scale;
-  for (int group = 0; group < 8; ++group) {
-    std::memcpy(to.values[group][row], from.values + 4 * group, 4);
-  }
-}
-
-bool pack_quantized_row(const uint8_t* in, Source source, int columns, Format format, int row,
-                        uint8_t* panel) {
-  const bool fits = source == Source::q4_0 || (source == Source::q8_0 && format == Format::q8);
-  for (int column = 0; column < columns; column += kBlock, in += row_bytes(source, kBlock)) {
-    float weights[kBlock];
-    if (!fits && !read_floats(in, source, lesser(kBlock, columns - column), weights)) return false;
-    const RowBlock block = fits ? read_block(in, source) : round_block(weights, format);
-    if (!is_finite(block.scale)) return false;
-    if (format == Format::q4) {
-      place(block, row, reinterpret_cast<Q4Block*>(panel)[column / kBlock]);
+// The inverse of integer_at, into zeroed memory, four columns at a time.
+template <class Codes>
+void place_integers(const int8_t* integers, int lane, Codes& codes) {
+  for (int group = 0; group < 8; ++group, integers += 4) {
+    if constexpr (requires { codes.values; }) {
+      std::memcpy(codes.values[group][lane], integers, 4);
     } else {
-      place(block, row, reinterpret_cast<Q8Block*>(panel)[column / kBlock]);
+      const auto add_bits = [](uint8_t* to, uint32_t bits) {
+        uint32_t held;
+        std::memcpy(&held, to, 4);
+        held |= bits;
+        std::memcpy(to, &held, 4);
+      };
+      uint32_t four;
+      std::memcpy(&four, integers, 4);
+      // In two's complement, adding half the range is flipping the top bit of the range.
+      four = (four ^ Codes::kCentre * 0x01010101) & (2 * Codes::kCentre - 1) * 0x01010101;
+      const uint32_t high = four >> 4 & 0x03030303;
+      add_bits(codes.low[group / 2][lane], (four & 0x0f0f0f0f) << (group % 2 * 4));
+      if constexpr (Codes::kCentre == 16) add_bits(codes.high[lane], high << group);
+      if constexpr (Codes::kCentre == 32) {
+        add_bits(codes.high[group / 4][lane], high << (group % 4 * 2));
+      }
     }
   }
-  return true;
 }
 
-bool pack_float_row(const uint8_t* in, Source source, int columns, Format format, int row,
+template <class Unit>
+void place(const UnitRow& row, int lane, Unit& unit) {
+  unit.scales[lane] = row.scale;
+  for (int b = 0; b < Unit::kBlocks; ++b) {
+    auto& block = unit.blocks[b];
+    place_integers(row.integers + b * kBlock, lane, block.codes);
+    if constexpr (requires { block.floors; }) {
+      unit.floor_scales[lane] = row.floor_scale;
+      block.steps[lane] = row.steps[b];
+      block.floors[lane] = row.floors[b];
+    } else if constexpr (requires { block.half_steps; }) {
+      for (int half = 0; half < 2; ++half) block.half_steps[half][lane] = row.steps[2 * b + half];
+    }
+  }
+}
+
+template <class Unit>
+float weight_at(const Unit& unit, int lane, int column) {
+  const auto& block = unit.blocks[column / kBlock];
+  const float scale = half_to_float(unit.scales[lane]);
+  const int integer = integer_at(block.codes, lane, column % kBlock);
+  if constexpr (requires { block.floors; }) {
+    return scale * block.steps[lane] * float(integer + block.codes.kCentre) -
+           half_to_float(unit.floor_scales[lane]) * block.floors[lane];
+  } else if constexpr (requires { block.half_steps; }) {
+    return scale * block.half_steps[column % kBlock / 16][lane] * float(integer);
+  } else {
+    return scale * float(integer);
+  }
+}
+
+bool pack_quantized_row(const uint8_t* in, Source source, int columns, Format format, int lane,
+                        uint8_t* panel) {
+  return with_unit(format, [&]<class Unit>(Unit*) {
+    constexpr int kColumns = Unit::kBlocks * kBlock;
+    const SourceShape shape = shape_of(source);
+    for (int column = 0; column < columns; column += kColumns) {
+      const uint8_t* at = in + size_t(column / shape.elements) * shape.bytes;
+      UnitRow row;
+      if (float weights[kBlock]; is_quantized(shape.exact)) {
+        read_unit(at, source, row);
+      } else if (read_floats(at, source, lesser(kBlock, columns - column), weights)) {
+        round_block(weights, format, row);
+      } else {
+        return false;
+      }
+      if (!is_finite(row.scale) || !is_finite(row.floor_scale)) return false;
+      place(row, lane, reinterpret_cast<Unit*>(panel)[column / kColumns]);
+    }
+    return true;
+  });
+}
+
+bool pack_float_row(const uint8_t* in, Source source, int columns, Format format, int lane,
                     uint8_t* panel) {
-  for (int column = 0; column < columns; column += kBlock, in += row_bytes(source, kBlock)) {
+  const size_t size = shape_of(source).bytes;
+  for (int column = 0; column < columns; column += kBlock, in += kBlock * size) {
     float weights[kBlock];
     const int count = lesser(kBlock, columns - column);
     if (!read_floats(in, source, count, weights)) return false;
     for (int i = 0; i < count; ++i) {
-      const size_t index = size_t(column + i) * kPanel + row;
+      const size_t index = size_t(column + i) * kPanel + lane;
       if (format == Format::f32) {
         std::memcpy(panel + 4 * index, weights + i, 4);
       } else {
@@ -132,15 +149,14 @@ bool pack_float_row(const uint8_t* in, Source source, int columns, Format format
   return true;
 }
 
-template <class Block>
-void unpack_blocks(const uint8_t* panel, int row, int columns, float* out) {
-  for (int column = 0; column < columns; ++column) {
-    const Block& block = reinterpret_cast<const Block*>(panel)[column / kBlock];
-    out[column] = half_to_float(block.scales[row]) * float(weight_at(block, row, column % kBlock));
-  }
-}
-
 }  // namespace
+
+bool can_pack(Source source, Format format) {
+  const Format exact = shape_of(source).exact;
+  if (format == exact) return true;
+  if (is_quantized(exact)) return format == Format::q8 && (exact == Format::q4 || exact == Format::q5);
+  return format == Format::q4 || format == Format::q8 || format == Format::f32;
+}
 
 size_t packed_bytes(Format format, int rows, int columns) {
   require(rows > 0 && columns > 0 && rows < 1 << 28 && columns < 1 << 28, "bad matrix shape");
@@ -149,12 +165,13 @@ size_t packed_bytes(Format format, int rows, int columns) {
 
 bool pack(Pool& pool, std::span<const uint8_t> rows_in, Source source, int rows, int columns,
           Format format, std::span<uint8_t> out) {
+  const SourceShape shape = shape_of(source);
+  const size_t row_bytes = size_t(columns / shape.elements) * shape.bytes;
+  require(can_pack(source, format), "this source does not pack to this format");
   require(out.size() == packed_bytes(format, rows, columns), "wrong size for the packed matrix");
   require(uintptr_t(out.data()) % 4 == 0, "the packed matrix is not aligned");
-  require(!is_quantized(source) || columns % kBlock == 0, "rows must be whole blocks");
-  require(rows_in.size() == rows * row_bytes(source, columns), "wrong size for the source rows");
-  require(format != Format::f16 || source == Source::f16, "only f16 packs to f16");
-  require(format != Format::bf16 || source == Source::bf16, "only bf16 packs to bf16");
+  require(columns % shape.elements == 0, "rows must be whole blocks");
+  require(rows_in.size() == rows * row_bytes, "wrong size for the source rows");
 
   const auto pack_row = is_quantized(format) ? pack_quantized_row : pack_float_row;
   const size_t bytes = panel_bytes(format, columns);
@@ -163,7 +180,7 @@ bool pack(Pool& pool, std::span<const uint8_t> rows_in, Source source, int rows,
     uint8_t* to = out.data() + panel * bytes;
     std::memset(to, 0, bytes);
     for (int row = panel * kPanel; row < lesser(rows, (panel + 1) * kPanel); ++row) {
-      const uint8_t* in = rows_in.data() + row * row_bytes(source, columns);
+      const uint8_t* in = rows_in.data() + row * row_bytes;
       if (!pack_row(in, source, columns, format, row % kPanel, to)) finite = false;
     }
   });
@@ -173,8 +190,13 @@ bool pack(Pool& pool, std::span<const uint8_t> rows_in, Source source, int rows,
 void unpack_row(const Matrix& matrix, int row, float* out) {
   const int columns = matrix.columns, lane = row % kPanel;
   const uint8_t* panel = matrix.data + row / kPanel * panel_bytes(matrix.format, columns);
-  if (matrix.format == Format::q4) return unpack_blocks<Q4Block>(panel, lane, columns, out);
-  if (matrix.format == Format::q8) return unpack_blocks<Q8Block>(panel, lane, columns, out);
+  if (is_quantized(matrix.format)) {
+    return with_unit(matrix.format, [&]<class Unit>(Unit*) {
+      constexpr int kColumns = Unit::kBlocks * kBlock;
+      const auto* units = reinterpret_cast<const Unit*>(panel);
+      for (int i = 0; i < columns; ++i) out[i] = weight_at(units[i / kColumns], lane, i % kColumns);
+    });
+  }
   for (int column = 0; column < columns; ++column) {
     const size_t index = size_t(column) * kPanel + lane;
     if (matrix.format == Format::f32) {

@@ -74,6 +74,12 @@ struct Multiplying : Op {
   bool needs_blocks = false, needs_floats = false;
 };
 
+void fetch_for_writing(Tensor& output, int panel, int first_row, int rows) {
+  for (int row = first_row; row < first_row + rows; ++row) {
+    __builtin_prefetch(output.row(row) + panel * kPanel, 1, 2);
+  }
+}
+
 // One panel's products for some rows.
 struct Tile {
   Tile(const Kernels& kernels, const Linear& linear, int panel, const Activations& x, int rows)
@@ -121,6 +127,7 @@ struct Project : Multiplying {
       while (panel * kPanel >= linears[which].matrix.rows) {
         panel -= ceil_div(linears[which++].matrix.rows, kPanel);
       }
+      fetch_for_writing(*outputs[which], panel, row, rows);
       Tile tile(context.kernels, linears[which], panel, x, rows);
       for (int i = 0; finish.scale != 1 && i < tile.size(); ++i) tile.values[i] *= finish.scale;
       if (finish.cap != 0) context.kernels.soft_cap(tile.values, tile.size(), finish.cap);
@@ -150,6 +157,7 @@ struct Expand : Multiplying {
     const Kernels& kernels = context.kernels;
     const int panels = ceil_div(up.matrix.rows, kPanel);
     for_each_tile(context, panels, [&](int panel, const Activations& x, int row, int rows) {
+      fetch_for_writing(output, panel, row, rows);
       Tile tile(kernels, gate ? *gate : up, panel, x, rows);
       if (gate) {
         const Tile factor(kernels, up, panel, x, rows);

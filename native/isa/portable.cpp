@@ -25,6 +25,7 @@ inline Vec splat(float x) { return each([&](int) { return x; }); }
 inline Vec load(const float* x) { return each([&](int i) { return x[i]; }); }
 inline Vec load_half(const Half* x) { return each([&](int i) { return half_to_float(x[i]); }); }
 inline Vec load_bf16(const uint16_t* x) { return each([&](int i) { return bf16_to_float(x[i]); }); }
+inline Vec load_bytes(const int8_t* x) { return each([&](int i) { return float(x[i]); }); }
 inline Vec operator+(Vec a, Vec b) { return each([&](int i) { return a.lane[i] + b.lane[i]; }); }
 inline Vec operator-(Vec a, Vec b) { return each([&](int i) { return a.lane[i] - b.lane[i]; }); }
 inline Vec operator*(Vec a, Vec b) { return each([&](int i) { return a.lane[i] * b.lane[i]; }); }
@@ -90,37 +91,37 @@ inline void store_bytes(int8_t* out, Vec first, Vec second) {
   }
 }
 
-struct PlainBlock {
-  Half scales[kPanel];
-  int16_t weights[kPanel][kBlock];
+// The dots here are with signed integers, and need no offsets.
+inline void set_offsets(ActivationBlock& block, Vec, Vec) { block.offset = block.first_offset = 0; }
+
+struct Integers {
+  int16_t at[kPanel][kBlock];
 };
 
-template <class Block>
-inline PlainBlock unpack(const Block& block) {
-  PlainBlock plain;
+template <class Codes>
+inline Integers unpack(const Codes& codes) {
+  Integers integers;
   for (int row = 0; row < kPanel; ++row) {
-    plain.scales[row] = block.scales[row];
 #pragma GCC unroll 32
-    for (int i = 0; i < kBlock; ++i) plain.weights[row][i] = int16_t(weight_at(block, row, i));
+    for (int i = 0; i < kBlock; ++i) integers.at[row][i] = int16_t(integer_at(codes, row, i));
   }
-  return plain;
+  return integers;
 }
 
-template <int Tokens>
-inline void block_dots(const PlainBlock& block, const ActivationBlock* x, size_t stride,
-                       Vec* dots) {
+template <int Tokens, int First, int Last>
+inline void block_dots(const Integers& integers, const ActivationBlock* x, size_t stride, Vec* dots) {
   for (int t = 0; t < Tokens; ++t) {
     dots[t] = each([&](int row) {
       int dot = 0;
-      for (int i = 0; i < kBlock; ++i) dot += block.weights[row][i] * x[t * stride].values[i];
+      for (int i = 4 * First; i < 4 * Last; ++i) dot += integers.at[row][i] * x[t * stride].values[i];
       return float(dot);
     });
   }
 }
 
-template <int Tokens, class Block>
-inline void block_dots(const Block& block, const ActivationBlock* x, size_t stride, Vec* dots) {
-  block_dots<Tokens>(unpack(block), x, stride, dots);
+template <int Tokens, int First, int Last, class Codes>
+inline void block_dots(const Codes& codes, const ActivationBlock* x, size_t stride, Vec* dots) {
+  block_dots<Tokens, First, Last>(unpack(codes), x, stride, dots);
 }
 
 #include "kernels/all.h"

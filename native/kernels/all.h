@@ -1,6 +1,7 @@
-// Every kernel, written once against what an instruction set's file defines:
-//   Vec                    sixteen float lanes and their operations
-//   block_dots, unpack     exact integer dots of a quantised block
+// Every kernel, written once against what an instruction set's file defines, by itself or through
+// simd/vec.h and simd/dots.h:
+//   Vec                                   sixteen float lanes and their operations
+//   block_dots, unpack, set_offsets       exact integer dots of a quantised block
 //   kFloatTile, kBlockTile, kUnpackFrom   tile sizes that suit its registers
 // That file includes this one inside an unnamed namespace. The kernels use nothing from the
 // standard library, whose inline functions the linker would share between instruction sets.

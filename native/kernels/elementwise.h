@@ -1,14 +1,14 @@
 // Kernels over one vector.
 
 // Sixteen floats from x[at], filled up beyond `count`: tails go through the same code as bodies.
-inline Vec load_within(const float* x, int at, int count, float filler) {
+FORERUN_INLINE Vec load_within(const float* x, int at, int count, float filler) {
   if (at + kPanel <= count) return load(x + at);
   float lanes[kPanel];
   for (int i = 0; i < kPanel; ++i) lanes[i] = at + i < count ? x[at + i] : filler;
   return load(lanes);
 }
 
-inline void store_within(float* out, int at, int count, Vec value) {
+FORERUN_INLINE void store_within(float* out, int at, int count, Vec value) {
   if (at + kPanel <= count) return store(out + at, value);
   float lanes[kPanel];
   store(lanes, value);
@@ -16,7 +16,7 @@ inline void store_within(float* out, int at, int count, Vec value) {
 }
 
 // Within 2e-7 of e^x. Exactly 1 at 0 and exactly 0 below -80, which masking relies on.
-inline Vec exp(Vec x) {
+FORERUN_INLINE Vec exp(Vec x) {
   const Vec clamped = min(splat(88.0f), max(splat(-81.0f), x));
   const Vec n = nearest(clamped * splat(1.44269504f));
   // ln 2 in two parts; the first has few enough bits that n times it is exact.
@@ -40,13 +40,8 @@ void quantize(const float* x, int blocks, ActivationBlock* out) {
     const Vec first = nearest(low * inverse), second = nearest(high * inverse);
     store_bytes(out[b].values, first, second);
     out[b].scale = largest / 127.0f;
-    // Columns 0 and 1 of every four meet in one 16-bit lane, and columns 2 and 3 in the other.
-    int sums[4] = {};
-    for (int i = 0; i < kBlock; i += 4) {
-      for (int j = 0; j < 4; ++j) sums[j] += out[b].values[i + j];
-    }
-    out[b].offset[0] = int16_t(-8 * (sums[0] + sums[1]));
-    out[b].offset[1] = int16_t(-8 * (sums[2] + sums[3]));
+    out[b].total = out[b].scale * sum_lanes(first + second);
+    set_offsets(out[b], first, second);
   }
 }
 

@@ -1,6 +1,7 @@
 // Matrix kernels. Whatever the tile, an output is one chain of multiply-adds in column order:
 //   float weights       sum = fma(weight, x, sum)
-//   quantised weights   sum = fma(exact integer dot of a block, weight scale * x scale, sum)
+//   quantised weights   sum = fma(exact integer dot of a block, weight scale * x scale, sum),
+//                       and then, if the block has a floor, sum = fma(its shift, total of x, sum)
 
 struct F32Weights {
   using Stored = float;
@@ -17,7 +18,7 @@ struct Bf16Weights {
 
 // sums[t] += sum over k of panel[k] * x[t][k], asking for the memory `ahead` bytes further on.
 template <class Weights, int Tokens>
-inline void float_tile(const typename Weights::Stored* panel, int depth, const float* const* x,
+FORERUN_INLINE void float_tile(const typename Weights::Stored* panel, int depth, const float* const* x,
                        Vec* sums, size_t ahead) {
   for (int k = 0; k < depth; ++k, panel += kPanel) {
     prefetch(panel, ahead, 1);
@@ -44,79 +45,150 @@ void multiply_floats(const void* panel, int columns, const Activations& input, i
   });
 }
 
-// Adds one block to the sums of `Tokens` tokens, whose activation blocks are `stride` apart.
-template <int Tokens, class Block>
-inline void add_block(const Block& block, const ActivationBlock* x, size_t stride, float* out) {
+// How a block's integers become weights.
+struct Scaled {
+  Vec scale;
+};
+struct Shifted {
+  Vec scale, shift;
+};
+struct Halved {
+  Vec scales[2];
+};
+
+template <class Codes>
+inline Scaled factors_of(const PlainUnit<Codes>& unit, int) {
+  return {load_half(unit.scales)};
+}
+template <class Codes>
+inline Shifted factors_of(const FlooredUnit<Codes>& unit, int block) {
+  const Vec scale = load_half(unit.scales) * load_bytes(unit.blocks[block].steps);
+  const Vec floor = load_half(unit.floor_scales) * load_bytes(unit.blocks[block].floors);
+  return {scale, scale * splat(Codes::kCentre) - floor};
+}
+inline Halved factors_of(const HalvedUnit& unit, int block) {
+  const auto& steps = unit.blocks[block].half_steps;
+  const Vec scale = load_half(unit.scales);
+  return {{scale * load_bytes(steps[0]), scale * load_bytes(steps[1])}};
+}
+
+// Adds groups [First, Last) of a block to the sums of tokens whose blocks are `stride` apart.
+template <int Tokens, int First, int Last, class Codes>
+FORERUN_INLINE void add_groups(const Codes& codes, const Vec& scale, const Vec* shift,
+                               const ActivationBlock* x, size_t stride, float* out) {
   Vec dots[Tokens];
-  block_dots<Tokens>(block, x, stride, dots);
-  const Vec scales = load_half(block.scales);
+  block_dots<Tokens, First, Last>(codes, x, stride, dots);
 #pragma GCC unroll 16
   for (int t = 0; t < Tokens; ++t) {
-    float* sum = out + t * kPanel;
-    store(sum, fma(dots[t], scales * splat(x[t * stride].scale), load(sum)));
+    Vec sum = fma(dots[t], scale * splat(x[t * stride].scale), load(out + t * kPanel));
+    if (shift) sum = fma(*shift, splat(x[t * stride].total), sum);
+    store(out + t * kPanel, sum);
   }
 }
 
-// Few tokens: memory is the limit, so each block is used up as it streams in.
-template <class Block>
-void multiply_streaming(const Block* panel, int blocks, const ActivationBlock* x, int tokens,
-                        float* __restrict out) {
-  for (int b = 0; b < blocks; ++b) {
-    prefetch(panel + b, kPrefetchBytes, sizeof(Block));
-    for_each_tile<kBlockTile>(tokens, [&](auto size, int first) {
-      add_block<decltype(size)::value>(panel[b], x + size_t(first) * blocks + b, blocks,
-                                       out + first * kPanel);
-    });
+template <int Tokens, class Codes, class Factors>
+FORERUN_INLINE void add_block(const Codes& codes, const Factors& factors, const ActivationBlock* x,
+                              size_t stride, float* out) {
+  if constexpr (requires { factors.scales; }) {
+    add_groups<Tokens, 0, 4>(codes, factors.scales[0], nullptr, x, stride, out);
+    add_groups<Tokens, 4, 8>(codes, factors.scales[1], nullptr, x, stride, out);
+  } else if constexpr (requires { factors.shift; }) {
+    add_groups<Tokens, 0, 8>(codes, factors.scale, &factors.shift, x, stride, out);
+  } else {
+    add_groups<Tokens, 0, 8>(codes, factors.scale, nullptr, x, stride, out);
+  }
+}
+
+// Which memory to ask for while working on block b: `bytes` at `from` + b * `bytes`.
+struct Fetch {
+  const void* from;
+  size_t bytes;
+};
+
+// One tile of tokens over a whole panel, with each block used up as it streams in.
+template <int Tokens, class Unit>
+__attribute__((noinline)) void multiply_streaming(const Unit* panel, int blocks,
+                                                  const ActivationBlock* x, Fetch fetch,
+                                                  float* __restrict out) {
+  constexpr size_t kBlockBytes = sizeof(Unit) / Unit::kBlocks;
+  for (unsigned b = 0; b < unsigned(blocks); ++b) {
+    const Unit& unit = panel[b / Unit::kBlocks];
+    prefetch(fetch.from, b * fetch.bytes, kBlockBytes / 2);
+    if (fetch.bytes > kBlockBytes / 2) {
+      constexpr size_t kDone = round_up(kBlockBytes / 2, 64);
+      prefetch(fetch.from, b * fetch.bytes + kDone, kBlockBytes - kDone);
+    }
+    add_block<Tokens>(unit.blocks[b % Unit::kBlocks].codes, factors_of(unit, b % Unit::kBlocks),
+                      x + b, blocks, out);
   }
 }
 
 // Many tokens: arithmetic is the limit, so a run of blocks is unpacked once, into the L1 cache.
-template <class Block>
-void multiply_unpacked(const Block* panel, int blocks, const ActivationBlock* x, int tokens,
-                       float* __restrict out) {
-  using Unpacked = decltype(unpack(*panel));
-  constexpr int kRun = 9000 / sizeof(Unpacked);
-  Unpacked run[kRun];
+template <class Unit>
+__attribute__((noinline)) void multiply_unpacked(const Unit* panel, int blocks,
+                                                 const ActivationBlock* x, int tokens,
+                                                 float* __restrict out) {
+  constexpr int kRun = 16;
+  constexpr size_t kBlockBytes = sizeof(Unit) / Unit::kBlocks;
+  struct {
+    decltype(unpack(panel->blocks[0].codes)) codes;
+    decltype(factors_of(*panel, 0)) factors;
+  } run[kRun];
   for (int start = 0; start < blocks; start += kRun) {
     const int length = lesser(kRun, blocks - start);
-    for (int b = 0; b < length; ++b) run[b] = unpack(panel[start + b]);
-    for_each_tile<kBlockTile>(tokens, [&](auto size, int first) {
+    const Unit* units = panel + start / Unit::kBlocks;
+    for (int b = 0; b < length; ++b) {
+      const Unit& unit = units[b / Unit::kBlocks];
+      run[b].codes = unpack(unit.blocks[b % Unit::kBlocks].codes);
+      run[b].factors = factors_of(unit, b % Unit::kBlocks);
+    }
+    // The next run is fetched bit by bit, all through the work on this one.
+    const size_t step = kRun * kBlockBytes / (ceil_div(tokens, kBlockTile) * length) + 1;
+    size_t ahead = length * kBlockBytes;
+    for_each_tile<kBlockTile>(tokens, [&](auto size, int first) FORERUN_INLINE_LAMBDA {
       const ActivationBlock* tile = x + size_t(first) * blocks + start;
-      for (int b = 0; b < length; ++b) {
-        if (first == 0) prefetch(panel + start + b, length * sizeof(Block), sizeof(Block));
-        add_block<decltype(size)::value>(run[b], tile + b, blocks, out + first * kPanel);
+      for (int b = 0; b < length; ++b, ahead += step) {
+        prefetch(units, ahead, 128);
+        add_block<decltype(size)::value>(run[b].codes, run[b].factors, tile + b, blocks,
+                                         out + first * kPanel);
       }
     });
   }
 }
 
-template <class Block>
-void multiply_blocks(const void* data, int columns, const Activations& input, int tokens,
-                     float* out) {
-  const auto* panel = static_cast<const Block*>(data);
+template <class Unit>
+void multiply_units(const Unit* panel, int columns, const ActivationBlock* x, int tokens,
+                    float* out) {
   const int blocks = ceil_div(columns, kBlock);
   for (int t = 0; t < tokens; ++t) store(out + t * kPanel, splat(0.0f));
-  if constexpr (requires { unpack(*panel); }) {
-    if (tokens >= kUnpackFrom) return multiply_unpacked(panel, blocks, input.blocks, tokens, out);
+  if constexpr (requires { unpack(panel->blocks[0].codes); }) {
+    if (tokens >= kUnpackFrom) return multiply_unpacked(panel, blocks, x, tokens, out);
   }
-  // With the count a constant, one token's sums stay in registers.
-  if (tokens == 1) return multiply_streaming(panel, blocks, input.blocks, 1, out);
-  multiply_streaming(panel, blocks, input.blocks, tokens, out);
+  // With several tiles, each fetches its share of the next panel: memory never stands idle.
+  const int tiles = ceil_div(tokens, kBlockTile);
+  const size_t block_bytes = sizeof(Unit) / Unit::kBlocks, share = block_bytes / tiles;
+  uintptr_t from = uintptr_t(panel) + (tiles == 1 ? kPrefetchBytes : blocks * block_bytes);
+  for (int tile = 0, first = 0; tile < tiles; ++tile, from += blocks * share) {
+    const int count = (tokens - first) / (tiles - tile);
+    const Fetch fetch{reinterpret_cast<const void*>(from), share};
+    for_each_tile<kBlockTile>(count, [&](auto size, int) {
+      multiply_streaming<decltype(size)::value>(panel, blocks, x + size_t(first) * blocks, fetch,
+                                                out + first * kPanel);
+    });
+    first += count;
+  }
 }
 
 void multiply(const Matrix& matrix, int panel, const Activations& input, int tokens, float* out) {
   const int columns = matrix.columns;
   const void* data = matrix.data + panel * panel_bytes(matrix.format, columns);
   switch (matrix.format) {
-    case Format::q4:
-      return multiply_blocks<Q4Block>(data, columns, input, tokens, out);
-    case Format::q8:
-      return multiply_blocks<Q8Block>(data, columns, input, tokens, out);
-    case Format::f16:
-      return multiply_floats<F16Weights>(data, columns, input, tokens, out);
-    case Format::bf16:
-      return multiply_floats<Bf16Weights>(data, columns, input, tokens, out);
-    case Format::f32:
-      return multiply_floats<F32Weights>(data, columns, input, tokens, out);
+    case Format::f16: return multiply_floats<F16Weights>(data, columns, input, tokens, out);
+    case Format::bf16: return multiply_floats<Bf16Weights>(data, columns, input, tokens, out);
+    case Format::f32: return multiply_floats<F32Weights>(data, columns, input, tokens, out);
+    default:
+      return with_unit(matrix.format, [&]<class Unit>(Unit*) {
+        multiply_units(static_cast<const Unit*>(data), columns, input.blocks, tokens, out);
+      });
   }
 }

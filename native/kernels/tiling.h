@@ -10,7 +10,7 @@ struct Size {
 
 // Covers `count` items with calls of body(Size<n>, first item), widest tiles first.
 template <int Widest, class Body>
-inline void for_each_tile(int count, Body body, int first = 0) {
+FORERUN_INLINE void for_each_tile(int count, Body body, int first = 0) {
   for (; count - first >= Widest; first += Widest) body(Size<Widest>{}, first);
   if constexpr (Widest > 1) {
     if (first < count) for_each_tile<Widest - 1>(count, body, first);
@@ -18,7 +18,7 @@ inline void for_each_tile(int count, Body body, int first = 0) {
 }
 
 // The address may lie outside any object: a prefetch never faults.
-inline void prefetch(const void* base, size_t ahead, size_t bytes) {
+FORERUN_INLINE void prefetch(const void* base, size_t ahead, size_t bytes) {
   for (size_t line = 0; line < bytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + ahead + line));
   }

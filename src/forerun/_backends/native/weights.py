@@ -16,13 +16,7 @@ from forerun._settings.options import Quant
 _PIECE_WEIGHTS = 1 << 21  # packed at a time, so that memory does not grow with a matrix
 
 # The format that holds each stored type exactly.
-_EXACT = {
-    "F32": Format.f32,
-    "F16": Format.f16,
-    "BF16": Format.bf16,
-    "Q4_0": Format.q4,
-    "Q8_0": Format.q8,
-}
+_EXACT = {source.name: _native.exact_format(source) for source in _native.Source}
 
 
 class PackedWeights:
@@ -105,6 +99,8 @@ def _pack(weight: Weight, format: Format, pool: _native.Pool) -> Iterator[bytes 
     panels = max(1, _PIECE_WEIGHTS // columns // _native.PANEL_ROWS)
     step = rows if weight.rearranged else panels * _native.PANEL_ROWS
     source = _native.Source.__members__.get(weight.stored.type)
+    if source and not _native.can_pack(source, format):
+        source = None  # it goes by way of float32
     for start in range(0, rows, step):
         stop = min(rows, start + step)
         data = weight.rows(start, stop) if source else weight.floats(start, stop).tobytes()

@@ -1,0 +1,1 @@
+"""Speed and memory beside llama.cpp. See docs/performance.md."""

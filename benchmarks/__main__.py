@@ -1,0 +1,33 @@
+"""python -m benchmarks [SUITE ...]: prints Markdown tables. Run it on an otherwise idle machine."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import chart, costs, speculation, speed, startup
+from benchmarks.measure import Plan
+
+SUITES: dict[str, Callable[[Plan], object]] = {
+    "headline": lambda plan: speed.run(plan, speed.HEADLINE),
+    "speculation": lambda plan: speculation.run(plan, "360M", with_peer=True),
+    "batching": speculation.batching,
+    "speed": lambda plan: chart.draw(speed.run(plan, speed.ALL), Path("docs/speed.svg")),
+    "draft": lambda plan: speculation.run(plan, "1.7B", with_peer=False),
+    "sampling": costs.sampling,
+    "rows": costs.rows,
+    "depth": costs.depth,
+    "sharing": costs.sharing,
+    "launch": startup.launch,
+    "first-load": lambda plan: startup.first_load(plan, ("360M", "1.7B")),
+}
+DEFAULT = ["headline", "speculation", "batching"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: the first three)")
+parser.add_argument("--threads", type=int, default=2)
+parser.add_argument("--rounds", type=int, default=3)
+arguments = parser.parse_args()
+if unknown := set(arguments.suites) - SUITES.keys():
+    parser.error(f"no such suite: {', '.join(unknown)}")
+for name in arguments.suites or DEFAULT:
+    SUITES[name](Plan(arguments.threads, arguments.rounds))

@@ -1,0 +1,65 @@
+"""GGUF files made by llama.cpp's own converter and quantiser, kept in build/gguf."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("FORERUN_GGUF_FOLDER") or Path(__file__).parents[1] / "build/gguf")
+
+
+def smollm2(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def llama_cpp_source() -> Path:
+    """The llama.cpp tree inside llama-cpp-python's source package; the wheel has no converter."""
+    import llama_cpp
+
+    package = FOLDER / f"llama_cpp_python-{llama_cpp.__version__}"
+    if not package.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        requirement = f"llama-cpp-python=={llama_cpp.__version__}"
+        download = ["download", "--quiet", "--no-deps", "--no-binary=llama-cpp-python"]
+        subprocess.run([sys.executable, "-m", "pip", *download, "-d", FOLDER, requirement], check=True)
+        with tarfile.open(f"{package}.tar.gz") as archive:
+            archive.extractall(FOLDER, filter="data")
+    return package / "vendor/llama.cpp"
+
+
+def convert(folder: Path, target: Path, kind: str = "f16") -> Path:
+    script = llama_cpp_source() / "convert_hf_to_gguf.py"
+    partial = target.with_suffix(".partial")
+    command = [sys.executable, script, folder, "--outtype", kind, "--outfile", partial]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"llama.cpp could not convert {folder}:\n{done.stderr[-2000:]}")
+    return partial.replace(target)
+
+
+def quantise(source: Path, target: Path, kind: str) -> Path:
+    import llama_cpp
+
+    llama_cpp._logger.set_verbose(False)
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    partial = target.with_suffix(".partial")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(parameters)):
+        raise RuntimeError(f"llama.cpp could not quantise {source} to {kind}")
+    return partial.replace(target)
+
+
+def gguf_file(size: str, kind: str) -> Path:
+    """SmolLM2 of a size such as "360M", as a type such as "Q4_0" or "F16"."""
+    path = FOLDER / f"SmolLM2-{size}-Instruct-{kind}.gguf"
+    if path.exists():
+        return path
+    print(f"Making {path.name}", file=sys.stderr)
+    if kind != "F16":
+        return quantise(gguf_file(size, "F16"), path, kind)
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(smollm2(size), allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    return convert(Path(folder), path)

@@ -1,0 +1,125 @@
+// Exact integer dots of a quantised block. Each 32-bit lane is one matrix row and holds four
+// columns; the matching four activations are broadcast. The instruction set has defined:
+//   Sums, add_dots(sums, codes, four), to_floats(sums)   for unsigned codes of up to 6 bits; Sums
+//                              has 32-bit lanes, or 16-bit ones that may wrap on the way
+//   add_byte_dots(sums, weights, four), kByteBias   for signed bytes, into 32-bit lanes; the dots
+//                              come out as if kByteBias had been added to each weight
+
+constexpr bool kPairedSums = sizeof(Sums{}[0]) == 2;
+
+FORERUN_INLINE void set_offsets(ActivationBlock& block, Vec first, Vec second) {
+  const auto offset = [](Vec values) FORERUN_INLINE_LAMBDA {
+    const Four sums = fold_to_four(values, kAdd) * -8.0f;
+    const auto whole = [](float sum) { return sum == sum ? uint32_t(int(sum)) : 0; };
+    // Paired: columns 0 and 1 of each group meet in one 16-bit lane, 2 and 3 in the other.
+    const uint32_t low = whole(sums[0] + sums[1]), high = whole(sums[2] + sums[3]);
+    return kPairedSums ? (low & 0xffff) | high << 16 : low + high;
+  };
+  block.offset = offset(first + second);
+  block.first_offset = offset(first);
+}
+
+FORERUN_INLINE Ints broadcast_four(const void* at) { return load_as<uint32_t>(at) + Ints{}; }
+
+template <class Codes>
+FORERUN_INLINE Ints codes_at(const Codes& codes, int group, int part) {
+  const int row = part * kLanes;
+  const Ints low = load_as<Ints>(codes.low[group / 2][row]) >> (group % 2 * 4) & 0x0f0f0f0f;
+  const auto to_bit_4 = [](Ints bits, int from) FORERUN_INLINE_LAMBDA {
+    return from > 4 ? bits >> (from - 4) : bits << (4 - from);
+  };
+  if constexpr (Codes::kCentre == 16) {
+    return low | (to_bit_4(load_as<Ints>(codes.high[row]), group) & 0x10101010);
+  } else if constexpr (Codes::kCentre == 32) {
+    return low | (to_bit_4(load_as<Ints>(codes.high[group / 4][row]), group % 4 * 2) & 0x30303030);
+  } else {
+    return low;
+  }
+}
+
+template <int Centre>
+struct Unpacked {
+  static constexpr int kCentre = Centre;
+  Ints codes[8][kParts];
+};
+
+template <int Centre>
+FORERUN_INLINE Ints codes_at(const Unpacked<Centre>& unpacked, int group, int part) {
+  return unpacked.codes[group][part];
+}
+
+template <class Codes>
+FORERUN_INLINE Unpacked<Codes::kCentre> unpack(const Codes& codes) {
+  Unpacked<Codes::kCentre> out;
+#pragma GCC unroll 32
+  for (int i = 0; i < 8 * kParts; ++i) {
+    out.codes[i / kParts][i % kParts] = codes_at(codes, i / kParts, i % kParts);
+  }
+  return out;
+}
+
+// sums[t][part] = add(sums[t][part], weights(group, part), activations), for groups [First, Last).
+template <int Tokens, int First, int Last, class Sum, class Weights, class Add>
+FORERUN_INLINE void accumulate(Sum (&sums)[Tokens][kParts], Weights weights, Add add,
+                               const ActivationBlock* x, size_t stride) {
+#pragma GCC unroll 8
+  for (int group = First; group < Last; ++group) {
+    Ints held[kParts];
+#pragma GCC unroll 4
+    for (int p = 0; p < kParts; ++p) held[p] = weights(group, p);
+#pragma GCC unroll 16
+    for (int t = 0; t < Tokens; ++t) {
+      const Ints four = broadcast_four(x[t * stride].values + 4 * group);
+#pragma GCC unroll 4
+      for (int p = 0; p < kParts; ++p) sums[t][p] = add(sums[t][p], held[p], four);
+    }
+  }
+}
+
+template <int Tokens, int First, int Last, class Codes>
+FORERUN_INLINE void block_dots(const Codes& codes, const ActivationBlock* x, size_t stride,
+                               Vec* dots) {
+  Sums sums[Tokens][kParts];
+#pragma GCC unroll 16
+  for (int t = 0; t < Tokens; ++t) {
+    const ActivationBlock& block = x[t * stride];
+    Sums offset = Sums(broadcast_four(Last == 8 ? &block.offset : &block.first_offset));
+    if (First == 4) offset -= Sums(broadcast_four(&block.first_offset));
+#pragma GCC unroll 4
+    for (int p = 0; p < kParts; ++p) sums[t][p] = offset * (Codes::kCentre / 8);
+  }
+  accumulate<Tokens, First, Last>(
+      sums, [&](int group, int p) FORERUN_INLINE_LAMBDA { return codes_at(codes, group, p); },
+      add_dots, x, stride);
+#pragma GCC unroll 16
+  for (int t = 0; t < Tokens; ++t) {
+    dots[t] = each([&](int p) FORERUN_INLINE_LAMBDA { return to_floats(sums[t][p]); });
+  }
+}
+
+template <int Tokens, int First, int Last>
+FORERUN_INLINE void block_dots(const Codes8& codes, const ActivationBlock* x, size_t stride,
+                               Vec* dots) {
+  static_assert(First == 0 && Last == 8 && !(kByteBias && kPairedSums));
+  using Signed = int32_t __attribute__((vector_size(sizeof(Ints))));
+  Ints sums[Tokens][kParts];
+#pragma GCC unroll 16
+  for (int t = 0; t < Tokens; ++t) {
+#pragma GCC unroll 4
+    for (int p = 0; p < kParts; ++p) {
+      sums[t][p] = broadcast_four(&x[t * stride].offset) * (kByteBias / 8);
+    }
+  }
+  accumulate<Tokens, 0, 8>(
+      sums,
+      [&](int group, int p) FORERUN_INLINE_LAMBDA {
+        return load_as<Ints>(codes.values[group][p * kLanes]);
+      },
+      add_byte_dots, x, stride);
+#pragma GCC unroll 16
+  for (int t = 0; t < Tokens; ++t) {
+    dots[t] = each([&](int p) FORERUN_INLINE_LAMBDA {
+      return __builtin_convertvector(Signed(sums[t][p]), Floats);
+    });
+  }
+}
