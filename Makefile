@@ -3,8 +3,9 @@ PYTHON ?= python3
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+CPP := $(NATIVE) $(shell find tests/native -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test test-all lint format bench clean
+.PHONY: run test test-all lint format bench bench-gpu clean
 
 run: .venv/.forerun
 	$(BIN)/forerun generate "$(PROMPT)"
@@ -12,7 +13,7 @@ run: .venv/.forerun
 test: .venv/.forerun .venv/.group-test
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-all: .venv/.forerun .venv/.group-test .venv/.group-bench
+test-all: .venv/.forerun .venv/.group-test .venv/.group-slow
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.forerun .venv/.group-test .venv/.group-lint
@@ -20,15 +21,19 @@ lint: .venv/.forerun .venv/.group-test .venv/.group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: .venv/.group-lint
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(CPP)
 	$(BIN)/ruff check --fix .
 
 bench: .venv/.forerun .venv/.group-test .venv/.group-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: .venv/.forerun .venv/.group-test
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf .venv build dist

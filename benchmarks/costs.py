@@ -41,7 +41,9 @@ def rows(plan: Plan) -> None:
     for size, kind in (("135M", "Q4_0"), ("360M", "Q4_0"), ("360M", "Q8_0"), ("1.7B", "Q4_0")):
         network = open_gguf(gguf_file(size, kind), None).network
         (backend,) = open_backends([network], LoadOptions(threads=plan.threads))
-        greedy = sampling_for(GenerationSettings(temperature=0), 0, 0, network.architecture.vocabulary)
+        greedy = sampling_for(
+            GenerationSettings(temperature=0), 0, 0, network.architecture.vocabulary
+        )
         sampler, pages = backend.new_sampler(greedy, []), [0, 1, 2, 3]
         backend.submit([Span(pages, 0, random_tokens(100, 0))])
         seconds: dict[int, list[float]] = {count: [] for count in counts}
@@ -51,7 +53,9 @@ def rows(plan: Plan) -> None:
                 began = time.perf_counter()
                 backend.submit([Span(pages, 100, [1000], sampler, draft)])
                 seconds[count].append(time.perf_counter() - began)
-        table_row(f"{size} {kind}", *(f"{median_ratio(seconds[n], seconds[1]):.2f}" for n in counts))
+        table_row(
+            f"{size} {kind}", *(f"{median_ratio(seconds[n], seconds[1]):.2f}" for n in counts)
+        )
 
 
 def depth(plan: Plan) -> None:

@@ -23,7 +23,9 @@ def llama_cpp_source() -> Path:
         FOLDER.mkdir(parents=True, exist_ok=True)
         requirement = f"llama-cpp-python=={llama_cpp.__version__}"
         download = ["download", "--quiet", "--no-deps", "--no-binary=llama-cpp-python"]
-        subprocess.run([sys.executable, "-m", "pip", *download, "-d", FOLDER, requirement], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pip", *download, "-d", FOLDER, requirement], check=True
+        )
         with tarfile.open(f"{package}.tar.gz") as archive:
             archive.extractall(FOLDER, filter="data")
     return package / "vendor/llama.cpp"

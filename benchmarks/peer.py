@@ -8,7 +8,9 @@ import numpy as np
 
 
 class Peer:
-    def __init__(self, path: Path, threads: int, context: int, flash: bool, **extra: object) -> None:
+    def __init__(
+        self, path: Path, threads: int, context: int, flash: bool, **extra: object
+    ) -> None:
         self.llama = llama_cpp.Llama(
             str(path),
             n_ctx=context,

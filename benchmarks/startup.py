@@ -53,7 +53,9 @@ def launch(plan: Plan) -> None:
     sides = _generate(path, plan.threads), ["-c", _PEER_SCRIPT, path, str(plan.threads), _QUESTION]
     rounds = [[_launch(side) for side in sides] for _ in range(2 * plan.rounds + 1)][1:]
     table_head("360M Q4_0: a whole process", "", "Forerun", "llama-cpp-python script", "Ratio")
-    for index, (label, form) in enumerate((("First token", "{:.2f} s"), ("Peak memory", "{:.0f} MiB"))):
+    for index, (label, form) in enumerate(
+        (("First token", "{:.2f} s"), ("Peak memory", "{:.0f} MiB"))
+    ):
         ours, theirs = ([pair[side][index] for pair in rounds] for side in (0, 1))
         medians = (form.format(statistics.median(side)) for side in (ours, theirs))
         table_row(label, *medians, f"{median_ratio(ours, theirs):.2f}×")
@@ -65,6 +67,8 @@ def first_load(plan: Plan, sizes: tuple[str, ...]) -> None:
         runs = []
         for _ in range(4):  # the first may download
             with tempfile.TemporaryDirectory() as cache:
-                runs.append(_launch(_generate(smollm2(size), plan.threads), {"FORERUN_CACHE": cache}))
+                runs.append(
+                    _launch(_generate(smollm2(size), plan.threads), {"FORERUN_CACHE": cache})
+                )
         seconds, memory = (statistics.median(column) for column in zip(*runs[1:], strict=True))
         table_row(size, f"{seconds:.1f} s", f"{memory:.0f} MiB")

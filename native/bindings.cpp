@@ -57,7 +57,11 @@ Span to_span(nb::handle from) {
 void bind_weights(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("q4", Format::q4)
-      .value("q5", Format::q5).value("q8", Format::q8).value("q4k", Format::q4k).value("q5k", Format::q5k).value("q6k", Format::q6k)
+      .value("q5", Format::q5)
+      .value("q8", Format::q8)
+      .value("q4k", Format::q4k)
+      .value("q5k", Format::q5k)
+      .value("q6k", Format::q6k)
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
       .value("f32", Format::f32);
@@ -66,7 +70,11 @@ void bind_weights(nb::module_& m) {
       .value("F16", Source::f16)
       .value("BF16", Source::bf16)
       .value("Q4_0", Source::q4_0)
-      .value("Q5_0", Source::q5_0).value("Q8_0", Source::q8_0).value("Q4_K", Source::q4_k).value("Q5_K", Source::q5_k).value("Q6_K", Source::q6_k);
+      .value("Q5_0", Source::q5_0)
+      .value("Q8_0", Source::q8_0)
+      .value("Q4_K", Source::q4_k)
+      .value("Q5_K", Source::q5_k)
+      .value("Q6_K", Source::q6_k);
 
   m.def("exact_format", [](Source source) { return shape_of(source).exact; });
   m.def("can_pack", &can_pack);

@@ -57,7 +57,8 @@ inline void read_floored(const uint8_t* in, bool five_bits, UnitRow& row) {
   for (int b = 0; b < 8; ++b) {
     for (int i = 0; i < kBlock; ++i) {
       const int low = nibbles[b / 2 * kBlock + i] >> (b % 2 * 4) & 15;
-      row.integers[b * kBlock + i] = int8_t(five_bits ? low + (fifth[i] >> b & 1) * 16 - 16 : low - 8);
+      row.integers[b * kBlock + i] =
+          int8_t(five_bits ? low + (fifth[i] >> b & 1) * 16 - 16 : low - 8);
     }
   }
 }
@@ -79,12 +80,18 @@ inline void read_unit(const uint8_t* in, Source source, UnitRow& row) {
   std::memcpy(&row.scale, in, 2);
   row.floor_scale = 0;
   switch (source) {
-    case Source::q4_0: return read_plain(in, false, row);
-    case Source::q5_0: return read_plain(in, true, row);
-    case Source::q4_k: return read_floored(in, false, row);
-    case Source::q5_k: return read_floored(in, true, row);
-    case Source::q6_k: return read_halved(in, row);
-    default: std::memcpy(row.integers, in + 2, kBlock);
+    case Source::q4_0:
+      return read_plain(in, false, row);
+    case Source::q5_0:
+      return read_plain(in, true, row);
+    case Source::q4_k:
+      return read_floored(in, false, row);
+    case Source::q5_k:
+      return read_floored(in, true, row);
+    case Source::q6_k:
+      return read_halved(in, row);
+    default:
+      std::memcpy(row.integers, in + 2, kBlock);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layout.h"
+#include "noise.h"
 
 // A tile is fast only if it is inlined whole, with its accumulators in registers.
 #define FORERUN_INLINE_LAMBDA __attribute__((always_inline))
@@ -78,8 +79,11 @@ struct Kernels {
   void (*merge)(float* running, const float* next, int head_dim);
 
   float (*maximum)(const float* x, int count);
-  // The sum of exp((x - shift) * scale).
-  double (*exp_sum)(const float* x, int count, float shift, float scale);
+  // The sum of exp((x - shift) * scale) where x >= floor.
+  double (*exp_sum)(const float* x, int count, float shift, float scale, float floor);
+  // out[token] = (x[token] - shift) * scale + gumbel_bound(noise_hash(key, token))
+  void (*add_noise_bound)(const float* x, int count, float shift, float scale, uint64_t key,
+                          float* out);
   // Lists the indexes where x >= floor, in order, and returns how many there are.
   int (*select)(const float* x, int count, float floor, int* indexes);
   // Reads every byte as fast as memory allows; for measuring bandwidth.

@@ -95,12 +95,18 @@ struct HalvedUnit {
 template <class Visit>
 static constexpr auto with_unit(Format format, Visit visit) {
   switch (format) {
-    case Format::q4: return visit(static_cast<PlainUnit<Codes4>*>(nullptr));
-    case Format::q5: return visit(static_cast<PlainUnit<Codes5>*>(nullptr));
-    case Format::q4k: return visit(static_cast<FlooredUnit<Codes4>*>(nullptr));
-    case Format::q5k: return visit(static_cast<FlooredUnit<Codes5>*>(nullptr));
-    case Format::q6k: return visit(static_cast<HalvedUnit*>(nullptr));
-    default: return visit(static_cast<PlainUnit<Codes8>*>(nullptr));
+    case Format::q4:
+      return visit(static_cast<PlainUnit<Codes4>*>(nullptr));
+    case Format::q5:
+      return visit(static_cast<PlainUnit<Codes5>*>(nullptr));
+    case Format::q4k:
+      return visit(static_cast<FlooredUnit<Codes4>*>(nullptr));
+    case Format::q5k:
+      return visit(static_cast<FlooredUnit<Codes5>*>(nullptr));
+    case Format::q6k:
+      return visit(static_cast<HalvedUnit*>(nullptr));
+    default:
+      return visit(static_cast<PlainUnit<Codes8>*>(nullptr));
   }
 }
 

@@ -4,37 +4,38 @@
 // can do the same in signed 64-bit integers.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 namespace forerun {
 
-constexpr float kLargestNoise = 16.7f;  // above gumbel() of any hash
-
 // SplitMix64's output for this position.
-inline uint64_t noise_key(uint64_t stream, uint64_t position) {
+static inline uint64_t noise_key(uint64_t stream, uint64_t position) {
   uint64_t x = stream + (position + 1) * 0x9e3779b97f4a7c15;
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
   return x ^ x >> 31;
 }
 
-inline uint32_t scramble(uint32_t x) {
+static inline uint32_t scramble(uint32_t x) {
   x = (x ^ x >> 16) * 0x21f0aaad;
   x = (x ^ x >> 15) * 0x735a2d97;
   return x ^ x >> 15;
 }
 
-inline uint32_t noise_hash(uint64_t key, int token) {
+static inline uint32_t noise_hash(uint64_t key, int token) {
   return scramble(scramble(uint32_t(token) ^ uint32_t(key)) ^ uint32_t(key >> 32));
 }
 
-inline float gumbel(uint32_t hash) {
+static inline float gumbel(uint32_t hash) {
   const float uniform = (float(hash >> 9) + 0.5f) * 0x1p-23f;
-  return -std::log(-std::log(uniform));
+  return -__builtin_logf(-__builtin_logf(uniform));
 }
 
-// At least gumbel(hash), without the logarithms: -log(-log u) <= -log(1 - u).
-inline float gumbel_ceiling(uint32_t hash) { return 0.7f * float(__builtin_clz(~hash | 1) + 1); }
+// A little more than gumbel(hash), in a few operations that vectorise: -log(-log u) is below
+// -log(1 - u), and a float's bits, read as a number, are just below its base-2 logarithm.
+static inline float gumbel_bound(uint32_t hash) {
+  const float rest = float(int32_t(~hash >> 9)) + 0.5f;  // (1 - u) * 2^23
+  return float((150 << 23) - __builtin_bit_cast(int32_t, rest)) * (0.6932f * 0x1p-23f) + 0.001f;
+}
 
 }  // namespace forerun

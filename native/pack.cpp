@@ -31,7 +31,8 @@ bool read_floats(const uint8_t* at, Source source, int count, float (&out)[kBloc
 
 void round_block(const float (&weights)[kBlock], Format format, UnitRow& row) {
   int32_t largest = 0;  // the bits of finite magnitudes order like the numbers
-  for (float weight : weights) largest = std::max(largest, std::bit_cast<int32_t>(std::abs(weight)));
+  for (float weight : weights)
+    largest = std::max(largest, std::bit_cast<int32_t>(std::abs(weight)));
   const float size = std::bit_cast<float>(largest);
   float scale = size / 127;
   if (format == Format::q4) {
@@ -154,7 +155,8 @@ bool pack_float_row(const uint8_t* in, Source source, int columns, Format format
 bool can_pack(Source source, Format format) {
   const Format exact = shape_of(source).exact;
   if (format == exact) return true;
-  if (is_quantized(exact)) return format == Format::q8 && (exact == Format::q4 || exact == Format::q5);
+  if (is_quantized(exact))
+    return format == Format::q8 && (exact == Format::q4 || exact == Format::q5);
   return format == Format::q4 || format == Format::q8 || format == Format::f32;
 }
 

@@ -4,15 +4,10 @@
 #include <cfloat>
 #include <cmath>
 
-#include "noise.h"
 #include "support.h"
 
 namespace forerun {
 namespace {
-
-using Candidate = SamplerScratch::Candidate;
-
-constexpr auto kLikelier = [](const Candidate& a, const Candidate& b) { return a.logit > b.logit; };
 
 // Lists, in scratch.tokens, at least the `wanted` largest finite logits, and few more if it can.
 int select_largest(const Kernels& kernels, const float* logits, int vocabulary, float largest,
@@ -24,29 +19,12 @@ int select_largest(const Kernels& kernels, const float* logits, int vocabulary, 
   return kernels.select(logits, vocabulary, -FLT_MAX, scratch.tokens.data());
 }
 
-// The logit of the last candidate needed, likeliest first, for their weights to reach `mass`.
-float nucleus_edge(Candidate* first, Candidate* last, double mass) {
-  while (last - first > 1) {
-    Candidate* middle = first + (last - first) / 2;
-    std::nth_element(first, middle, last, kLikelier);
-    double upper = 0;
-    for (const Candidate* at = first; at != middle; ++at) upper += at->weight;
-    if (upper >= mass) {
-      last = middle;
-    } else {
-      mass -= upper;
-      first = middle;
-    }
-  }
-  return first->logit;
-}
-
 }  // namespace
 
 void SamplerScratch::fit(int vocabulary) {
   logits.resize(vocabulary);
   tokens.resize(vocabulary);
-  candidates.resize(vocabulary);
+  scores.resize(vocabulary);
 }
 
 Sampler::Sampler(int vocabulary, SamplingSettings settings, std::span<const int> prompt)
@@ -101,78 +79,62 @@ const float* Sampler::adjust(const float* raw, const uint32_t* mask,
   return logits;
 }
 
-// Each filter keeps the tokens at or above some logit, so ties stay in together.
-float Sampler::lowest_kept(const Kernels& kernels, const float* logits, float largest,
+float Sampler::top_k_floor(const Kernels& kernels, const float* logits, float largest,
                            SamplerScratch& scratch) const {
-  const SamplingSettings& s = settings_;
-  const float coldness = 1 / s.temperature;
-  Candidate* candidates = scratch.candidates.data();
-  const auto weigh = [&](int count) {
-    double total = 0;
-    for (int i = 0; i < count; ++i) {
-      const float logit = logits[scratch.tokens[i]];
-      candidates[i] = {logit, std::exp((logit - largest) * coldness)};
-      total += candidates[i].weight;
-    }
-    return total;
-  };
-
-  float floor = -FLT_MAX;
-  if (s.top_k > 0 && s.top_k < vocabulary_) {
-    const int found = select_largest(kernels, logits, vocabulary_, largest, s.top_k, scratch);
-    for (int i = 0; i < found; ++i) candidates[i].logit = logits[scratch.tokens[i]];
-    Candidate* last_kept = candidates + std::min(found, s.top_k) - 1;
-    std::nth_element(candidates, last_kept, candidates + found, kLikelier);
-    floor = last_kept->logit;
-  }
-  if (s.top_p < 1 && floor > -FLT_MAX) {
-    const int count = kernels.select(logits, vocabulary_, floor, scratch.tokens.data());
-    floor = nucleus_edge(candidates, candidates + count, s.top_p * weigh(count));
-  } else if (s.top_p < 1) {
-    // Look ever further below the best token, until the tokens in view hold the nucleus.
-    const double mass = s.top_p * kernels.exp_sum(logits, vocabulary_, largest, coldness);
-    for (float reach = 4; reach <= 32; reach += 2) {
-      const float edge = std::max(-FLT_MAX, largest - reach * s.temperature);
-      const int count = kernels.select(logits, vocabulary_, edge, scratch.tokens.data());
-      if (weigh(count) < mass) continue;
-      floor = nucleus_edge(candidates, candidates + count, mass);
-      break;
-    }
-  }
-  if (s.min_p > 0) floor = std::max(floor, largest + s.temperature * std::log(s.min_p));
-  return floor;
+  const int k = settings_.top_k;
+  if (k == 0 || k >= vocabulary_) return -FLT_MAX;
+  const int found = select_largest(kernels, logits, vocabulary_, largest, k, scratch);
+  float* values = scratch.scores.data();
+  for (int i = 0; i < found; ++i) values[i] = logits[scratch.tokens[i]];
+  float* last_kept = values + std::min(found, k) - 1;
+  std::nth_element(values, last_kept, values + found, std::greater());
+  return *last_kept;
 }
 
-// Gumbel-max: the largest of logit / temperature + noise is a fair draw.
-int Sampler::draw(const Kernels& kernels, const float* logits, float largest, float floor,
+// Gumbel-max: the largest of logit / temperature + noise is a fair draw. Each filter keeps the
+// tokens at or above some logit, so ties stay in together.
+int Sampler::draw(const Kernels& kernels, const float* logits, int likeliest,
                   SamplerScratch& scratch) const {
-  const uint64_t key = noise_key(settings_.stream, output_.size());
-  int winner = greedy_token(kernels, logits, vocabulary_, scratch);
-  float best = gumbel(noise_hash(key, winner));
-  // Tokens further below than the noise reaches cannot win.
-  floor = std::max(floor, largest - (kLargestNoise - best) * settings_.temperature);
-  const int count = kernels.select(logits, vocabulary_, floor, scratch.tokens.data());
-  const float coldness = 1 / settings_.temperature;
-  for (int token : std::span(scratch.tokens.data(), count)) {
-    const float scaled = (logits[token] - largest) * coldness;
-    const uint32_t hash = noise_hash(key, token);
-    if (scaled + gumbel_ceiling(hash) <= best) continue;
-    if (const float score = scaled + gumbel(hash); score > best) {
-      best = score;
-      winner = token;
-    }
+  const SamplingSettings& s = settings_;
+  const float largest = logits[likeliest], coldness = 1 / s.temperature;
+  const float k_floor = top_k_floor(kernels, logits, largest, scratch);
+  float floor = std::max(k_floor, largest + s.temperature * std::log(s.min_p));
+
+  // Exact noise is needed only for the few tokens that could beat the likeliest.
+  const uint64_t key = noise_key(s.stream, output_.size());
+  const float to_beat = gumbel(noise_hash(key, likeliest));
+  float* scores = scratch.scores.data();
+  kernels.add_noise_bound(logits, vocabulary_, largest, coldness, key, scores);
+  const std::span rivals(scratch.tokens.data(),
+                         kernels.select(scores, vocabulary_, to_beat, scratch.tokens.data()));
+  for (int token : rivals) {
+    scores[token] = (logits[token] - largest) * coldness + gumbel(noise_hash(key, token));
   }
-  return winner;
+
+  // Top-p without a sort: take the winner, and if it lies outside the nucleus, the best above it.
+  const auto mass_from = [&](float lowest) {
+    return kernels.exp_sum(logits, vocabulary_, largest, coldness, lowest);
+  };
+  for (double nucleus = -1;;) {
+    int winner = likeliest;
+    float best = to_beat;
+    for (int token : rivals) {
+      if (logits[token] >= floor && scores[token] > best) best = scores[winner = token];
+    }
+    if (s.top_p >= 1 || logits[winner] >= largest) return winner;
+    if (nucleus < 0) nucleus = s.top_p * mass_from(k_floor);
+    floor = std::nextafter(logits[winner], INFINITY);
+    if (mass_from(floor) < nucleus) return winner;
+  }
 }
 
 int Sampler::choose(const Kernels& kernels, const float* raw, const uint32_t* mask,
                     SamplerScratch& scratch) const {
   const float* logits = adjust(raw, mask, scratch);
+  const int likeliest = greedy_token(kernels, logits, vocabulary_, scratch);
   // A temperature too small to divide by is greedy.
-  if (settings_.temperature < FLT_MIN) return greedy_token(kernels, logits, vocabulary_, scratch);
-  const float largest = kernels.maximum(logits, vocabulary_);
-  if (!std::isfinite(largest)) return -1;
-  return draw(kernels, logits, largest, lowest_kept(kernels, logits, largest, scratch), scratch);
+  if (likeliest < 0 || settings_.temperature < FLT_MIN) return likeliest;
+  return draw(kernels, logits, likeliest, scratch);
 }
 
 int greedy_token(const Kernels& kernels, const float* logits, int vocabulary,
@@ -186,7 +148,7 @@ int greedy_token(const Kernels& kernels, const float* logits, int vocabulary,
 Logprob logprob_of(const Kernels& kernels, const float* logits, int vocabulary, int token, int top,
                    SamplerScratch& scratch) {
   const float largest = kernels.maximum(logits, vocabulary);
-  const double log_total = std::log(kernels.exp_sum(logits, vocabulary, largest, 1.0f));
+  const double log_total = std::log(kernels.exp_sum(logits, vocabulary, largest, 1.0f, -INFINITY));
   const auto logprob = [&](int of) { return float(double(logits[of]) - largest - log_total); };
   Logprob result{logprob(token), {}};
   if (top == 0) return result;

@@ -28,15 +28,10 @@ struct Logprob {
 
 // Room for one thread to work in.
 struct SamplerScratch {
-  struct Candidate {
-    float logit;
-    float weight;
-  };
   void fit(int vocabulary);
 
-  std::vector<float> logits;
+  std::vector<float> logits, scores;
   std::vector<int> tokens;
-  std::vector<Candidate> candidates;
 };
 
 // One sequence's settings and counts.
@@ -62,9 +57,9 @@ class Sampler {
   };
 
   const float* adjust(const float* logits, const uint32_t* mask, SamplerScratch& scratch) const;
-  float lowest_kept(const Kernels& kernels, const float* logits, float largest,
+  float top_k_floor(const Kernels& kernels, const float* logits, float largest,
                     SamplerScratch& scratch) const;
-  int draw(const Kernels& kernels, const float* logits, float largest, float floor,
+  int draw(const Kernels& kernels, const float* logits, int likeliest,
            SamplerScratch& scratch) const;
 
   int vocabulary_;

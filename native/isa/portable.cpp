@@ -109,11 +109,13 @@ inline Integers unpack(const Codes& codes) {
 }
 
 template <int Tokens, int First, int Last>
-inline void block_dots(const Integers& integers, const ActivationBlock* x, size_t stride, Vec* dots) {
+inline void block_dots(const Integers& integers, const ActivationBlock* x, size_t stride,
+                       Vec* dots) {
   for (int t = 0; t < Tokens; ++t) {
     dots[t] = each([&](int row) {
       int dot = 0;
-      for (int i = 4 * First; i < 4 * Last; ++i) dot += integers.at[row][i] * x[t * stride].values[i];
+      for (int i = 4 * First; i < 4 * Last; ++i)
+        dot += integers.at[row][i] * x[t * stride].values[i];
       return float(dot);
     });
   }

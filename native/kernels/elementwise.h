@@ -94,17 +94,24 @@ float maximum(const float* x, int count) {
   return max_lane(best);
 }
 
-double exp_sum(const float* x, int count, float shift, float scale) {
+double exp_sum(const float* x, int count, float shift, float scale, float floor) {
   double total = 0;
   // Short float sums, added up in double: a vocabulary is long enough to lose digits otherwise.
   for (int start = 0; start < count; start += 512) {
     Vec sum = splat(0.0f);
     for (int i = start; i < lesser(count, start + 512); i += kPanel) {
-      sum = sum + exp((load_within(x, i, count, -kInfinity) - splat(shift)) * splat(scale));
+      const Vec lanes = load_within(x, i, count, -kInfinity);
+      sum = sum + zero_where_less(exp((lanes - splat(shift)) * splat(scale)), lanes, splat(floor));
     }
     total += sum_lanes(sum);
   }
   return total;
+}
+
+void add_noise_bound(const float* x, int count, float shift, float scale, uint64_t key,
+                     float* __restrict out) {
+  for (int i = 0; i < count; ++i)
+    out[i] = (x[i] - shift) * scale + gumbel_bound(noise_hash(key, i));
 }
 
 int select(const float* x, int count, float floor, int* indexes) {

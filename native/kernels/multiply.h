@@ -18,8 +18,8 @@ struct Bf16Weights {
 
 // sums[t] += sum over k of panel[k] * x[t][k], asking for the memory `ahead` bytes further on.
 template <class Weights, int Tokens>
-FORERUN_INLINE void float_tile(const typename Weights::Stored* panel, int depth, const float* const* x,
-                       Vec* sums, size_t ahead) {
+FORERUN_INLINE void float_tile(const typename Weights::Stored* panel, int depth,
+                               const float* const* x, Vec* sums, size_t ahead) {
   for (int k = 0; k < depth; ++k, panel += kPanel) {
     prefetch(panel, ahead, 1);
     const Vec weights = Weights::read(panel);
@@ -110,14 +110,12 @@ template <int Tokens, class Unit>
 __attribute__((noinline)) void multiply_streaming(const Unit* panel, int blocks,
                                                   const ActivationBlock* x, Fetch fetch,
                                                   float* __restrict out) {
-  constexpr size_t kBlockBytes = sizeof(Unit) / Unit::kBlocks;
+  constexpr size_t kBlockBytes = sizeof(Unit) / Unit::kBlocks,
+                   kHalf = round_up(kBlockBytes / 2, 64);
   for (unsigned b = 0; b < unsigned(blocks); ++b) {
     const Unit& unit = panel[b / Unit::kBlocks];
-    prefetch(fetch.from, b * fetch.bytes, kBlockBytes / 2);
-    if (fetch.bytes > kBlockBytes / 2) {
-      constexpr size_t kDone = round_up(kBlockBytes / 2, 64);
-      prefetch(fetch.from, b * fetch.bytes + kDone, kBlockBytes - kDone);
-    }
+    prefetch(fetch.from, b * fetch.bytes, kHalf);
+    if (fetch.bytes > kHalf) prefetch(fetch.from, b * fetch.bytes + kHalf, kBlockBytes - kHalf);
     add_block<Tokens>(unit.blocks[b % Unit::kBlocks].codes, factors_of(unit, b % Unit::kBlocks),
                       x + b, blocks, out);
   }
@@ -183,9 +181,12 @@ void multiply(const Matrix& matrix, int panel, const Activations& input, int tok
   const int columns = matrix.columns;
   const void* data = matrix.data + panel * panel_bytes(matrix.format, columns);
   switch (matrix.format) {
-    case Format::f16: return multiply_floats<F16Weights>(data, columns, input, tokens, out);
-    case Format::bf16: return multiply_floats<Bf16Weights>(data, columns, input, tokens, out);
-    case Format::f32: return multiply_floats<F32Weights>(data, columns, input, tokens, out);
+    case Format::f16:
+      return multiply_floats<F16Weights>(data, columns, input, tokens, out);
+    case Format::bf16:
+      return multiply_floats<Bf16Weights>(data, columns, input, tokens, out);
+    case Format::f32:
+      return multiply_floats<F32Weights>(data, columns, input, tokens, out);
     default:
       return with_unit(matrix.format, [&]<class Unit>(Unit*) {
         multiply_units(static_cast<const Unit*>(data), columns, input.blocks, tokens, out);

@@ -112,9 +112,8 @@ FORERUN_INLINE void block_dots(const Codes8& codes, const ActivationBlock* x, si
   }
   accumulate<Tokens, 0, 8>(
       sums,
-      [&](int group, int p) FORERUN_INLINE_LAMBDA {
-        return load_as<Ints>(codes.values[group][p * kLanes]);
-      },
+      [&](int group, int p)
+          FORERUN_INLINE_LAMBDA { return load_as<Ints>(codes.values[group][p * kLanes]); },
       add_byte_dots, x, stride);
 #pragma GCC unroll 16
   for (int t = 0; t < Tokens; ++t) {

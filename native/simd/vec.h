@@ -36,7 +36,9 @@ FORERUN_INLINE Vec operator+(Vec a, Vec b) { FORERUN_EACH(a.part[p] + b.part[p])
 FORERUN_INLINE Vec operator-(Vec a, Vec b) { FORERUN_EACH(a.part[p] - b.part[p]); }
 FORERUN_INLINE Vec operator*(Vec a, Vec b) { FORERUN_EACH(a.part[p] * b.part[p]); }
 FORERUN_INLINE Vec operator/(Vec a, Vec b) { FORERUN_EACH(a.part[p] / b.part[p]); }
-FORERUN_INLINE Vec fma(Vec a, Vec b, Vec c) { FORERUN_EACH(fused(a.part[p], b.part[p], c.part[p])); }
+FORERUN_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  FORERUN_EACH(fused(a.part[p], b.part[p], c.part[p]));
+}
 FORERUN_INLINE Vec max(Vec a, Vec b) { FORERUN_EACH(larger(a.part[p], b.part[p])); }
 FORERUN_INLINE Vec min(Vec a, Vec b) { FORERUN_EACH(smaller(a.part[p], b.part[p])); }
 FORERUN_INLINE Vec abs(Vec a) { FORERUN_EACH(Floats(Ints(a.part[p]) & 0x7fffffff)); }

@@ -1,4 +1,4 @@
-"""Who holds which page of the KV cache, and which pages are kept for their prefix. Integers only."""
+"""Who holds which page of the KV cache, and which are kept for their prefix. Integers only."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    """A page that holds `tokens`, right after its ancestors' tokens. Only full pages have children."""
+    """A page with `tokens`, right after its ancestors' tokens. Only full pages have children."""
 
     tokens: tuple[int, ...]
     page: int

@@ -149,7 +149,7 @@ class Model:
     def score(
         self, prompt: Prompt, continuation: str | Sequence[int], *, logprobs: int = 0
     ) -> list[Logprob]:
-        """The log probability of each token of `continuation`, with the `logprobs` likeliest rivals.
+        """Each continuation token's log probability, with its `logprobs` likeliest rivals.
 
         A string continuation is tokenized on its own, with no start token or space put before it.
         """

@@ -44,7 +44,7 @@ class _Reader:
 
 
 class Stream(_Reader):
-    """An iterator of chunks. Closing it, leaving its `with` block or dropping it cancels the work."""
+    """An iterator of chunks. Closing it, leaving its `with` or dropping it cancels the work."""
 
     def __init__(self, engine: Engine, make_job: MakeJob) -> None:
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()

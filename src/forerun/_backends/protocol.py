@@ -29,7 +29,7 @@ class Sampling:
 
 
 class Sampler(Protocol):
-    """One sequence's settings and penalty counts, held by the backend. It counts what it samples."""
+    """One sequence's settings and penalty counts, in the backend. It counts what it samples."""
 
     def push(self, token: int, /) -> None:
         """Counts a token as the next of the output, though it was chosen elsewhere."""
@@ -116,7 +116,7 @@ class Backend(Protocol):
     def copy_page(self, source: int, target: int) -> None: ...
 
     def submit(self, spans: list[Span]) -> Any:
-        """Starts a step and returns a ticket for it. A step with a draft is read before the next."""
+        """Starts a step and returns its ticket. A step with a draft is read before the next."""
 
     def read(self, tickets: list[Any]) -> list[list[Outcome]]:
         """Waits once, for all the steps in flight: for each an outcome per span."""

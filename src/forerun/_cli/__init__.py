@@ -14,7 +14,16 @@ from forerun._cli.terminal import say
 # Only the module of the command that is called gets imported.
 _COMMANDS = {
     "generate": ("answer a prompt", "generate"),
+    "chat": ("hold a conversation in the terminal", "chat"),
+    "serve": ("serve an OpenAI-compatible API and a chat page", "serve"),
     "bench": ("measure prefill and decode speed on this machine", "bench"),
+    "eval": ("measure a model's perplexity, and how far it is from another", "evaluate"),
+    "export": ("write a model as a GGUF file", "export"),
+    "download": ("fetch a model without running it", "manage.download"),
+    "list": ("list the models on this machine", "manage.listing"),
+    "where": ("print where a model's files are", "manage.where"),
+    "remove": ("delete a downloaded model", "manage.remove"),
+    "info": ("describe a model, and what would be used to run it", "manage.info"),
 }
 
 

@@ -1,4 +1,4 @@
-"""What the engine is asked to do. A job turns its share of a step into a span, and takes the outcome."""
+"""What the engine is asked to do. A job makes its span of a step, and takes the outcome."""
 
 import hashlib
 import secrets
@@ -123,7 +123,8 @@ class Generation(Job):
             self._drafter = speculator.drafter(
                 self._settings, self._sampling, self.prompt_length, sequence.scope
             )
-        self._proposal = self._drafter and self._drafter.propose(sequence.tokens, budget)
+        if self._drafter:
+            self._proposal = self._drafter.propose(sequence.tokens, budget)
         return self._proposal
 
     def wants_read(self, work: Work) -> bool:

@@ -87,7 +87,6 @@ def _download(name: str, selector: str | None, progress: bool, weights: bool) ->
     def download(file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, file, tqdm_class=Bar))
 
-    huggingface_hub.logging.set_verbosity_error()  # it would repeat what our error says
     files = set(huggingface_hub.list_repo_files(name))
     has_weights = SINGLE in files or INDEX in files
     if selector is not None or (not has_weights and _matching_ggufs(files, None)):

@@ -1,1 +1,1 @@
-"""Load options and generation settings: their types, defaults, limits and help, each in one place."""
+"""Load options and generation settings: types, defaults, limits and help, each in one place."""

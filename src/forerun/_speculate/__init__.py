@@ -1,1 +1,1 @@
-"""Guessing ahead. A guess can only save time: every token is still sampled as it would have been."""
+"""Guessing ahead. Only the time changes: every token is still sampled as it would have been."""

@@ -12,7 +12,7 @@ _REFRESH = 16  # passes between rebuilds of the table, once it has settled
 
 
 class PassCosts:
-    """Costs are relative to a pass of one row. Each comes from comparing two passes close in time."""
+    """Costs are relative to a pass of one row. Each compares two passes close in time."""
 
     def __init__(self) -> None:
         self.unit_seconds: float | None = None  # what a pass of one row takes at present

@@ -99,7 +99,7 @@ class LookaheadDrafter:
                 for level in range(self._ngram - 1)
             ]
         self._window[0][0] = tokens[-1]
-        # Cells follow level by level. Cell 0 is the chain's own last row, so cell i is row first + i.
+        # Cells follow level by level. Cell 0 is the chain's last row; cell i is row first + i.
         cells, first = [token for level in self._window for token in level], len(draft.tokens) - 1
         for cell in range(1, len(cells)):
             parent = cell - 1 if cell < width else cell - width

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class Odds:
-    """Running estimates that lean on a prior: a request's on the model's, the model's on a table."""
+    """Estimates that lean on a prior: a request's on the model's, the model's on a table."""
 
     def __init__(self, prior: "Odds | Sequence[float]", weight: float, memory: int) -> None:
         """The prior counts as `weight` trials, and about the last `memory` trials count."""

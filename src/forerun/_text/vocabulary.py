@@ -128,7 +128,9 @@ class Vocabulary:
                 for marker, (_, token) in self._markers.items()
             ]
         )
-        return copy, {copy.token_to_id(self._alias(m)): id for m, (id, _) in self._markers.items()}
+        aliases = {self._alias(marker): id for marker, (id, _) in self._markers.items()}
+        added = copy.get_added_tokens_decoder().items()
+        return copy, {id: aliases[token.content] for id, token in added if token.content in aliases}
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -1,0 +1,35 @@
+// Just enough of a test harness to cross-compile anywhere.
+#pragma once
+
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "kernels.h"
+
+namespace forerun {
+
+inline int checks = 0, failures = 0;
+inline std::mt19937 random_bits(7);
+
+#define CHECK(condition)                                                 \
+  do {                                                                   \
+    ++checks;                                                            \
+    if (!(condition) && ++failures < 20) {                               \
+      std::printf("FAILED %s:%d: %s\n", __FILE__, __LINE__, #condition); \
+    }                                                                    \
+  } while (false)
+#define CHECK_NEAR(got, expected, tolerance) CHECK(std::abs((got) - (expected)) <= (tolerance))
+
+inline std::vector<float> random_floats(size_t count, float deviation = 1) {
+  std::normal_distribution<float> normal(0, deviation);
+  std::vector<float> values(count);
+  for (float& value : values) value = normal(random_bits);
+  return values;
+}
+
+void test_kernels(const Kernels& kernels);
+void test_threads(const Kernels& kernels);
+
+}  // namespace forerun

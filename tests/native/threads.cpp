@@ -1,0 +1,100 @@
+// The pool, and a whole plan on it: above all for the sanitizers to watch.
+#include <algorithm>
+#include <chrono>
+
+#include "check.h"
+#include "pack.h"
+#include "plan.h"
+
+namespace forerun {
+namespace {
+
+void test_pool(int threads) {
+  Pool pool(threads);
+  for (int job = 0; job < 300; ++job) {
+    std::vector<int> visits(job % 23);
+    pool.run(int(visits.size()), [&](int index, int thread) { visits[index] += thread < threads; });
+    CHECK(std::ranges::count(visits, 1) == std::ssize(visits));
+    if (job % 100 == 0)
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));  // workers doze off
+  }
+}
+
+// One layer with random weights: a long prompt, then a step with a tree of guesses beside a second
+// sequence. Returns the last step's logits and tokens.
+std::vector<float> run_layer(const Kernels& kernels, int threads) {
+  random_bits.seed(1);
+  const int vocabulary = 45, width = 40, hidden = 300;
+  Pool pool(threads);
+  std::deque<Buffer<uint8_t>> memory;
+  const auto linear = [&](int rows, int columns, Format format) {
+    const std::vector<float> weights = random_floats(rows * columns, 0.3f);
+    Buffer<uint8_t>& packed = memory.emplace_back(packed_bytes(format, rows, columns));
+    const std::span bytes(reinterpret_cast<const uint8_t*>(weights.data()), 4 * weights.size());
+    pack(pool, bytes, Source::f32, rows, columns, format, packed);
+    return Linear{{packed.data(), format, rows, columns}, random_floats(rows)};
+  };
+  const Norm norm{random_floats(width), {}, 1e-5f, false};
+
+  KvCache cache(1, 2, 10, 11);
+  Plan plan(kernels, pool, cache);
+  const auto tensor = [&](int size, bool outputs_only = false) -> Tensor& {
+    return plan.add_tensor(size, outputs_only);
+  };
+  Tensor &x = tensor(width), &q = tensor(width), &k = tensor(20), &v = tensor(20),
+         &mixed = tensor(width);
+  Tensor &wide = tensor(hidden), &kept = tensor(width, true), &logits = tensor(vocabulary, true);
+  plan.add(embed_op(linear(vocabulary, width, Format::q8).matrix, 1, {}, x));
+  plan.add(project_op(x, norm,
+                      {linear(width, width, Format::q4), linear(20, width, Format::q8),
+                       linear(20, width, Format::f32)},
+                      {&q, &k, &v}, {}));
+  const Rotary& rotary = plan.add_rotary({1, 0.1f, 0.01f}, 1);
+  plan.add(attend_op(cache, {0, 0.3f, 0, 0, {}, {}}, rotary, q, k, v, mixed));
+  plan.add(add_norm_op(mixed, norm, x));
+  plan.add(expand_op(x, norm, linear(hidden, width, Format::q4), linear(hidden, width, Format::q4),
+                     Activation::silu, wide));
+  plan.add(project_op(wide, {}, {linear(width, hidden, Format::q8)}, {&x}, {1, 0, true}));
+  plan.add(outputs_op(x, kept));
+  plan.add(project_op(kept, norm, {linear(vocabulary, width, Format::q8)}, {&logits}, {}));
+  plan.finish(logits);
+
+  const SamplingSettings settings{0.9f, 30, 0.9f, 0.01f, 1.2f, 0.1f, 0.1f, {{3, 1.0f}}, 5};
+  Sampler first(vocabulary, settings, {}), second(vocabulary, settings, {});
+  std::vector<Span> spans(1);
+  spans[0].pages = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9};
+  for (int i = 0; i < 290; ++i) spans[0].tokens.push_back(random_bits() % vocabulary);
+  spans[0].sampler = &first;
+  plan.run(spans);
+
+  spans[0].start = 290;
+  spans[0].tokens = {kLastSample};
+  for (int token = 0; token < vocabulary; ++token) {  // one of these has to be right
+    spans[0].guesses.push_back(token);
+    spans[0].parents.push_back(-1);
+  }
+  spans[0].top_logprobs = 3;
+  Span& other = spans.emplace_back();
+  other.pages = {10};
+  other.tokens = {4, 5, 6};
+  other.sampler = &second;
+  const std::vector<Outcome> outcomes = *plan.run(spans);
+  CHECK(outcomes[0].tokens.size() == 2);
+
+  std::vector<float> all(outcomes[0].tokens.begin(), outcomes[0].tokens.end());
+  for (int row = 0; row < vocabulary + 2; ++row)
+    std::ranges::copy(plan.logits(row), std::back_inserter(all));
+  return all;
+}
+
+}  // namespace
+
+void test_threads(const Kernels& kernels) {
+  const std::vector<float> alone = run_layer(kernels, 1);
+  for (int threads : {2, 5}) {
+    test_pool(threads);
+    CHECK(run_layer(kernels, threads) == alone);
+  }
+}
+
+}  // namespace forerun

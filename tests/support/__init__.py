@@ -1,0 +1,1 @@
+"""Models and oracles that several test files share."""

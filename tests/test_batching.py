@@ -1,0 +1,134 @@
+"""Requests that share passes and prefixes."""
+
+import threading
+
+import pytest
+from support.drafters import ScriptedDrafter, use_drafter
+from support.engine import assert_idle_without_leaks, loop_of, wait_until, watch_steps
+from support.tiny import user
+
+import forerun
+from forerun import Request
+
+FIXED = {"seed": 1, "ignore_eos": True, "speculate": "off"}
+
+
+def rows(steps):
+    return [sum(len(span.tokens) for span in spans) for spans in steps]
+
+
+def with_pages(folder, pages, **options):
+    page_bytes = loop_of(forerun.load(folder))._backend.traits.page_bytes
+    return forerun.load(folder, quant="none", cache_bytes=pages * page_bytes, **options)
+
+
+def test_a_batch_shares_its_passes(tiny):
+    steps = watch_steps(tiny)
+    results = tiny.generate_batch(["abc", Request("de", max_tokens=2), "f"], max_tokens=4, **FIXED)
+    assert [len(result.tokens) for result in results] == [4, 2, 4]
+    assert rows(steps) == [6, 3, 2, 2]
+    assert tiny.generate_batch([]) == []
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.parametrize("max_tokens", [1, 9])
+def test_samples_share_one_prefill(tiny_folder, prefix_cache, max_tokens):
+    model = forerun.load(tiny_folder, prefix_cache=prefix_cache)
+    steps, settings = watch_steps(model), FIXED | {"max_tokens": max_tokens, "temperature": 50}
+    results = model.generate_batch(["x" * 300], n=3, **settings)
+    assert sum(rows(steps)) == 300 + 2 + 3 * (max_tokens - 1)
+    assert len({tuple(result.tokens) for result in results}) == 3
+    alone = model.generate("x" * 300, **settings)
+    assert (alone.tokens, alone.stats.cached_tokens) == (results[0].tokens, 299 * prefix_cache)
+
+
+def test_a_long_prompt_is_prefilled_beside_a_running_answer(tiny):
+    joined = threading.Event()
+    steps = watch_steps(tiny, lambda spans: joined.wait(20))
+    running = tiny.stream("a", max_tokens=30, **FIXED)
+    wait_until(lambda: steps)
+    late = tiny.stream("b" * 200, max_tokens=1, **FIXED)
+    joined.set()
+    assert (len(list(running)), len(list(late))) == (30, 1)
+    assert rows(steps)[:6] == [1, 65, 65, 65, 9, 1]
+
+
+def test_a_bad_item(tiny):
+    prompts = ["a", "", Request("b", top_p=7), "c" * 601, "d"]
+    with pytest.raises(forerun.SettingError, match="empty"):
+        tiny.generate_batch(prompts)
+    results = tiny.generate_batch(prompts, max_tokens=3, return_errors=True, **FIXED)
+    kinds = [type(result).__name__ for result in results]
+    assert kinds == ["Result", "SettingError", "SettingError", "ContextLengthError", "Result"]
+    with pytest.raises(forerun.SettingError, match="list of prompts"):
+        tiny.generate_batch("abc")
+
+
+@pytest.mark.parametrize("method", ["propose", "observe"])
+def test_a_failure_in_mid_answer_touches_no_other(tiny, method):
+    expected = tiny.generate("ab", max_tokens=20, **FIXED).tokens
+    failing = ScriptedDrafter([], 0.0, 2, tree=False)
+    setattr(failing, method, lambda *_: 1 / 0)
+    use_drafter(tiny, lambda settings, *_: failing if settings.seed == 2 else None)
+    batch = ["ab", Request("ab", seed=2), "ab"]
+    first, failed, last = tiny.generate_batch(batch, max_tokens=20, return_errors=True, **FIXED)
+    assert first.tokens == last.tokens == expected
+    assert isinstance(failed, forerun.ForerunError)
+    assert "ZeroDivisionError" in str(failed)
+    assert_idle_without_leaks(tiny)
+
+
+def test_a_failed_step_leaves_the_engine_right(tiny, tiny_folder):
+    def fail_once(spans):
+        if len(steps) == 1:
+            raise MemoryError
+
+    steps = watch_steps(tiny, fail_once)
+    with pytest.raises(forerun.ModelError, match="out of memory"):
+        tiny.generate("abc" * 30)
+    result = tiny.generate("abc" * 30, max_tokens=5, **FIXED)
+    assert result.stats.cached_tokens == 0
+    assert (
+        result.tokens
+        == forerun.load(tiny_folder, quant="none")
+        .generate("abc" * 30, max_tokens=5, **FIXED)
+        .tokens
+    )
+
+
+@pytest.mark.parametrize("group", [1, 8])
+def test_a_small_budget_makes_requests_wait_or_start_again(tiny, tiny_folder, group):
+    model, prompts = with_pages(tiny_folder, 6), [letter * 20 for letter in "abcde"]
+    steps, settings = watch_steps(model), FIXED | {"max_tokens": 150, "accumulate_tokens": group}
+    results = model.generate_batch(prompts, **settings)
+    assert [r.tokens for r in results] == [
+        r.tokens for r in tiny.generate_batch(prompts, **settings)
+    ]
+    assert sum(rows(steps)) > 5 * (20 + 149)
+    assert max(page for spans in steps for span in spans for page in [0, *span.pages]) < 6
+    assert_idle_without_leaks(model)
+
+
+def test_a_budget_below_the_context_is_said(tiny_folder):
+    model = with_pages(tiny_folder, 2)
+    assert "only 64 tokens" in model.info.notes[0]
+    result = model.generate("a" * 60, **FIXED)
+    assert (len(result.tokens), result.finish_reason) == (4, "length")
+    with pytest.raises(forerun.ContextLengthError, match="raise cache_bytes"):
+        model.generate("a" * 65)
+
+
+def test_a_follow_up_prefills_only_what_is_new(smollm2):
+    chat = user("Name a colour that begins with G.")
+    first = smollm2.generate(chat, temperature=0, max_tokens=40)
+    second = smollm2.generate([*chat, first.message, *user("And another?")], max_tokens=1)
+    assert second.stats.cached_tokens >= first.stats.prompt_tokens + len(first.tokens) - 1
+
+
+def test_the_least_recently_used_prefix_goes_first(tiny_folder):
+    model = with_pages(tiny_folder, 7)
+
+    def cached(letter):
+        return model.generate(letter * 64, max_tokens=1).stats.cached_tokens
+
+    assert [cached(letter) for letter in "abcadacb"] == [0, 0, 0, 63, 0, 63, 63, 0]
