@@ -1,5 +1,7 @@
 """What calls return."""
 
+import copy
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -45,7 +47,11 @@ class Stats:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chunk:
-    """What is new in a stream. The last chunk also has `finish_reason`, `seed` and `stats`."""
+    """What is new in a stream. The last chunk also has `finish_reason`, `seed` and `stats`.
+
+    `tool_calls` holds OpenAI-style deltas, each with its call's `index`. A call's first delta has
+    its id and name; later ones have pieces of its arguments.
+    """
 
     text: str
     tokens: list[int]
@@ -74,7 +80,12 @@ class Result:
     @property
     def message(self) -> dict[str, Any]:
         """The answer as an assistant message, ready to append to a chat."""
-        return {"role": "assistant", "content": self.text}
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = copy.deepcopy(self.tool_calls)
+        return message
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""
@@ -93,11 +104,22 @@ def join_chunks(chunks: list[Chunk]) -> Result:
         tokens=[token for chunk in chunks for token in chunk.tokens],
         logprobs=None if last.logprobs is None else logprobs,
         reasoning="".join(chunk.reasoning for chunk in chunks),
-        tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
+        tool_calls=_join_calls(delta for chunk in chunks for delta in chunk.tool_calls),
         finish_reason=last.finish_reason,
         seed=last.seed,
         stats=last.stats,
     )
+
+
+def _join_calls(deltas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    calls: list[dict[str, Any]] = []
+    for delta in deltas:
+        function = delta["function"]
+        if delta["index"] == len(calls):
+            calls.append({"id": delta["id"], "type": delta["type"], "function": dict(function)})
+        else:
+            calls[delta["index"]]["function"]["arguments"] += function["arguments"]
+    return calls
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -22,11 +22,14 @@ class Kind:
     parse: Callable[[str], Any] | None = str  # from a flag's text; None for a switch
     metavar: str = "TEXT"
     repeated: bool = False  # the flag may be given several times, making a list
+    in_file: bool = False  # the flag may name a file that holds its text
 
     def check(self, name: str, value: object) -> Any:
         try:
             return self.convert(value)
-        except (TypeError, ValueError, OverflowError):
+        except SettingError:  # it has said more exactly what is wrong
+            raise
+        except (TypeError, ValueError, OverflowError, RecursionError):
             shown = reprlib.repr(value)
             raise SettingError(f"{name} must be {self.expected}, not {shown}") from None
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from forerun._settings.fields import SWITCH, Kind, checked, declare, need, number, one_of, whole
+from forerun._settings.structure import GRAMMAR, REGEX, SCHEMA, TOOL_CHOICE, TOOLS
 
 MAX_LOOKAHEAD_CELLS = 4096  # each is a row of every pass, with its own logits
 
@@ -29,6 +30,12 @@ class Settings(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     chat_template_kwargs: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     speculate: Speculate | None
     lookahead: tuple[int, int, int] | None
     accumulate_tokens: int | None
@@ -61,10 +68,14 @@ def _lookahead(value: Any) -> tuple[int, int, int]:
 
 
 _LOGIT_BIAS = Kind(
-    "a mapping from token ids to numbers from -100 to 100", _logit_bias, json.loads, "JSON"
+    "a mapping from token ids to numbers from -100 to 100",
+    _logit_bias,
+    json.loads,
+    "JSON|FILE",
+    in_file=True,
 )
 _STOP = Kind("a non-empty string or a list of them", _stop, repeated=True)
-_KEYWORDS = Kind("a mapping from names to values", _keywords, json.loads, "JSON")
+_KEYWORDS = Kind("a mapping from names to values", _keywords, json.loads, "JSON|FILE", in_file=True)
 _LOOKAHEAD = Kind(
     "(window, ngram, candidates) with window >= 0, ngram >= 2, candidates >= 1 and "
     f"window * (ngram - 1) <= {MAX_LOOKAHEAD_CELLS}",
@@ -110,6 +121,18 @@ class GenerationSettings:
     chat_template_kwargs: dict[str, Any] | None = declare(
         None, _KEYWORDS, "variables for the chat template"
     )
+    json_schema: dict[str, Any] | None = declare(
+        None, SCHEMA, 'answer in JSON that fits this schema; {"type": "object"} is any object'
+    )
+    regex: str | None = declare(None, REGEX, "answer in text that matches this, as a whole")
+    grammar: str | None = declare(None, GRAMMAR, "answer in text of this Lark or GBNF grammar")
+    tools: list[dict[str, Any]] | None = declare(
+        None, TOOLS, "functions that the model may call, as in the OpenAI API"
+    )
+    tool_choice: str | dict[str, Any] = declare(
+        "auto", TOOL_CHOICE, "whether the model has to call a tool, and which"
+    )
+    parallel_tool_calls: bool = declare(True, SWITCH, "allow several calls in one answer")
     speculate: Speculate = declare(
         "auto",
         one_of("auto", "off", "ngram", "lookahead", "draft"),

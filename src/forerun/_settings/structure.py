@@ -1,0 +1,125 @@
+"""The values of the settings that give an answer its shape: schemas, grammars and tools."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forerun._errors import SettingError
+from forerun._settings.fields import Kind, need
+
+_MODES = ("auto", "none", "required")
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # needs no escape in JSON
+
+
+def _json_object(value: Any) -> dict[str, Any]:
+    """A copy, made only of what JSON can hold."""
+    need(isinstance(value, Mapping))
+    text = json.dumps(value, allow_nan=False, ensure_ascii=False, default=_as_dict)
+    return dict(json.loads(text.encode()))
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    need(isinstance(value, Mapping))
+    return dict(value)
+
+
+def _pattern(value: Any) -> str:
+    need(isinstance(value, str) and value.encode())
+    return str(value)
+
+
+def _function(value: Any) -> dict[str, Any]:
+    """What is inside {"type": "function", "function": {"name": ...}}."""
+    need(isinstance(value, Mapping) and value.get("type", "function") == "function")
+    function = value.get("function")
+    need(isinstance(function, Mapping) and isinstance(function.get("name"), str))
+    return dict(function)
+
+
+def _tools(value: Any) -> list[dict[str, Any]]:
+    need(isinstance(value, list | tuple))
+    tools, names = [_json_object(tool) for tool in value], set()
+    for function in map(_function, tools):
+        name, parameters = function["name"], function.get("parameters")
+        if not _TOOL_NAME.fullmatch(name):
+            raise SettingError(
+                f"tools has the name {name[:140]!r}; use 1 to 128 ASCII letters, digits and _.:/-"
+            )
+        if name in names:
+            raise SettingError(f"tools has two named {name!r}; give each its own name")
+        if parameters is not None and (
+            not isinstance(parameters, dict) or parameters.get("type", "object") != "object"
+        ):
+            raise SettingError(f"in tools, the parameters of {name!r} must be an object's schema")
+        names.add(name)
+    return tools
+
+
+def _read_choice(value: Any) -> tuple[str, list[str] | None]:
+    """The mode, or "named"; and the tools that it is limited to."""
+    match value:
+        case str() if value in _MODES:
+            return value, None
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*tools]}}:
+            need(mode in ("auto", "required") and tools)
+            return mode, [_function(tool)["name"] for tool in tools]
+    return "named", [_function(value)["name"]]
+
+
+def _tool_choice(value: Any) -> str | dict[str, Any]:
+    _read_choice(value)
+    return value if isinstance(value, str) else _json_object(value)
+
+
+def _parse_choice(text: str) -> Any:
+    if text.lstrip().startswith("{"):
+        return json.loads(text)
+    return text if text in _MODES else {"type": "function", "function": {"name": text}}
+
+
+SCHEMA = Kind("a JSON schema, as a mapping", _json_object, json.loads, "JSON|FILE", in_file=True)
+REGEX = Kind("a non-empty regular expression", _pattern, str, "REGEX")
+GRAMMAR = Kind("a grammar in Lark or GBNF", _pattern, str, "TEXT|FILE", in_file=True)
+TOOLS = Kind(
+    'a list of tools like {"type": "function", "function": {"name": ..., "parameters": ...}}',
+    _tools,
+    json.loads,
+    "JSON|FILE",
+    in_file=True,
+)
+TOOL_CHOICE = Kind(
+    '"auto", "none", "required" or like {"type": "function", "function": {"name": ...}}',
+    _tool_choice,
+    _parse_choice,
+    "auto|none|required|NAME",
+)
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """The calls that an answer may make."""
+
+    functions: list[dict[str, Any]]
+    required: bool
+    parallel: bool
+
+
+def tool_use(
+    tools: Sequence[Mapping[str, Any]] | None, choice: object, parallel: bool
+) -> ToolUse | None:
+    """From checked settings. None if no call can be made."""
+    mode, names = _read_choice(choice)
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools or ()}
+    if not functions and (names or mode == "required"):
+        raise SettingError("tool_choice asks for a tool, but there are none; give tools too")
+    for name in names or ():
+        if name not in functions:
+            raise SettingError(
+                f"tool_choice names {name[:140]!r}, but the tools are {', '.join(functions)}"
+            )
+    if not functions or mode == "none":
+        return None
+    allowed = [function for name, function in functions.items() if not names or name in names]
+    return ToolUse(allowed, required=mode != "auto", parallel=parallel and mode != "named")

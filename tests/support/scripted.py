@@ -1,0 +1,87 @@
+"""A model that says what it is told to, through the real engine and the real sampler."""
+
+import dataclasses
+
+from tokenizers import AddedToken
+
+import forerun
+from support.engine import loop_of
+from support.tiny import CHATML, END_TURN, byte_tokenizer, random_model, save_model, save_tokenizer
+
+# Small templates that lay out tools, calls and results as those of Qwen and Llama 3.1 do.
+HERMES = (
+    "{% if tools %}<|im_start|>system\n<tools>{% for t in tools %}{{ t | tojson }}{% endfor %}"
+    "</tools> Call them within <tool_call></tool_call>.<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{% if m.role == 'tool' %}user\n"
+    "<tool_response>\n{{ m.content }}\n</tool_response>{% else %}{{ m.role }}\n{{ m.content }}"
+    "{% endif %}{% for c in m.tool_calls or [] %}<tool_call>\n"
+    '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n'
+    "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is true %}<think>\n"
+    "{% elif enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+LLAMA3 = (
+    "{% if tools %}<|im_start|>system\nEnvironment: ipython\n"
+    "{% for t in tools %}{{ t | tojson }}{% endfor %}<|im_end|>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ 'ipython' if m.role == 'tool' else m.role }}\n"
+    "{% if 'tool_calls' in m %}{% if m.tool_calls | length != 1 %}"
+    "{{ raise_exception('one call at a time') }}{% endif %}{% set f = m.tool_calls[0].function %}"
+    '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+    "{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+_FORMATS = {
+    None: (CHATML, []),
+    "hermes": (HERMES, [AddedToken(tag, normalized=False) for tag in _TAGS]),
+    "llama3": (LLAMA3, [AddedToken("<|python_tag|>", special=True)]),
+}
+
+
+def scripted_model(folder, answer, call_format=None, **options):
+    """Says `answer` and ends. `answer` may be a function of the prompt's text.
+
+    A token is a byte or a tag. `call_format` picks the chat template; with None it knows nothing
+    of tools. Where a constraint forbids the script, the model's random weights choose instead.
+    Calls inside a script are spaced as json.dumps spaces them.
+    """
+    template, tags = _FORMATS[call_format]
+    tokenizer = byte_tokenizer(folder, template)
+    tokenizer.add_tokens(tags)
+    save_tokenizer(folder, tokenizer, eos_token="<|im_end|>", chat_template=template)
+    weights = random_model(vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=8192)
+    model = forerun.load(save_model(folder, weights), **{"threads": 1} | options)
+    _follow(model, answer if callable(answer) else lambda prompt: answer)
+    return model
+
+
+def _follow(model, answer_to):
+    """Narrows the mask of every sampled row to the script's token for that position."""
+    backend, tokenizer = loop_of(model)._backend, model.tokenizer
+    new_sampler, submit = backend.new_sampler, backend.submit
+    size = 4 * -(-model.info.vocabulary // 32)
+    texts = {}  # by sampler: the prompt, then the script
+
+    def remember(sampling, prompt):
+        sampler = new_sampler(sampling, prompt)
+        script = tokenizer.encode(answer_to(tokenizer.decode(prompt)), add_special_tokens=False)
+        texts[id(sampler)] = [*prompt, *script]
+        return sampler
+
+    def narrowed(span):
+        if span.sampler is None:
+            return span
+        text, positions = texts[id(span.sampler)], [span.start + len(span.tokens)]
+        for parent in span.draft.parents[: span.draft.guesses] if span.draft else []:
+            positions.append(positions[parent + 1] + 1)
+        masks = b""
+        for row, position in enumerate(positions):
+            wanted = 1 << (text[position] if position < len(text) else END_TURN)
+            given = span.masks[row * size :][:size] if span.masks else b"\xff" * size
+            allowed = int.from_bytes(given, "little")
+            masks += (wanted & allowed or allowed).to_bytes(size, "little")
+        return dataclasses.replace(span, masks=masks)
+
+    backend.new_sampler = remember
+    backend.submit = lambda spans: submit([narrowed(span) for span in spans])
