@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Self, Unpack, overload
 
 from forerun._api.runtime import Prompt, Runtime
@@ -20,6 +20,8 @@ from forerun._settings.generation import Settings, check_settings
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from forerun._api.bundle import Bundle
 
 
 class Request:
@@ -52,6 +54,25 @@ class _Answer:
     def wait(self) -> Result | ForerunError:
         self._done.wait()
         return self._error or join_chunks(self._chunks)
+
+
+class _Scores:
+    """Gathers a reading's outcomes, and delivers them at the end as one list."""
+
+    def __init__(
+        self, targets: list[int], deliver: Callable[[list[Logprob] | Exception], None]
+    ) -> None:
+        self._targets, self._deliver = targets, deliver
+        self._entries: list[Logprob] = []
+
+    def receive(self, item: Outcome | ForerunError) -> None:
+        if isinstance(item, ForerunError):
+            self._deliver(item)
+            return
+        for entry in item.logprobs:
+            self._entries.append(Logprob(self._targets[len(self._entries)], *entry))
+        if len(self._entries) == len(self._targets):
+            self._deliver(self._entries)
 
 
 class Model:
@@ -170,8 +191,7 @@ class Model:
         """Raw logits, of shape (tokens, vocabulary): row i is for the token after token i."""
         import numpy as np
 
-        ids = self._runtime.prompt_ids(self._runtime.token_ids(token_ids))
-        self._runtime.require_room(len(ids), to_generate=False)
+        ids = self._fitting_ids(self._runtime.token_ids(token_ids))
         logits, row = np.empty((len(ids), self.info.vocabulary), np.float32), 0
         for outcome in self._read(ids, 0, [], 0):
             assert outcome.logits is not None
@@ -195,6 +215,46 @@ class Model:
     def _job_maker(self, prompt: Prompt, settings: Settings) -> MakeJob:
         called = time.perf_counter()
         return lambda deliver: self._runtime.generations(prompt, [settings], [deliver], called)[0]
+
+    def _samples(
+        self, prompts: Sequence[Prompt], n: int, settings: Mapping[str, object], called: float
+    ) -> "Bundle[Chunk]":
+        """Not yet started: the chunks of what `generate_batch` gives, by their result's index."""
+        from forerun._api.bundle import Bundle  # asyncio is slow to import
+
+        bundle: Bundle[Chunk] = Bundle(self._runtime.engine)
+        for number, prompt in enumerate(prompts):
+            receivers = [bundle.receiver(number * n + sample) for sample in range(n)]
+            bundle.jobs += self._runtime.generations(prompt, [settings], receivers, called)
+        return bundle
+
+    def _scores(self, texts: Sequence[list[int]], top: int) -> "Bundle[list[Logprob]]":
+        """Not yet started: for each text of two tokens or more, entries for all but the first."""
+        from forerun._api.bundle import Bundle
+
+        bundle: Bundle[list[Logprob]] = Bundle(self._runtime.engine)
+        top = min(top, self.info.vocabulary)
+        for number, ids in enumerate(texts):
+            if targets := ids[1:]:
+                scope = self._runtime.new_scope()
+                sequence = scheduler.Sequence(ids[:-1], len(targets), scope, read_from=0)
+                receive = _Scores(targets, bundle.receiver(number)).receive
+                bundle.jobs.append(Reading(sequence, targets, top, receive))
+        return bundle
+
+    def _fitting_ids(self, prompt: Prompt) -> list[int]:
+        """The ids of a prompt, which has to fit the context but may fill it."""
+        ids = self._runtime.prompt_ids(prompt)
+        self._runtime.require_room(len(ids), to_generate=False)
+        return ids
+
+    def _load(self) -> tuple[int, int]:
+        """How many jobs are running, and how many are waiting."""
+        return self._runtime.engine.load()
+
+    @property
+    def _closed(self) -> bool:
+        return self._runtime.engine.closed
 
     def _read(self, ids: list[int], first: int, targets: list[int], top: int) -> Iterator[Outcome]:
         """The outcomes for rows `first` and on, a few rows at a time."""

@@ -31,4 +31,26 @@ class Tokenizer:
         **template_kwargs: Any,
     ) -> list[int]:
         """The ids of a chat, ready for the assistant's turn. Markers in messages stay text."""
-        return encode_chat(self._runtime.vocabulary, messages, tools, template_kwargs)
+        return self._encode_chat(messages, tools, template_kwargs)
+
+    def _encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any],
+    ) -> list[int]:
+        """For variables of any name, even that of a parameter."""
+        return encode_chat(self._runtime.vocabulary, messages, tools, variables)
+
+    def _bytes(self, token: int) -> bytes:
+        """How a token is spelled: perhaps with a leading space, perhaps part of a character."""
+        return self._runtime.vocabulary.token_bytes(token)
+
+    def _is_end(self, token: int) -> bool:
+        return token in self._runtime.end_tokens
+
+    def _description(self) -> dict[str, str | None]:
+        """The named tokens and the chat template, as in a tokenizer_config.json."""
+        vocabulary = self._runtime.vocabulary
+        template = vocabulary.templates.get("default")
+        return {"eos_token": None, **vocabulary.named_tokens, "chat_template": template}

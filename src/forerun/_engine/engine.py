@@ -57,6 +57,10 @@ class Engine:
         loop = self._loop
         return (len(loop.scheduler.running), len(loop.scheduler.waiting)) if loop else (0, 0)
 
+    @property
+    def closed(self) -> bool:
+        return self._loop is None
+
     def close(self) -> None:
         if os.getpid() != self._process:
             return

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server and the chat page. It generates only through `Model`."""

@@ -1,0 +1,103 @@
+"""From the bytes of a request to a checked object, within the limits."""
+
+import asyncio
+import difflib
+import json
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect, Request
+
+from forerun._server import limits
+from forerun._server.errors import Refusal
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+async def read_body(request: Request) -> bytes:
+    _require_small(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                _require_small(len(body))
+    except (TimeoutError, ClientDisconnect):
+        message = f"the body did not arrive whole within {limits.BODY_SECONDS:g} s; send it again"
+        raise Refusal(message, status=408, headers={"Connection": "close"}) from None
+    return bytes(body)
+
+
+def parse_body(data: bytes, shape: type[Body]) -> Body:
+    try:
+        given = json.loads(data, parse_constant=_no_constant)
+        if not isinstance(given, dict):
+            raise Refusal("the body must be a JSON object")
+        _check_contents(given)
+    except RecursionError:
+        raise _too_deep() from None
+    except UnicodeError:
+        raise Refusal("the body has text that is not valid Unicode; use UTF-8") from None
+    except ValueError as error:
+        raise Refusal(f"the body is not valid JSON ({error})") from None
+    try:
+        return shape.model_validate(given)
+    except ValidationError as error:
+        raise _explain(error, given, shape) from None
+
+
+def _require_small(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        message = f"the body is over the limit of {limits.BODY_BYTES:,} bytes; send less"
+        raise Refusal(message, status=413, code="request_too_large")
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+def _too_deep() -> Refusal:
+    return Refusal(f"the body is nested more than {limits.JSON_DEPTH} deep; flatten it")
+
+
+def _check_contents(given: dict[str, Any]) -> None:
+    level: list[Any] = [given]
+    for _ in range(limits.JSON_DEPTH):
+        items = [
+            item
+            for value in level
+            for item in ([*value, *value.values()] if isinstance(value, dict) else value)
+        ]
+        "".join(item for item in items if isinstance(item, str)).encode()  # no half surrogates
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return
+    raise _too_deep()
+
+
+def _explain(error: ValidationError, given: dict[str, Any], shape: type[BaseModel]) -> Refusal:
+    """Of a union's complaints, the one that got furthest into the value says the most."""
+    problems = error.errors(include_url=False, include_input=False)
+    places = [_place(problem["loc"], given, problem["type"] == "missing") for problem in problems]
+    first = max((place for place in places if place[:1] == places[0][:1]), key=len)
+    here = [problem for problem, place in zip(problems, places, strict=True) if place == first]
+    param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:100]}" for s in first)[1:]
+    if here[0]["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(param, shape.model_fields, 1)
+        hint = f"did you mean {close[0]!r}?" if close else "leave it out"
+        return Refusal(f"unknown field {param!r}; {hint}", param, code="unknown_parameter")
+    if here[0]["type"] == "missing":
+        return Refusal(f"{param} is required", param, code="missing_required_parameter")
+    complaints = dict.fromkeys(problem["msg"].removeprefix("Value error, ") for problem in here)
+    text = ", or ".join(complaint[0].lower() + complaint[1:] for complaint in complaints)
+    return Refusal(f"{param}: {text}" if param else text, param or None)
+
+
+def _place(location: tuple[int | str, ...], value: Any, missing: bool) -> list[int | str]:
+    """The keys and indexes in a location, without the names of a union's members."""
+    place = []
+    for step in location[: -1 if missing else None]:
+        is_index = isinstance(value, list) and isinstance(step, int)
+        if is_index or (isinstance(value, dict) and step in value):
+            place.append(step)
+            value = value[step]
+    return [*place, location[-1]] if missing else place

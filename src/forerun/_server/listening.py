@@ -1,0 +1,119 @@
+"""The socket, and the server's life from ready to shut down."""
+
+import asyncio
+import ipaddress
+import os
+import signal
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from forerun._errors import ForerunError, SettingError
+from forerun._server import limits
+from forerun._server.app import make_app
+from forerun._server.guard import Access
+from forerun._server.service import Service
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or one could close as it is reused
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str  # as it was given
+    family: socket.AddressFamily
+    place: tuple[Any, ...]  # the IP address, the port, and more for IPv6
+
+    @classmethod
+    def resolve(cls, host: str, port: int) -> "Address":
+        try:
+            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            message = f"--host {host!r} is not an address or a known name; try 127.0.0.1"
+            raise SettingError(message) from None
+        family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return cls(host, family, place)
+
+    @property
+    def exposed(self) -> bool:
+        return not ipaddress.ip_address(self.place[0]).is_loopback
+
+    def access(self, api_key: str | None) -> Access:
+        names = {self.host, socket.gethostname()} if self.exposed else {self.host}
+        return Access(api_key=api_key, exposed=self.exposed, names=frozenset(map(str.lower, names)))
+
+    def bind(self) -> socket.socket:
+        """Takes the port. Connections are refused until a server listens on it."""
+        # asyncio turns Nagle's algorithm off only if the protocol is named.
+        bound = socket.socket(self.family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        try:
+            if os.name == "posix":
+                bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind(self.place)
+        except OSError as error:
+            bound.close()
+            raise ForerunError(
+                f"cannot listen on {self.host} port {self.place[1]} ({error.strerror}); choose "
+                "another --port or --host"
+            ) from None
+        return bound
+
+
+def url_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """After one signal, running answers get a bounded time to finish. A second ends them."""
+
+    def __init__(
+        self,
+        service: Service,
+        access: Access,
+        on_ready: Callable[[], None],
+        on_draining: Callable[[int], None],
+    ) -> None:
+        config = uvicorn.Config(
+            make_app(service, access),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self.interrupted = False  # by Ctrl-C
+        self._service, self._on_ready, self._on_draining = service, on_ready, on_draining
+        self._hurried = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted |= sig == signal.SIGINT
+        self._hurried, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._service.orders:
+            self._on_draining(len(self._service.orders))
+        deadline = asyncio.create_task(self._end_in_time())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_in_time(self) -> None:
+        now = asyncio.get_running_loop().time
+        deadline = now() + limits.SHUTDOWN_SECONDS
+        while now() < deadline and not self._hurried:
+            await asyncio.sleep(0.05)
+        self._service.out_of_time.set()
+        await asyncio.sleep(0.5)  # for the errors to go out
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

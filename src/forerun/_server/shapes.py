@@ -1,0 +1,216 @@
+"""The fields of each request. Settings get their ranges checked where they are declared."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from forerun._server import limits
+from forerun._settings.generation import Speculate
+
+Object = dict[str, Any]
+
+
+def _refused(remedy: str) -> BeforeValidator:
+    def check(value: object) -> None:
+        if value not in (None, "", []):
+            raise ValueError(f"this is not supported; {remedy}")
+
+    return BeforeValidator(check)
+
+
+def _few_guesses(value: list[int]) -> list[int]:
+    window, ngram, candidates = value
+    if (window + candidates) * (ngram - 1) > limits.LOOKAHEAD_ROWS:
+        raise ValueError(
+            f"(window + candidates) * (ngram - 1) must be at most {limits.LOOKAHEAD_ROWS}"
+        )
+    return value
+
+
+def _variables_only(value: Object) -> Object:
+    if "chat_template" in value:
+        raise ValueError("a request cannot supply a template; the model's own is used")
+    return value
+
+
+_Unsupported = Annotated[None, _refused("leave it out")]
+_Legacy = Annotated[None, _refused("use tools, tool_choice and tool_calls")]
+_Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
+_Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+_Positive = Annotated[int, Field(ge=1)]
+_Lookahead = Annotated[list[int], Field(min_length=3, max_length=3), AfterValidator(_few_guesses)]
+_Variables = Annotated[Object, AfterValidator(_variables_only)]
+
+
+class _Shape(BaseModel):
+    """An unknown field might have been meant to change the answer, so it is refused."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    """Other fields, such as name and reasoning_content, go to the chat template as they are."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    role: Literal["developer", "system", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    tool_calls: list[Object] | None = None
+    tool_call_id: str | None = None
+    audio: _Unsupported = None
+    function_call: _Legacy = None
+
+    def for_template(self) -> Object:
+        message = self.model_dump(exclude_none=True)
+        if self.role == "developer":
+            message["role"] = "system"
+        if self.role == "assistant":
+            message.setdefault("content", message.get("refusal", ""))
+        if not self.tool_calls:
+            message.pop("tool_calls", None)  # templates ask only whether it is there
+        return message
+
+
+class NamedSchema(_Shape):
+    name: str | None = None
+    description: str | None = None
+    schema_: Object = Field(alias="schema")
+    strict: bool | None = Field(None, description="The schema is enforced either way.")
+
+
+class ResponseFormat(_Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_goes_with_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('give json_schema if, and only if, type is "json_schema"')
+        return self
+
+    def as_schema(self) -> Object | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class StreamOptions(_Shape):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class GenerationRequest(_Shape):
+    model: str | None = Field(None, description="Any name: there is one model.")
+    n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    user: str | None = None
+
+    # Settings, under their names in Python.
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS)] | None = None
+    ignore_eos: bool | None = None
+    json_schema: Object | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    speculate: Speculate | None = None
+    lookahead: _Lookahead | None = None
+    accumulate_tokens: int | None = None
+
+
+class ChatRequest(GenerationRequest):
+    messages: list[Message] = Field(min_length=1)
+    max_tokens: _Positive | None = None
+    max_completion_tokens: _Positive | None = None
+    logprobs: bool | None = None
+    top_logprobs: _Top | None = None
+    tools: list[Object] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Object | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: _Variables | None = None
+    modalities: list[Literal["text"]] | None = None
+
+    # These concern billing, records and caching at OpenAI, and never change an answer.
+    metadata: Object | None = None
+    prediction: Object | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: Object | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    store: bool | None = None
+
+    audio: _Unsupported = None
+    function_call: _Legacy = None
+    functions: _Legacy = None
+    moderation: _Unsupported = None
+    reasoning_effort: Annotated[
+        None, _refused("set the template's own variable in chat_template_kwargs")
+    ] = None
+    verbosity: _Unsupported = None
+    web_search_options: _Unsupported = None
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}]
+        }
+    )
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: _Top | None = None
+    echo: bool | None = None
+    best_of: int | None = Field(None, description="Only if it equals n.")
+    suffix: _Unsupported = None
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
+
+
+class TokenizeRequest(_Shape):
+    model: str | None = None
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content", "text"))
+    add_special_tokens: bool | None = None
+    messages: list[Message] | None = None
+    tools: list[Object] | None = None
+    chat_template_kwargs: _Variables | None = None
+
+    @model_validator(mode="after")
+    def _is_text_or_chat(self) -> Self:
+        of_chat = self.messages, self.tools, self.chat_template_kwargs
+        is_text = self.prompt is not None and of_chat == (None, None, None)
+        is_chat = self.messages and (self.prompt, self.add_special_tokens) == (None, None)
+        if not is_text and not is_chat:
+            raise ValueError(
+                "give either prompt (and perhaps add_special_tokens) or messages (and perhaps "
+                "tools and chat_template_kwargs)"
+            )
+        return self
+
+
+class DetokenizeRequest(_Shape):
+    model: str | None = None
+    tokens: list[int]
