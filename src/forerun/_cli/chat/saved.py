@@ -1,0 +1,89 @@
+"""Saved chats: a JSON list of OpenAI-style messages, which every later release must open."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+from forerun import ForerunError
+from forerun._cli.chat.conversation import Message
+from forerun._cli.inputs import read_input
+
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+
+
+def read_chat(name: str) -> list[Message]:
+    """Keys that we do not know are kept, so that saving again loses none."""
+    path = _path(name)
+    try:
+        value = json.loads(read_input(str(path)))
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(f"{name} is not valid JSON ({error}); mend it") from None
+    messages = value.get("messages") if isinstance(value, dict) else value
+    if not isinstance(messages, list):
+        raise ForerunError(f"{name} is not a saved chat; it must be a list like [{_EXAMPLE}]")
+    for number, message in enumerate(messages, 1):
+        if not _is_message(message):
+            raise ForerunError(f"message {number} of {name} must be text, like {_EXAMPLE}")
+    return messages
+
+
+def write_chat(name: str, messages: list[Message]) -> None:
+    """The file is either as it was or whole. One that holds something else is left alone."""
+    path = Path(os.path.realpath(_path(name)))
+    text = json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
+    partial = path.parent / f".forerun-{os.urandom(8).hex()}.partial"
+    try:
+        if path.exists():
+            _require_replaceable(name, path)
+        with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            # For half a surrogate pair, Python's escape is also JSON's.
+            file.write(text.encode(errors="backslashreplace"))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise ForerunError(f"cannot write {name}: {error.strerror}; try another place") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _path(name: str) -> Path:
+    if "\0" in name:
+        raise ForerunError("a file's name cannot contain a null character")
+    # Path.expanduser raises for a name such as ~draft.json.
+    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+
+
+def _is_message(message: object) -> bool:
+    match message:
+        case {"role": str(), "content": str()}:
+            return True
+        case {"role": str(), "content": list(parts)}:
+            return all(
+                isinstance(part, dict)
+                and part.get("type") == "text"
+                and isinstance(part.get("text"), str)
+                for part in parts
+            )
+        case {"role": str(), "tool_calls": [_, *_], **rest}:
+            return rest.get("content") is None
+    return False
+
+
+def _require_replaceable(name: str, path: Path) -> None:
+    if not path.is_file():
+        raise ForerunError(f"{name} is not a regular file; give a name such as chat.json")
+    if not os.access(path, os.W_OK):
+        raise ForerunError(f"{name} is read-only; give another name")
+    try:
+        if path.stat().st_size:
+            read_chat(name)
+    except ForerunError:
+        raise ForerunError(
+            f"{name} exists and is not a saved chat; give another name, or delete it first"
+        ) from None
