@@ -1,14 +1,87 @@
 """Opens the backend that the options ask for."""
 
+import dataclasses
+import os
+import platform
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from forerun._backends.native.backend import NativeBackend, start_threads
 from forerun._backends.protocol import Backend
+from forerun._errors import SettingError
+from forerun._machine import usable_cores
 from forerun._models.network import Network
-from forerun._settings.options import LoadOptions
+from forerun._settings.options import LoadOptions, torch_only
+
+_NVIDIA_NODES = "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"  # on Linux, and under WSL
+_INSTALL = "install it with `pip install 'forerun[torch]'`"
 
 
 def open_backends(networks: Sequence[Network], options: LoadOptions) -> list[Backend]:
     """One for each network: a model and its draft model take turns on the same threads."""
+    device, notes = choose_device(options)
+    if device:
+        from forerun._backends.torch.backend import TorchBackend
+        from forerun._backends.torch.device import open_device
+
+        threads = options.threads or usable_cores()
+        return [TorchBackend(each, options, open_device(device, threads)) for each in networks]
     pool = start_threads(options.threads)
-    return [NativeBackend(network, options, pool) for network in networks]
+    backends = [NativeBackend(network, options, pool) for network in networks]
+    traits = backends[0].traits
+    backends[0].traits = dataclasses.replace(traits, notes=traits.notes + notes)
+    return list(backends)
+
+
+def choose_device(options: LoadOptions) -> tuple[str | None, list[str]]:
+    """The torch backend's device, or None for the native backend; and notes on that choice."""
+    if options.backend == "native" or (options.device == "cpu" and not torch_only(options)):
+        return None, []
+    device = visible_accelerator() if options.device == "auto" else options.device
+    if asked := torch_only(options):
+        if missing := _why_no_torch():
+            raise SettingError(f"{asked[0]} needs the torch backend, but {missing}")
+        from forerun._backends.torch.device import why_absent
+
+        if options.device == "auto":  # PyTorch may know of GPUs that we do not look for
+            return next(name for name in ("cuda", "mps", "cpu") if not why_absent(name)), []
+        if absent := why_absent(options.device):
+            raise SettingError(
+                f'device="{device}" cannot be used: {absent}, or choose device="cpu"'
+            )
+        return device, []
+    if not device:
+        return None, []
+    if obstacle := _obstacle(device, options):
+        # Most Macs have no PyTorch and are well served without it; an idle NVIDIA GPU is news.
+        return None, [f"the NVIDIA GPU is not used: {obstacle}"] if device == "cuda" else []
+    return device, []
+
+
+def visible_accelerator() -> str | None:
+    """Found without importing torch, which takes seconds."""
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        return "mps"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    return "cuda" if not hidden and any(Path(node).exists() for node in _NVIDIA_NODES) else None
+
+
+def _obstacle(device: str, options: LoadOptions) -> str | None:
+    if options.quant in ("q8", "q4"):
+        return f'only the native backend runs quant="{options.quant}"; leave quant out to use it'
+    if missing := _why_no_torch():
+        return missing
+    from forerun._backends.torch.device import why_absent
+
+    return why_absent(device)
+
+
+def _why_no_torch() -> str | None:
+    try:
+        import torch  # noqa: F401
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            return f"PyTorch is not installed; {_INSTALL}"
+        return f"PyTorch cannot be imported ({' '.join(str(error).split())}); {_INSTALL} again"
+    return None

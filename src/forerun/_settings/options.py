@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypedDict
 
+from forerun._errors import SettingError
 from forerun._settings.fields import SOURCE, SWITCH, checked, declare, one_of, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -18,8 +19,11 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `load`."""
 
     quant: Quant
-    backend: Literal["auto", "native"]
-    device: Literal["auto", "cpu"]
+    backend: Literal["auto", "native", "torch"]
+    device: Literal["auto", "cpu", "cuda", "mps"]
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+    compile: bool | None
+    max_autotune: bool
     threads: int | None
     context: int | None
     prefill_chunk: int | None
@@ -38,6 +42,9 @@ def _parse_bytes(text: str) -> int:
 
 
 _BYTES = replace(whole(1, 2**46), parse=_parse_bytes, metavar="SIZE")
+_DTYPE_NAME = one_of("auto", "float32", "bfloat16", "float16")
+# PyTorch's own dtype objects are taken too: they print as "torch.float32".
+_DTYPE = replace(_DTYPE_NAME, convert=lambda x: _DTYPE_NAME.convert(str(x).removeprefix("torch.")))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +54,25 @@ class LoadOptions:
         one_of("auto", "q8", "q4", "none"),
         "weight format; auto keeps a quantised file as it is and takes float weights to q8",
     )
-    backend: str = declare("auto", one_of("auto", "native"), "what runs the model")
-    device: str = declare("auto", one_of("auto", "cpu"), "where the model runs")
+    backend: str = declare(
+        "auto",
+        one_of("auto", "native", "torch"),
+        "what runs the model; auto is torch on a GPU or for a torch option, else native",
+    )
+    device: str = declare(
+        "auto",
+        one_of("auto", "cpu", "cuda", "mps"),
+        "where the model runs; auto takes a GPU if PyTorch is installed and can use it",
+    )
+    dtype: str = declare(
+        "auto", _DTYPE, "torch backend: float type; auto is 16 bits on a GPU, float32 on the CPU"
+    )
+    compile: bool | None = declare(
+        None, SWITCH, "torch backend: compile the decode step while loading, which takes minutes"
+    )
+    max_autotune: bool = declare(
+        False, SWITCH, "torch backend: compile, and search longer for the fastest kernels"
+    )
     threads: int | None = declare(
         None, whole(1, 1024), "compute threads (default: the physical cores available)"
     )
@@ -70,4 +94,29 @@ class LoadOptions:
 
 
 def resolve_options(given: Mapping[str, object]) -> LoadOptions:
-    return LoadOptions(**checked(LoadOptions, given, "option"))
+    options = LoadOptions(**checked(LoadOptions, given, "option"))
+    if options.max_autotune and options.compile is False:
+        raise SettingError("max_autotune needs compile, which is turned off; leave one of them out")
+    if asked := torch_only(options):
+        if options.backend == "native":
+            raise SettingError(
+                f'{asked[0]} needs the torch backend, but backend is "native"; leave one of them out'
+            )
+        if options.quant in ("q8", "q4"):
+            raise SettingError(
+                f'quant="{options.quant}" runs only on the native backend, but {asked[0]} asks for '
+                "the torch backend; leave one of them out"
+            )
+    return options
+
+
+def torch_only(options: LoadOptions) -> list[str]:
+    """The options given that only the torch backend can honour."""
+    asked = {
+        'backend="torch"': options.backend == "torch",
+        f'device="{options.device}"': options.device not in ("auto", "cpu"),
+        f'dtype="{options.dtype}"': options.dtype != "auto",
+        "compile": options.compile,
+        "max_autotune": options.max_autotune,
+    }
+    return [name for name, given in asked.items() if given]

@@ -1,0 +1,130 @@
+"""Queues steps on a PyTorch device, and reads any number of them back in one transfer."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from forerun._backends.budget import page_budget
+from forerun._backends.protocol import Interrupted, Outcome, Sampler, Sampling, Span, Traits
+from forerun._backends.torch.device import Device
+from forerun._backends.torch.layout import FIRST_CELL, PAGE_TOKENS, ZERO_CELL, plan_passes
+from forerun._backends.torch.ops import Transformer
+from forerun._backends.torch.readback import Readback, download_together
+from forerun._backends.torch.runner import Runner
+from forerun._backends.torch.sampler import TensorSampler
+from forerun._backends.torch.slots import Slots, SlotSampler
+from forerun._backends.torch.weights import FORMATS, conversion_notes, load_weights
+from forerun._errors import ModelError
+from forerun._models.network import Network
+from forerun._settings.options import LoadOptions
+
+_MOST_SEQUENCES = 32
+_ACCUMULATE_TOKENS = 8  # on an accelerator
+_CHEAP_ROWS = 128  # on an accelerator, this much padding costs less than another pass
+_SMALLER = 'use a smaller model, or the native backend (backend="native"), which can quantise'
+
+Ticket = list[tuple[list[int], Readback]]  # for each pass: its spans' places in the step
+
+
+class TorchBackend:
+    def __init__(self, network: Network, options: LoadOptions, device: Device) -> None:
+        a, self._device, self._interrupted = network.architecture, device, False
+        dtype = getattr(torch, device.default_dtype if options.dtype == "auto" else options.dtype)
+        compiled = bool(options.compile or options.max_autotune)
+        # Uncompiled on the CPU, padding a pass to a fixed shape would gain nothing.
+        self._buckets = compiled or device.asynchronous
+        self._running = functools.partial(
+            device.working,
+            "running the model",
+            "lower prefill_chunk or cache_bytes, or run fewer requests at once",
+        )
+
+        parameters = sum(weight.size for weight in network.weights)
+        weight_bytes, free = parameters * dtype.itemsize, device.free_memory()
+        if weight_bytes > free:
+            raise ModelError(
+                f"the weights take {weight_bytes:,} bytes in {FORMATS[dtype]}, but only {free:,} "
+                f"bytes of {device.place.type} memory are free; {_SMALLER}"
+            )
+        with device.working("loading the weights", _SMALLER):
+            weights = load_weights(network, device.place, dtype, bool(options.progress))
+
+        cell = 2 * a.kv_heads, a.head_dim
+        page_bytes = PAGE_TOKENS * a.layers * cell[0] * cell[1] * dtype.itemsize
+        pages = page_budget(options, a.context, PAGE_TOKENS, page_bytes, free - weight_bytes)
+        reserving = f"reserving {pages * page_bytes:,} bytes for the KV cache"
+        with device.working(reserving, "lower cache_bytes or context"):
+            # Left as it comes, so that on the CPU only the pages in use take memory.
+            cells = FIRST_CELL + pages * PAGE_TOKENS
+            self._cache = torch.empty((a.layers, cells, *cell), dtype=dtype, device=device.place)
+            self._cache[:, ZERO_CELL] = 0
+            sampler = TensorSampler(a.vocabulary, 1 + _MOST_SEQUENCES).to(device.place)
+            self._slots = Slots(device, sampler)
+            self._runner = Runner(device, Transformer(network, weights, self._cache), sampler)
+        if compiled:
+            with self._running():
+                self._runner.compile(options.max_autotune)
+
+        self.traits = Traits(
+            name="torch",
+            device=device.place.type,
+            instruction_set=None,
+            threads=device.threads,
+            reproducible=False,
+            weight_formats={FORMATS[dtype]: parameters},
+            weight_bytes=weight_bytes,
+            notes=conversion_notes(network, dtype),
+            page_tokens=PAGE_TOKENS,
+            page_bytes=page_bytes,
+            pages=pages,
+            most_sequences=_MOST_SEQUENCES,
+            accumulate_tokens=_ACCUMULATE_TOKENS if device.asynchronous else 1,
+        )
+
+    def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
+        return SlotSampler(sampling, prompt)
+
+    def copy_page(self, source: int, target: int) -> None:
+        if source != target:
+            with self._running():
+                pages = self._cache[:, FIRST_CELL:].view(
+                    len(self._cache), self.traits.pages, PAGE_TOKENS, -1
+                )
+                pages[:, target] = pages[:, source]
+
+    def submit(self, spans: list[Span]) -> Ticket:
+        self._give_up_if_interrupted()
+        samplers = [span.sampler for span in spans if isinstance(span.sampler, SlotSampler)]
+        cheap_rows = _CHEAP_ROWS if self._device.asynchronous else 0
+        ticket: Ticket = []
+        with self._running():
+            self._slots.seat(samplers)
+            for shape, places in plan_passes(spans, self._buckets, cheap_rows):
+                members = [spans[place] for place in places]
+                # Once a pass has sampled, the step can no longer be taken back.
+                check = None if ticket else self._give_up_if_interrupted
+                results = self._runner.run(members, shape, check)
+                ticket.append((places, Readback(self._device, members, results)))
+        for sampler in samplers:
+            sampler.unread += 1
+        return ticket
+
+    def read(self, tickets: list[Ticket]) -> list[list[Outcome]]:
+        tensors = [t for ticket in tickets for _, readback in ticket for t in readback.tensors]
+        with self._running():
+            arrays = iter(list(download_together(self._device, tensors)))
+        steps = []
+        for ticket in tickets:
+            outcomes: dict[int, Outcome] = {}
+            for places, readback in ticket:
+                outcomes.update(zip(places, readback.outcomes(arrays), strict=True))
+            steps.append([outcomes[place] for place in range(len(outcomes))])
+        return steps
+
+    def set_interrupted(self, interrupted: bool) -> None:
+        self._interrupted = interrupted
+
+    def _give_up_if_interrupted(self) -> None:
+        if self._interrupted:
+            raise Interrupted

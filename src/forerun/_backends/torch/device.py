@@ -1,0 +1,160 @@
+"""All that differs between CUDA, MPS and the CPU."""
+
+import contextlib
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun._errors import ModelError
+from forerun._machine import usable_memory
+
+
+def why_absent(name: str) -> str | None:
+    """Why PyTorch cannot use this device, and the remedy. None if it can."""
+    if name == "cuda" and not torch.cuda.is_available():
+        if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+            return f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build of it"
+        return "PyTorch finds no CUDA GPU; check the driver (nvidia-smi) and CUDA_VISIBLE_DEVICES"
+    if name == "mps" and not torch.backends.mps.is_available():
+        return "PyTorch finds no Apple GPU; use macOS 14 or later on Apple silicon"
+    return None
+
+
+class Device:
+    """Work is queued and not waited for, except in `download`. This base class is the CPU."""
+
+    default_dtype = "float32"
+    asynchronous = False
+
+    def __init__(self, place: torch.device, threads: int) -> None:
+        self.place, self.threads = place, threads
+
+    def free_memory(self) -> int:
+        return usable_memory()
+
+    @contextlib.contextmanager
+    def working(self, doing: str, remedy: str) -> Iterator[None]:
+        """Surrounds all use of the device, on whichever thread."""
+        if torch.get_num_threads() != self.threads:
+            torch.set_num_threads(self.threads)
+        try:
+            with torch.inference_mode(), self._selected():
+                yield
+        except RuntimeError as error:
+            signs = "out of memory", "can't allocate memory", "invalid buffer size", "alloc_failed"
+            if isinstance(error, torch.OutOfMemoryError) or any(
+                sign in str(error).lower() for sign in signs
+            ):
+                raise ModelError(
+                    f"out of {self.place.type} memory while {doing}; {remedy}"
+                ) from None
+            raise
+
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """The array must not be changed afterwards."""
+        staged = self._stage(torch.from_numpy(array))
+        if into is None:
+            return staged.to(self.place, non_blocking=True)
+        return into.copy_(staged, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        """The one place where the host waits."""
+        return tensor.numpy(force=True)
+
+    def mark(self) -> Any:
+        """The moment at which the device gets to this point in its queue."""
+        return time.perf_counter()
+
+    def seconds(self, start: Any, stop: Any) -> float:
+        """Between two marks that a download has passed."""
+        return float(stop - start)
+
+    def repeat(self, key: Hashable, work: Callable[[], None]) -> None:
+        """Does work that, for one key, is always the same operations on the same buffers."""
+        work()
+
+    def _selected(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def _stage(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+class _Accelerator(Device):
+    default_dtype = "bfloat16"
+    asynchronous = True
+
+    def mark(self) -> Any:
+        event = torch.get_device_module(self.place).Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds(self, start: Any, stop: Any) -> float:
+        return float(start.elapsed_time(stop)) / 1000
+
+
+class _Cuda(_Accelerator):
+    def __init__(self, threads: int) -> None:
+        super().__init__(torch.device("cuda", torch.cuda.current_device()), threads)
+        if not torch.cuda.is_bf16_supported(including_emulation=False):
+            self.default_dtype = "float16"
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        # Graphs leave their results in outside buffers, so all can share one pool for the rest.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._side = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+
+    def free_memory(self) -> int:
+        unused = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
+        return torch.cuda.mem_get_info(self.place)[0] + unused
+
+    def repeat(self, key: Hashable, work: Callable[[], None]) -> None:
+        if key in self._graphs:
+            self._graphs[key].replay()
+            return
+        # The first run does the work and warms the libraries up. Capturing then runs nothing.
+        main = torch.cuda.current_stream()
+        self._side.wait_stream(main)
+        with torch.cuda.stream(self._side):
+            work()
+        main.wait_stream(self._side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
+            work()
+        self._graphs[key] = graph
+
+    def _selected(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self.place)
+
+    def _stage(self, tensor: Tensor) -> Tensor:
+        # A copy from pageable memory may wait for the queue. PyTorch keeps a pinned block alive
+        # until its copy is done.
+        return tensor.pin_memory() if tensor.numel() else tensor
+
+
+class _Mps(_Accelerator):
+    def __init__(self, threads: int) -> None:
+        super().__init__(torch.device("mps"), threads)
+        self._staged: list[Tensor] = []  # queued copies read these, until the next download
+
+    def free_memory(self) -> int:
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+
+    def download(self, tensor: Tensor) -> NDArray[np.generic]:
+        array = super().download(tensor)
+        self._staged.clear()
+        return array
+
+    def _stage(self, tensor: Tensor) -> Tensor:
+        self._staged.append(tensor)
+        return tensor
+
+
+def open_device(name: str, threads: int) -> Device:
+    if name == "cpu":
+        return Device(torch.device("cpu"), threads)
+    return _Cuda(threads) if name == "cuda" else _Mps(threads)

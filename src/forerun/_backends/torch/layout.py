@@ -1,0 +1,222 @@
+"""Lays a step's spans out as rectangles of integers, on the host.
+
+A step runs as one pass, or as a few if its spans are very unlike. A pass has a line for each span,
+padded to one length. Rows carry the interval that their subtree takes in a depth-first walk, so
+that row i sees row j exactly if enter[j] <= enter[i] < leave[j], in a chain and in a tree alike.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun._backends.protocol import LAST_SAMPLE, Draft, Span
+from forerun._backends.torch.sampler import SETTINGS, noise_key
+from forerun._backends.torch.slots import IDLE_SLOT, SlotSampler
+
+PAGE_TOKENS = 32
+# Cells of the cache that come before the pages.
+ZERO_CELL = 0  # never written: padding reads it, as a masked NaN would still spread
+SINK_CELL = 1  # never read: rows that are not kept are written to it
+FIRST_CELL = 2
+
+MOST_FIXED_ROWS = 256  # in a pass of fixed shape
+LEAST_FIXED_KEYS = 256
+_LONGEST_FIXED_CHAIN = 2  # a draft model is often two tokens behind
+_CHEAP_KEYS = 1 << 15  # of padding in a pass
+
+
+class Row:
+    """The columns of `rows`."""
+
+    TOKEN = 0
+    POSITION = 1
+    ENTER = 2
+    LEAVE = 3
+    CELL = 4  # where its keys and values go,
+    NEEDS = 5  # if this output is on the accepted path
+    COUNT = 6
+
+
+class Output:
+    """The columns of `outputs`. A sampled span has its chain's last row, then its draft."""
+
+    ROW = 0
+    PARENT = 1  # an output
+    ACCEPTABLE = 2
+    KEY_LOW = 3
+    KEY_HIGH = 4
+    COUNT = 5
+
+
+class Line:
+    """The columns of `lines`."""
+
+    START = 0
+    SLOT = 1
+    PAGES = 2  # and all after it
+
+
+class Shape(NamedTuple):
+    lines: int
+    rows: int  # in each line, as are the next three
+    outputs: int
+    sampled: int  # the first outputs; none if no span samples
+    keys: int  # room for the cached positions, and then the rows
+    fixed: bool = False  # it is one of the buckets
+
+
+class Layout(NamedTuple):
+    lines: NDArray[np.int64]  # (lines, 2 + pages)
+    rows: NDArray[np.int64]  # (lines, rows, Row.COUNT)
+    outputs: NDArray[np.int64]  # (lines, outputs, Output.COUNT)
+    settings: NDArray[np.float32]  # (lines, len(SETTINGS))
+
+
+def plan_passes(
+    spans: Sequence[Span], buckets: bool, cheap_rows: int
+) -> list[tuple[Shape, list[int]]]:
+    """Each pass's shape and spans. Padding may double a pass's work, or add `cheap_rows` to it."""
+    shapes = [_own_shape(span, buckets) for span in spans]
+    passes: list[tuple[Shape, list[int]]] = []
+    rows = keys = 0  # that the last pass would have without padding
+    for i in sorted(range(len(spans)), key=lambda i: (shapes[i].fixed, *shapes[i]), reverse=True):
+        own = shapes[i]
+        rows, keys = rows + own.rows, keys + own.keys
+        if passes and not spans[i].read_rows and not spans[passes[-1][1][0]].read_rows:
+            shape, members = passes[-1]
+            # A pass that is not of fixed shape cannot be replayed, so decoding stays out of it.
+            if shape.fixed == own.fixed:
+                both = _joined([spans[j] for j in (*members, i)], shape, own)
+                if (
+                    both.lines * both.rows <= 2 * rows + cheap_rows
+                    and both.lines * both.keys <= 2 * keys + _CHEAP_KEYS
+                    and not (both.fixed and both.lines * both.rows > MOST_FIXED_ROWS)
+                ):
+                    passes[-1] = both, [*members, i]
+                    continue
+        passes.append((own, [i]))
+        rows, keys = own.rows, own.keys
+    return passes
+
+
+def lay_out(spans: Sequence[Span], shape: Shape) -> Layout:
+    """The spans' samplers must have their slots."""
+    layout = Layout(
+        np.zeros((shape.lines, Line.PAGES + shape.keys // PAGE_TOKENS), np.int64),
+        np.zeros((shape.lines, shape.rows, Row.COUNT), np.int64),
+        np.zeros((shape.lines, shape.outputs, Output.COUNT), np.int64),
+        np.ones((shape.lines, len(SETTINGS)), np.float32),
+    )
+    # Padding sees itself, so that no softmax is empty, and nobody sees it.
+    layout.lines[:, Line.SLOT] = IDLE_SLOT
+    layout.rows[..., Row.ENTER] = np.arange(shape.rows)
+    layout.rows[..., Row.LEAVE] = layout.rows[..., Row.ENTER] + 1
+    layout.rows[..., Row.CELL] = SINK_CELL
+    for span, line, rows, outputs, settings in zip(spans, *layout, strict=False):
+        pages = span.pages[: -(-span.start // PAGE_TOKENS)]
+        line[Line.START], line[Line.PAGES : Line.PAGES + len(pages)] = span.start, pages
+        depths = _fill_rows(rows, span)
+        if isinstance(span.sampler, SlotSampler):
+            line[Line.SLOT], settings[:] = span.sampler.slot, span.sampler.settings
+            _fill_outputs(outputs, span, span.sampler, depths)
+        else:
+            outputs[: span.read_rows, Output.ROW] = range(len(span.tokens))[
+                len(span.tokens) - span.read_rows :
+            ]
+    return layout
+
+
+def lay_out_masks(spans: Sequence[Span], shape: Shape, vocabulary: int) -> NDArray[np.int32]:
+    masks = np.full((shape.lines, shape.sampled, -(-vocabulary // 32)), -1, np.int32)
+    for span, line in zip(spans, masks, strict=False):
+        if span.masks:
+            rows = 1 + (span.draft.guesses if span.draft else 0)
+            line[:rows] = np.frombuffer(span.masks, np.int32).reshape(rows, -1)
+    return masks
+
+
+def bucket(lines: int, rows: int, keys: int) -> Shape:
+    """The smallest fixed shape with this much room: powers of two, every row sampled."""
+    rows = _power_of_two(rows)
+    keys = max(LEAST_FIXED_KEYS, _power_of_two(keys))
+    return Shape(_power_of_two(lines), rows, rows, rows, keys, fixed=True)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _whole_pages(keys: int) -> int:
+    return -(-keys // PAGE_TOKENS) * PAGE_TOKENS
+
+
+def _own_shape(span: Span, buckets: bool) -> Shape:
+    draft = span.draft or Draft([], [])
+    rows = len(span.tokens) + len(draft.tokens)
+    decodes = span.sampler and len(span.tokens) <= _LONGEST_FIXED_CHAIN
+    if buckets and decodes and rows <= MOST_FIXED_ROWS:
+        return bucket(1, rows, span.start + _power_of_two(rows))
+    sampled = 1 + draft.guesses if span.sampler else 0
+    outputs = max(1 + len(draft.tokens), span.read_rows)
+    return Shape(1, rows, outputs, sampled, _whole_pages(span.start + rows))
+
+
+def _joined(spans: Sequence[Span], a: Shape, b: Shape) -> Shape:
+    rows = max(a.rows, b.rows)
+    keys = max(span.start for span in spans) + rows
+    if a.fixed:
+        return bucket(len(spans), rows, keys)
+    outputs, sampled = max(a.outputs, b.outputs), max(a.sampled, b.sampled)
+    return Shape(len(spans), rows, outputs, sampled, _whole_pages(keys))
+
+
+def _fill_rows(rows: NDArray[np.int64], span: Span) -> list[int]:
+    """Returns the depth of the chain's last row, which is 0, and of each row of the draft."""
+    draft, chain = span.draft or Draft([], []), len(span.tokens)
+    tokens = span.tokens + draft.tokens
+    if tokens[0] == LAST_SAMPLE and isinstance(span.sampler, SlotSampler):
+        tokens[0] = span.sampler.last_token()
+
+    # Node 0 is the chain's last row, and node i + 1 is row i of the draft.
+    sizes, depths, enters = [1] * (1 + len(draft.tokens)), [0], [chain - 1]
+    for node in range(len(draft.tokens), 0, -1):
+        sizes[draft.parents[node - 1] + 1] += sizes[node]
+    vacant = [chain]  # by node: where its next child's interval starts
+    for node, parent in enumerate(draft.parents, 1):
+        depths.append(depths[parent + 1] + 1)
+        enters.append(vacant[parent + 1])
+        vacant[parent + 1] += sizes[node]
+        vacant.append(enters[node] + 1)
+
+    end = span.start + chain - 1
+    positions = [*range(span.start, end), *(end + depth for depth in depths)]
+    count, storable = len(tokens), chain + draft.guesses
+    rows[:count, Row.TOKEN], rows[:count, Row.POSITION] = tokens, positions
+    rows[chain - 1 : count, Row.ENTER] = enters
+    rows[:chain, Row.LEAVE] = count
+    rows[chain - 1 : count, Row.LEAVE] = [sum(pair) for pair in zip(enters, sizes, strict=True)]
+    rows[:storable, Row.CELL] = [
+        FIRST_CELL + span.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+        for position in positions[:storable]
+    ]
+    rows[chain:storable, Row.NEEDS] = range(1, 1 + draft.guesses)
+    return depths
+
+
+def _fill_outputs(
+    outputs: NDArray[np.int64], span: Span, sampler: SlotSampler, depths: list[int]
+) -> None:
+    draft, root = span.draft or Draft([], []), len(span.tokens) - 1
+    outputs[:, Output.ROW] = root
+    outputs[: len(depths), Output.ROW] = range(root, root + len(depths))
+    branches = set()
+    for node, branch in enumerate(zip(draft.parents[: draft.guesses], draft.tokens, strict=False)):
+        outputs[node + 1, Output.PARENT] = branch[0] + 1
+        outputs[node + 1, Output.ACCEPTABLE] = branch not in branches  # of twins, only the first
+        branches.add(branch)
+    outputs[: 1 + draft.guesses, Output.KEY_LOW :] = [
+        noise_key(sampler.sampling.stream, sampler.position + depth)
+        for depth in depths[: 1 + draft.guesses]
+    ]

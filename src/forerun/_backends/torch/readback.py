@@ -1,0 +1,94 @@
+"""What the host wants of a pass: queued on the device at once, and read much later."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun._backends.protocol import Outcome, RawLogprob, Span
+from forerun._backends.torch.device import Device
+from forerun._backends.torch.runner import Results
+from forerun._backends.torch.sampler import BROKEN
+from forerun._backends.torch.slots import SlotSampler
+
+
+class Readback:
+    """`tensors` have four bytes an element, so that many steps' can travel as one array."""
+
+    def __init__(self, device: Device, spans: Sequence[Span], results: Results) -> None:
+        self._device, self._spans, self._began = device, spans, results.sampling_began
+        self._samples = results.samples is not None
+        self.tensors = [] if results.samples is None else [results.samples]
+        for line, span in enumerate(spans):
+            if span.sampler and results.samples is not None:
+                guesses, probes = (span.draft.guesses, span.draft.probes) if span.draft else (0, 0)
+                if span.top_logprobs is not None:
+                    tokens = results.samples[line, 0, : 1 + guesses].clamp(min=0).long()
+                    self._add_logprobs(results.logits[line], tokens, span.top_logprobs)
+                if probes:
+                    probed = results.logits[line, 1 + guesses : 1 + guesses + probes]
+                    self.tensors.append(probed.argmax(-1).int())
+            elif span.targets:
+                targets = device.upload(np.array(span.targets, np.int64))
+                self._add_logprobs(results.logits[line], targets, span.top_logprobs or 0)
+            elif span.read_rows:
+                self.tensors.append(results.logits[line, : span.read_rows])
+        self._ended = device.mark() if self._samples else None
+
+    def outcomes(self, arrays: Iterator[NDArray[Any]]) -> Iterator[Outcome]:
+        """Takes the arrays that its tensors became, and brings the samplers up to date."""
+        samples, seconds = [], 0.0
+        if self._samples:
+            samples = next(arrays).tolist()
+            sharing = sum(span.sampler is not None for span in self._spans)
+            seconds = self._device.seconds(self._began, self._ended) / sharing
+        for line, span in enumerate(self._spans):
+            outcome = Outcome([], [], [], 0.0)
+            if isinstance(span.sampler, SlotSampler):
+                tokens, kept = samples[line]
+                path = [row for row, on_path in enumerate(kept) if on_path]
+                outcome.tokens = [max(0, tokens[row]) for row in path]
+                outcome.broken, outcome.sample_seconds = tokens[path[-1]] == BROKEN, seconds
+                span.sampler.output += outcome.tokens
+                span.sampler.unread -= 1
+                if span.top_logprobs is not None:
+                    outcome.logprobs = _logprobs(next(arrays)[path], next(arrays)[path])
+                if span.draft and span.draft.probes:
+                    outcome.probed = next(arrays).tolist()
+            elif span.targets:
+                outcome.logprobs = _logprobs(next(arrays), next(arrays))
+            elif span.read_rows:
+                outcome.logits = next(arrays)
+            yield outcome
+
+    def _add_logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> None:
+        logprobs = logits[: len(tokens)].log_softmax(-1)
+        ids = tokens[:, None]
+        if top:
+            ids = torch.cat([ids, logprobs.topk(top, -1).indices], 1)
+        self.tensors += [ids.int(), logprobs.gather(1, ids)]
+
+
+def download_together(device: Device, tensors: Sequence[Tensor]) -> Iterator[NDArray[Any]]:
+    """One transfer, however many tensors."""
+    if not tensors:
+        return
+    words = device.download(torch.cat([tensor.flatten().view(torch.int32) for tensor in tensors]))
+    start = 0
+    for tensor in tensors:
+        part, start = words[start : start + tensor.numel()], start + tensor.numel()
+        yield part.view(np.float32 if tensor.is_floating_point() else np.int32).reshape(
+            tensor.shape
+        )
+
+
+def _logprobs(ids: NDArray[np.int32], values: NDArray[np.float32]) -> list[RawLogprob]:
+    """Each row has its token, then the likeliest. Equals are listed by id."""
+    entries = []
+    for row_ids, row in zip(ids.tolist(), values.tolist(), strict=True):
+        top = [pair for pair in zip(row_ids[1:], row[1:], strict=True) if pair[1] > -np.inf]
+        entries.append((row[0], sorted(top, key=lambda pair: (-pair[1], pair[0]))))
+    return entries

@@ -1,0 +1,213 @@
+"""Queues one pass on the device: the model, then the sampler, then storing what is kept."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun._backends.protocol import Span
+from forerun._backends.torch.device import Device
+from forerun._backends.torch.layout import (
+    MOST_FIXED_ROWS,
+    SINK_CELL,
+    Line,
+    Output,
+    Row,
+    Shape,
+    bucket,
+    lay_out,
+    lay_out_masks,
+)
+from forerun._backends.torch.ops import Transformer, sees
+from forerun._backends.torch.sampler import TensorSampler
+from forerun._backends.torch.slots import SlotSampler
+from forerun._errors import SettingError
+
+
+class Stages(NamedTuple):
+    """The sampler's work that some line of a pass needs."""
+
+    masks: bool
+    draws: bool
+    filters: bool
+
+
+class Inputs(NamedTuple):
+    lines: Tensor
+    rows: Tensor
+    outputs: Tensor
+    settings: Tensor
+    masks: Tensor | None
+
+
+class Results(NamedTuple):
+    logits: Tensor  # (lines, outputs, vocabulary); good until the next pass
+    samples: Tensor | None  # int32 (lines, 2, sampled): tokens, and whether each is kept
+    sampling_began: Any  # a mark of the device's
+
+
+class Runner:
+    """A pass of fixed shape uses only buffers that never move, so the device can replay it."""
+
+    def __init__(self, device: Device, model: Transformer, sampler: TensorSampler) -> None:
+        self._device, self._model, self._sampler = device, model, sampler
+        self._vocabulary = model.network.architecture.vocabulary
+        self._last_samples = sampler.ids.new_zeros(sampler.counts.shape[0])  # by slot
+        self._compiled = False
+        self._fixed_model: Callable[..., tuple[Tensor, Tensor]] = model.run
+        self._fixed_sample: Callable[..., Tensor] = _sample
+        self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        # Passes of every fixed shape leave their large results at the start of these two.
+        self._logits = sampler.counts.new_empty(MOST_FIXED_ROWS * self._vocabulary)
+        self._fresh = model.cache.new_empty(MOST_FIXED_ROWS * model.cache[:, 0].numel())
+
+    def compile(self, max_autotune: bool) -> None:
+        """Compiles now all that fixed shapes will need: lines and rows are each one, or many."""
+        options: dict[str, Any] = {
+            "fullgraph": True,
+            "dynamic": False,  # apart from the sizes that _flexible marks
+            "mode": "max-autotune-no-cudagraphs" if max_autotune else None,
+            "isolate_recompiles": True,  # other models have their own allowance
+        }
+        self._compiled = True
+        try:
+            self._fixed_model = torch.compile(self._model.run, **options)
+            self._fixed_sample = torch.compile(_sample, **options)
+            for lines, rows in (1, 1), (4, 1), (1, 8), (4, 8):
+                self.run([], bucket(lines, rows, rows), None)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise SettingError(
+                f"torch.compile failed ({cause}); it needs a C++ compiler, and Triton for CUDA: "
+                "install those, or leave compile out"
+            ) from error
+
+    def run(
+        self, spans: Sequence[Span], shape: Shape, between_layers: Callable[[], None] | None
+    ) -> Results:
+        """`between_layers` may raise, and the pass has then changed nothing."""
+        samplers = [span.sampler for span in spans if isinstance(span.sampler, SlotSampler)]
+        everything = self._compiled and shape.fixed  # or new settings would need new code
+        stages = Stages(
+            everything or any(span.masks for span in spans),
+            everything or any(sampler.draws for sampler in samplers),
+            everything or any(sampler.filters for sampler in samplers),
+        )
+        layout = lay_out(spans, shape)
+        masks = lay_out_masks(spans, shape, self._vocabulary) if stages.masks else None
+        inputs = Inputs(
+            self._upload("lines", layout.lines, shape),
+            self._upload("rows", layout.rows, shape),
+            self._upload("outputs", layout.outputs, shape),
+            self._upload("settings", layout.settings, shape),
+            None if masks is None else self._upload("masks", masks, shape),
+        )
+        if shape.fixed:
+            return self._run_fixed(inputs, shape, stages)
+        logits, fresh = self._model.run(*inputs[:3], self._last_samples, between_layers)
+        if not shape.sampled:
+            self._model.cache.index_copy_(1, inputs.rows[..., Row.CELL].flatten(), fresh)
+            return Results(logits, None, None)
+        began = self._device.mark()
+        samples = self._conclude(_sample, logits[:, : shape.sampled], fresh, inputs, stages)
+        return Results(logits, samples, began)
+
+    def _run_fixed(self, inputs: Inputs, shape: Shape, stages: Stages) -> Results:
+        cache, size = self._model.cache, shape.lines * shape.rows
+        logits = _front(self._logits, shape.lines, shape.rows, self._vocabulary)
+        fresh = _front(self._fresh, cache.shape[0], size, *cache.shape[2:])
+        samples = self._buffer("samples", (shape.lines, 2, shape.rows), torch.int32)
+
+        def run_model() -> None:
+            results = self._fixed_model(*self._flexible(*inputs[:3]), self._last_samples)
+            logits.copy_(results[0])
+            fresh.copy_(results[1])
+
+        def conclude() -> None:
+            samples.copy_(self._conclude(self._sample_fixed, logits, fresh, inputs, stages))
+
+        self._device.repeat(shape, run_model)
+        began = self._device.mark()
+        self._device.repeat((shape, stages), conclude)
+        return Results(logits, samples.clone(), began)
+
+    def _conclude(
+        self,
+        sample: Callable[..., Tensor],
+        logits: Tensor,
+        fresh: Tensor,
+        inputs: Inputs,
+        stages: Stages,
+    ) -> Tensor:
+        slots, rows = inputs.lines[:, Line.SLOT].clone(), inputs.rows
+        samples = sample(self._sampler, logits, slots, *inputs[1:], stages.draws, stages.filters)
+        tokens, kept = samples[:, 0], samples[:, 1] > 0
+        self._sampler.count(slots, tokens, kept)
+        # After a draft the host reads, and so knows the last sample itself.
+        self._last_samples.index_copy_(0, slots, tokens[:, 0].clamp(min=0))
+        cells = torch.where(kept.gather(1, rows[..., Row.NEEDS]), rows[..., Row.CELL], SINK_CELL)
+        self._model.cache.index_copy_(1, cells.flatten(), fresh)
+        return samples.int()
+
+    def _sample_fixed(
+        self, sampler: TensorSampler, logits: Tensor, slots: Tensor, *more: Any
+    ) -> Tensor:
+        rows, outputs, settings, masks, *switches = more
+        if self._compiled:
+            self._flexible(logits, slots, rows, outputs, masks)
+            torch._dynamo.maybe_mark_dynamic(settings, 0)
+        return self._fixed_sample(sampler, logits, slots, rows, outputs, settings, masks, *switches)
+
+    def _flexible(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Lets compiled code take other buckets: the first two sizes of each tensor may vary."""
+        if self._compiled:
+            for tensor in tensors:
+                torch._dynamo.maybe_mark_dynamic(tensor, list(range(min(2, tensor.dim()))))
+        return tensors
+
+    def _upload(self, name: str, array: NDArray[Any], shape: Shape) -> Tensor:
+        if not shape.fixed:
+            return self._device.upload(array)
+        dtype = getattr(torch, array.dtype.name)
+        return self._device.upload(array, self._buffer(name, array.shape, dtype))
+
+    def _buffer(self, name: str, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (name, sizes) not in self._buffers:
+            self._buffers[name, sizes] = torch.empty(sizes, dtype=dtype, device=self._device.place)
+        return self._buffers[name, sizes]
+
+
+def _front(buffer: Tensor, *sizes: int) -> Tensor:
+    return buffer[: math.prod(sizes)].view(sizes)
+
+
+def _sample(
+    sampler: TensorSampler,
+    logits: Tensor,
+    slots: Tensor,
+    rows: Tensor,
+    outputs: Tensor,
+    settings: Tensor,
+    masks: Tensor | None,
+    draws: bool,
+    filters: bool,
+) -> Tensor:
+    """(lines, 2, sampled): each row's token, and whether the row is on the accepted path."""
+    outputs = outputs[:, : logits.shape[1]]
+    keys = outputs[..., Output.KEY_LOW :] if draws else None
+    if logits.shape[1] == 1:
+        tokens = sampler(logits, slots, settings, keys, masks, None, filters)
+        return torch.stack([tokens, torch.ones_like(tokens)], 1)
+    rows = rows.gather(1, outputs[..., Output.ROW, None].expand(-1, -1, Row.COUNT))
+    guesses, acceptable = rows[..., Row.TOKEN].clamp(min=0), outputs[..., Output.ACCEPTABLE] > 0
+    ancestry = sees(rows[..., Row.ENTER], rows[..., Row.LEAVE])
+    # The root is no guess, and the padding of a short line repeats it.
+    paths = ancestry & (rows[..., Row.NEEDS] > 0)[:, None]
+    tokens = sampler(logits, slots, settings, keys, masks, (guesses, paths), filters)
+    right = acceptable & (tokens.gather(1, outputs[..., Output.PARENT]) == guesses)
+    is_root = torch.arange(logits.shape[1], device=logits.device) == 0
+    kept = is_root | (right & ~(paths & ~right[:, None]).any(-1))
+    return torch.stack([tokens, kept.long()], 1)

@@ -1,0 +1,85 @@
+"""Puts a network's weights on the device, in one float type."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forerun._errors import ModelError, SettingError
+from forerun._formats.tensors import FLOAT_TYPES
+from forerun._models.network import Linear, Network
+from forerun._models.weight import Weight
+from forerun._progress import progress_bar
+
+FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+_PIECE_WEIGHTS = 1 << 22  # converted at a time, so that host memory does not grow with a matrix
+
+
+def load_weights(
+    network: Network, place: torch.device, dtype: torch.dtype, progress: bool
+) -> dict[str, Tensor]:
+    """By name. Projections that share an input are stacked, under the name of the first."""
+    total = sum(weight.size for weight in network.weights) * dtype.itemsize
+    with progress_bar("loading", total, shown=progress) as advance:
+        return {stack[0].name: _load(stack, place, dtype, advance) for stack in _stacks(network)}
+
+
+def conversion_notes(network: Network, dtype: torch.dtype) -> list[str]:
+    """Says which matrices are not held as the file has them."""
+    held, notes = FORMATS[dtype], []
+    for stored, count in Counter(w.stored.type for w in network.weights if w.shape[1:]).items():
+        if stored not in FLOAT_TYPES:
+            notes.append(
+                f"{count} {stored} tensors are widened to {held}; only the native backend runs "
+                "quantised weights as they are"
+            )
+        elif held not in ("f32", stored.lower()):
+            notes.append(f"{count} {stored} tensors are rounded to {held}")
+    return notes
+
+
+def _stacks(network: Network) -> Iterator[Sequence[Weight]]:
+    together: list[Sequence[Linear]] = []
+    for layer in network.layers:
+        together.append((layer.query, layer.key, layer.value))
+        if layer.gate:
+            together.append((layer.gate, layer.up))
+    stacks = [[linear.weight for linear in linears] for linears in together]
+    stacks += [[linear.bias for linear in linears if linear.bias] for linears in together]
+    stacked = {weight for stack in stacks for weight in stack}
+    yield from filter(None, stacks)
+    yield from ([weight] for weight in network.weights if weight not in stacked)
+
+
+def _load(
+    stack: Sequence[Weight],
+    place: torch.device,
+    dtype: torch.dtype,
+    advance: Callable[[int], object],
+) -> Tensor:
+    heights = [weight.shape[0] for weight in stack]
+    whole = torch.empty((sum(heights), *stack[0].shape[1:]), dtype=dtype, device=place)
+    for weight, part in zip(stack, whole.split(heights), strict=True):  # type: ignore[no-untyped-call]
+        rows = weight.shape[0]
+        step = rows if weight.rearranged else max(1, _PIECE_WEIGHTS * rows // weight.size)
+        for start in range(0, rows, step):
+            values = weight.floats(start, min(rows, start + step))
+            _require_fit(weight, float(np.maximum(values.max(), -values.min())), dtype)
+            part[start : start + step].copy_(torch.from_numpy(values))
+            advance(values.size * dtype.itemsize)
+    return whole
+
+
+def _require_fit(weight: Weight, largest: float, dtype: torch.dtype) -> None:
+    tensor = f"tensor {weight.stored.name} in {weight.stored.path}"
+    if not np.isfinite(largest):
+        raise ModelError(
+            f"{tensor} holds NaN or infinite weights; download or convert the model again"
+        )
+    if largest > torch.finfo(dtype).max:
+        raise SettingError(
+            f'{tensor} holds {largest:g}, too much for {FORMATS[dtype]}; use dtype="float32"'
+        )
