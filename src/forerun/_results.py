@@ -99,27 +99,28 @@ def join_chunks(chunks: list[Chunk]) -> Result:
     last = chunks[-1]
     assert last.finish_reason and last.stats and last.seed is not None
     logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
+    calls = merge_deltas(delta for chunk in chunks for delta in chunk.tool_calls)
     return Result(
         text="".join(chunk.text for chunk in chunks),
         tokens=[token for chunk in chunks for token in chunk.tokens],
         logprobs=None if last.logprobs is None else logprobs,
         reasoning="".join(chunk.reasoning for chunk in chunks),
-        tool_calls=_join_calls(delta for chunk in chunks for delta in chunk.tool_calls),
+        tool_calls=[{key: call[key] for key in ("id", "type", "function")} for call in calls],
         finish_reason=last.finish_reason,
         seed=last.seed,
         stats=last.stats,
     )
 
 
-def _join_calls(deltas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    calls: list[dict[str, Any]] = []
+def merge_deltas(deltas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One delta for each call."""
+    merged: dict[int, dict[str, Any]] = {}
     for delta in deltas:
-        function = delta["function"]
-        if delta["index"] == len(calls):
-            calls.append({"id": delta["id"], "type": delta["type"], "function": dict(function)})
+        if known := merged.get(delta["index"]):
+            known["function"]["arguments"] += delta["function"]["arguments"]
         else:
-            calls[delta["index"]]["function"]["arguments"] += function["arguments"]
-    return calls
+            merged[delta["index"]] = {**delta, "function": dict(delta["function"])}
+    return list(merged.values())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

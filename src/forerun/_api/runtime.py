@@ -1,5 +1,6 @@
 """Checks what callers give, and turns it into the engine's jobs."""
 
+import functools
 import numbers
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
@@ -14,7 +15,9 @@ from forerun._errors import ContextLengthError, SettingError
 from forerun._results import Info
 from forerun._settings.generation import GenerationSettings, resolve_settings
 from forerun._settings.options import LoadOptions
+from forerun._settings.structure import tool_use
 from forerun._text.chat import encode_chat
+from forerun._text.shaping import Shaper
 from forerun._text.vocabulary import Vocabulary
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -41,19 +44,25 @@ class Runtime:
         """A job for each receiver: different samples of one prompt."""
         settings = self._settings(layers)
         began = time.perf_counter()
-        ids = self.prompt_ids(prompt, settings.chat_template_kwargs)
-        tokenize_seconds = time.perf_counter() - began
+        use = tool_use(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
+        tools = settings.tools if use else None
+        ids = self.prompt_ids(prompt, settings.chat_template_kwargs, tools)
         room = self.require_room(len(ids), to_generate=True)
         limit = min(room, len(ids) + (settings.max_tokens or room))
         seed = fresh_seed() if settings.seed is None else settings.seed
+        samplings = [
+            sampling_for(settings, seed, sample, self.info.vocabulary)
+            for sample in range(len(receivers))
+        ]
+        streams = [sampling.stream for sampling in samplings]
+        shapes = self._shaper.shapes(settings, use, ids if _is_chat(prompt) else None, streams)
+        tokenize_seconds = time.perf_counter() - began
         scope, jobs = self.new_scope(), []
-        for sample, deliver in enumerate(receivers):
+        for deliver, sampling, shape in zip(receivers, samplings, shapes, strict=True):
             clock = Clock(self.load_ms, called, tokenize_seconds, len(ids))
-            group = settings.accumulate_tokens or 1
             transcript = Transcript(
-                self.vocabulary, self.end_tokens, settings, group, seed, clock, deliver
+                self.vocabulary, self.end_tokens, settings, shape, seed, clock, deliver
             )
-            sampling = sampling_for(settings, seed, sample, self.info.vocabulary)
             jobs.append(Generation(ids, limit, scope, settings, sampling, transcript))
         return jobs
 
@@ -61,13 +70,19 @@ class Runtime:
         """Without the prefix cache, only the samples of one prompt share their work."""
         return None if self.options.prefix_cache else object()
 
-    def prompt_ids(self, prompt: Prompt, keywords: Mapping[str, Any] | None = None) -> list[int]:
-        is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str)
-        if is_list and prompt and isinstance(prompt[0], Mapping):
+    def prompt_ids(
+        self,
+        prompt: Prompt,
+        keywords: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> list[int]:
+        if _is_chat(prompt):
             messages: Any = prompt
-            ids = encode_chat(self.vocabulary, messages, None, keywords or {})
+            ids = encode_chat(self.vocabulary, messages, tools, keywords or {})
         elif keywords:
             raise SettingError("chat_template_kwargs needs a prompt that is a list of messages")
+        elif tools:
+            raise SettingError("tools need a prompt that is a list of messages (not --raw)")
         elif isinstance(prompt, str):
             ids = self.vocabulary.encode(prompt, True) if prompt else []
         else:
@@ -106,6 +121,10 @@ class Runtime:
         message = f"the prompt has {tokens} tokens and {limit}{full}; shorten it, or {remedy}"
         raise ContextLengthError(message, tokens, room)
 
+    @functools.cached_property
+    def _shaper(self) -> Shaper:
+        return Shaper(self.vocabulary, self.info.vocabulary, self.end_tokens)
+
     def _settings(self, layers: Sequence[Mapping[str, object]]) -> GenerationSettings:
         settings = resolve_settings(self.defaults, *layers)
         self._require_known(max(settings.logit_bias or [0]), " in logit_bias")
@@ -121,3 +140,8 @@ class Runtime:
                 f"token id {token}{place} is out of range; this model's ids are 0 to "
                 f"{self.info.vocabulary - 1}"
             )
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str)
+    return is_list and bool(prompt) and isinstance(prompt[0], Mapping)

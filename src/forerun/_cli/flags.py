@@ -3,11 +3,15 @@
 import argparse
 import dataclasses
 import functools
+import json
+import os
+import reprlib
 from collections.abc import Collection
 from typing import Any, NoReturn
 
 import forerun
-from forerun._settings.fields import Kind
+from forerun._cli.inputs import read_input
+from forerun._settings.fields import Kind, need
 from forerun._settings.generation import GenerationSettings, check_settings
 from forerun._settings.options import DEFAULT_MODEL, LoadOptions
 
@@ -53,10 +57,25 @@ def load_model(arguments: argparse.Namespace, **overrides: Any) -> forerun.Model
 def parse_value(kind: Kind, text: str) -> Any:
     """For argparse's `type`."""
     assert kind.parse
+    shown = repr(text) if len(text) < 100 else reprlib.repr(text)
     try:
-        return kind.parse(text)
+        if kind.in_file and _names_a_file(text):
+            text, shown = read_input(text), f"what is in {text}"
+        value = kind.parse(text)
+        need(value is not None)  # JSON's null would pass for a flag left out
+        return value
+    except json.JSONDecodeError as error:
+        shown += f" ({error})"
+    except forerun.ForerunError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     except (TypeError, ValueError, OverflowError, RecursionError, OSError):
-        raise argparse.ArgumentTypeError(f"must be {kind.expected}, not {text!r}") from None
+        pass
+    raise argparse.ArgumentTypeError(f"must be {kind.expected}, not {shown}")
+
+
+def _names_a_file(text: str) -> bool:
+    """A mistyped name counts too: no JSON object, list or grammar is without these characters."""
+    return os.path.lexists(text) or (text not in ("", "-") and not set(text) & set('{[":='))
 
 
 def _given(arguments: argparse.Namespace, table: type[Any]) -> dict[str, Any]:

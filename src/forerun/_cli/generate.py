@@ -1,16 +1,17 @@
 """`forerun generate`"""
 
 import argparse
+import contextlib
 import json
 import sys
 from typing import Any
 
-from forerun import Model, Result, SettingError
+from forerun import Chunk, Model, Result, SettingError
 from forerun._api.runtime import Prompt
 from forerun._cli.flags import add_model_flags, add_setting_flags, load_model, settings_from
 from forerun._cli.inputs import read_input
 from forerun._cli.report import report
-from forerun._cli.terminal import say, write_text
+from forerun._cli.terminal import printable, say, write_text
 from forerun._results import join_chunks
 from forerun._settings.fields import whole
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--num-samples", type=int, default=1, metavar="N", help="answers to give, sharing passes")
     add("--json", action="store_true", help="print each result, with its stats, as a line of JSON")
-    add("-q", "--quiet", action="store_true", help="no progress and no stats")
+    add("-q", "--quiet", action="store_true", help="no progress, reasoning or stats")
     add_model_flags(parser)
     add_setting_flags(parser)
 
@@ -40,13 +41,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     with load_model(arguments) as model:
         if samples == 1 and not arguments.json:
-            _finish(model, _stream(model, prompt, settings), arguments)
+            _finish(model, _stream(model, prompt, settings, arguments.quiet), arguments)
             return
         for number, result in enumerate(model.generate_batch([prompt], n=samples, **settings)):
             if arguments.json:
                 print(json.dumps(result.to_dict()), flush=True)
             else:
-                write_text(("\n" if number else "") + result.text)
+                write_text("\n" if number else "")
+                _Printer(arguments.quiet).show(result)
                 _finish(model, result, arguments)
 
 
@@ -69,16 +71,40 @@ def _prompt(arguments: argparse.Namespace) -> Prompt:
     return [*system, {"role": "user", "content": text}]
 
 
-def _stream(model: Model, prompt: Prompt, settings: dict[str, Any]) -> Result:
-    chunks = []
+class _Printer:
+    """Reasoning goes to standard error, so that standard output holds the answer alone."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet, self._thinking = quiet, False
+
+    def show(self, part: Chunk | Result) -> None:
+        if part.reasoning and not self._quiet:
+            self._think(("" if self._thinking else "thinking: ") + part.reasoning)
+            self._thinking = True
+        if self._thinking and (part.text or part.tool_calls or part.finish_reason):
+            self._think("\n\n")
+            self._thinking = False
+        write_text(part.text)
+
+    def _think(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(printable(text), end="", file=sys.stderr, flush=True)
+
+
+def _stream(model: Model, prompt: Prompt, settings: dict[str, Any], quiet: bool) -> Result:
+    chunks, printer = [], _Printer(quiet)
     with model.stream(prompt, **settings) as stream:
         for chunk in stream:
-            write_text(chunk.text)
+            printer.show(chunk)
             chunks.append(chunk)
     return join_chunks(chunks)
 
 
 def _finish(model: Model, result: Result, arguments: argparse.Namespace) -> None:
-    write_text("\n")
+    if result.text or not result.tool_calls:
+        write_text("\n")
+    for call in result.tool_calls:
+        function = call["function"]  # its arguments are JSON already, unless they were cut short
+        write_text(f'{{"name": "{function["name"]}", "arguments": {function["arguments"]}}}\n')
     if not arguments.quiet:
         say("\n" + report(model.info, result.stats, result.finish_reason, result.seed))

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,6 +12,7 @@ from forerun._engine.scheduler import Sequence, Work
 from forerun._engine.transcript import Transcript
 from forerun._errors import ModelError
 from forerun._settings.generation import GenerationSettings
+from forerun._speculate.constrained import ConstrainedDrafter
 from forerun._speculate.protocol import Budget, Drafter, Proposal
 from forerun._speculate.speculator import Speculator
 
@@ -98,6 +100,7 @@ class Generation(Job):
     ) -> None:
         super().__init__(Sequence(list(prompt), limit, scope), transcript.deliver)
         self._settings, self._sampling, self._transcript = settings, sampling, transcript
+        self._guide = transcript.guide
         self._sampler: Sampler | None = None
         self._drafter: Drafter | None = None
         self._proposal: Proposal | None = None
@@ -112,7 +115,12 @@ class Generation(Job):
         if self._sampler is None:
             self._sampler = backend.new_sampler(self._sampling, sequence.tokens)
         logprobs = self._settings.logprobs
-        return Span(sequence.pages, work.start, tokens, self._sampler, top_logprobs=logprobs)
+        span = Span(sequence.pages, work.start, tokens, self._sampler, top_logprobs=logprobs)
+        if self._guide:
+            began = time.perf_counter()
+            span.masks = self._guide.mask()
+            self._transcript.clock.sample_seconds += time.perf_counter() - began
+        return span
 
     def propose(self, speculator: Speculator, budget: Budget) -> Proposal | None:
         sequence = self.sequence
@@ -123,6 +131,8 @@ class Generation(Job):
             self._drafter = speculator.drafter(
                 self._settings, self._sampling, self.prompt_length, sequence.scope
             )
+            if self._drafter and self._guide:
+                self._drafter = ConstrainedDrafter(self._drafter, self._guide)
         if self._drafter:
             self._proposal = self._drafter.propose(sequence.tokens, budget)
         return self._proposal
@@ -131,6 +141,7 @@ class Generation(Job):
         sequence = self.sequence
         return work.samples and (
             self._proposal is not None
+            or self._guide is not None  # the next mask depends on this token
             or self._settings.speculate not in ("auto", "off")
             or sequence.pending >= self._transcript.missing
             or sequence.length >= sequence.limit
@@ -150,7 +161,7 @@ class Generation(Job):
         clock.count_pass(span.draft.guesses if span.draft else 0, outcome.sample_seconds)
         clock.device_syncs += read_number != self._last_read
         self._last_read = read_number
-        if self._drafter and span.draft:
+        if self._drafter and self._proposal:
             self._drafter.observe(outcome)
         for i, token in enumerate(outcome.tokens):
             sequence.tokens.append(token)

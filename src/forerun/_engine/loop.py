@@ -119,7 +119,11 @@ class Loop:
         budget.reach = self._context - length
         if budget.depth < 1 or not (proposal := job.propose(self._speculator, budget)):
             return
+        if not proposal.draft.tokens:
+            return
         span.draft = proposal.draft
+        if span.masks:
+            span.masks += proposal.masks
         pages.extend(sequence.pages, length + min(budget.depth, proposal.draft.guesses))
         budget.rows += len(proposal.draft.tokens)
         budget.expected += proposal.expected

@@ -5,29 +5,31 @@ from typing import Any
 
 from forerun._backends.protocol import RawLogprob
 from forerun._engine.clock import Clock
-from forerun._results import Chunk, FinishReason, Logprob
+from forerun._results import Chunk, FinishReason, Logprob, merge_deltas
 from forerun._settings.generation import GenerationSettings
+from forerun._text.shaping import Shape
 from forerun._text.streaming import TextStream
 from forerun._text.vocabulary import Vocabulary
 
 
 class Transcript:
-    """Takes a request's tokens one at a time, and delivers them in chunks of `group`."""
+    """Takes a request's tokens one at a time, and delivers them in chunks."""
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         end_tokens: Set[int],
         settings: GenerationSettings,
-        group: int,
+        shape: Shape,
         seed: int,
         clock: Clock,
         deliver: Callable[[Any], None],
     ) -> None:
-        self.clock, self.deliver = clock, deliver
+        self.clock, self.deliver, self.guide = clock, deliver, shape.guide
         self.missing = 1  # tokens until the next chunk: the first comes at once
         self._vocabulary, self._end_tokens, self._settings = vocabulary, end_tokens, settings
-        self._group, self._seed = group, seed
+        self._group, self._seed = settings.accumulate_tokens or 1, seed
+        self._splitter, self._call_reader = shape.reasoning, shape.calls
         self._stream = TextStream(settings.stop)
         self._start_chunk()
 
@@ -41,21 +43,36 @@ class Transcript:
 
         is_end = token in self._end_tokens
         ends = is_end and not self._settings.ignore_eos
+        if self.guide and self.guide.advance(token):
+            ends = True
         data = b"" if is_end else self._vocabulary.token_bytes(token)
-        self._text += self._stream.push(data, last=ends or full)
+        text = self._stream.push(data, last=ends or full)
         reason: FinishReason | None = None
         if ends or self._stream.stopped:
             reason = "stop"
         elif full:
             reason = "length"
+        self._sort(text, last=reason is not None)
+        if reason == "stop" and self._call_reader and self._call_reader.has_called:
+            reason = "tool_calls"
 
         self.missing -= 1
         if reason or not self.missing:
             self._flush(reason)
         return reason is not None
 
+    def _sort(self, text: str, last: bool) -> None:
+        """Shares the text out among reasoning, calls and the answer."""
+        reasoning, text = self._splitter.push(text, last)
+        if self._call_reader:
+            text, deltas = self._call_reader.push(text, last)
+            self._calls += deltas
+        self._reasoning += reasoning
+        self._text += text
+
     def _start_chunk(self) -> None:
-        self._text = ""
+        self._text = self._reasoning = ""
+        self._calls: list[dict[str, Any]] = []
         self._tokens: list[int] = []
         self._guessed: list[bool] = []
         self._logprobs: list[Logprob] = []
@@ -66,6 +83,8 @@ class Transcript:
             tokens=self._tokens,
             guessed=self._guessed,
             logprobs=None if self._settings.logprobs is None else self._logprobs,
+            reasoning=self._reasoning,
+            tool_calls=merge_deltas(self._calls) if self._calls else [],
             finish_reason=reason,
             seed=self._seed if reason else None,
             stats=self.clock.stats() if reason else None,

@@ -36,6 +36,7 @@ class Budget:
 class Proposal:
     draft: Draft
     expected: float  # guesses that should be accepted
+    masks: bytes = b""  # under a constraint: the tokens allowed after each guess
 
     @classmethod
     def chain(cls, tokens: list[int], chances: Sequence[float], length: int) -> "Proposal | None":

@@ -1,9 +1,13 @@
 """From OpenAI-style messages to the ids of a prompt."""
 
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun._errors import ModelError, SettingError
+from forerun._settings.structure import TOOLS
+from forerun._text.tool_prompts import tool_support, with_calls_written, with_tools_described
 from forerun._text.vocabulary import Vocabulary
 
 
@@ -17,29 +21,65 @@ def encode_chat(
 
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise SettingError("a chat must be a list of at least one message")
-    templates = vocabulary.templates
-    source = (tools and templates.get("tool_use")) or templates.get("default")
-    if not source:
-        raise ModelError("the model has no chat template; give a plain prompt (--raw) instead")
+    offered = None if tools is None else TOOLS.check("tools", tools) or None
+    source = chat_template(vocabulary, with_tools=bool(offered))
     if taken := {"messages", "tools"} & keywords.keys():
         raise SettingError(f"chat_template_kwargs cannot set {taken.pop()!r}")
     checked = [_checked(message, index) for index, message in enumerate(messages)]
+    if offered or any(m["role"] == "tool" or "tool_calls" in m for m in checked):
+        support = tool_support(source)
+        checked = with_calls_written(checked, support)
+        if offered and not support.lists_tools:
+            checked, offered = with_tools_described(checked, offered, support), None
     fixed = {"add_generation_prompt": True, "documents": None, **vocabulary.named_tokens}
-    given = {**keywords, "messages": checked, "tools": tools}
+    given = {**keywords, "messages": checked, "tools": offered}
     return vocabulary.encode_rendered(lambda data: render(source, fixed | data), given)
+
+
+def chat_template(vocabulary: Vocabulary, *, with_tools: bool) -> str:
+    templates = vocabulary.templates
+    source = (with_tools and templates.get("tool_use")) or templates.get("default")
+    if not source:
+        raise ModelError("the model has no chat template; give a plain prompt (--raw) instead")
+    return source
 
 
 def _checked(message: object, index: int) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise SettingError(f'message {index} must be like {{"role": "user", "content": "Hello"}}')
+    checked = dict(message)
     content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
+    # Templates ask whether the key is there, so it may not stay with nothing in it.
+    if calls := checked.pop("tool_calls", None):
+        calls = calls if isinstance(calls, list | tuple) else [None]
+        checked["tool_calls"] = [_checked_call(call, index) for call in calls]
+        content = "" if content is None else content
     if isinstance(content, list | tuple):
         content = "".join(_text_of(part, index) for part in content)
     if not isinstance(content, str):
         raise SettingError(f"the content of message {index} must be a string or text parts")
-    return {**message, "content": content}
+    return checked | {"content": content}
+
+
+def _checked_call(call: Any, index: int) -> dict[str, Any]:
+    """Templates expect the arguments as a mapping. Those that were cut short stay as text."""
+    match call:
+        case {"function": {"name": str(), "arguments": str() | Mapping() as given} as function}:
+            with contextlib.suppress(TypeError, ValueError, RecursionError):
+                text = given if isinstance(given, str) else json.dumps(dict(given))
+                return {**call, "function": {**function, "arguments": _parsed(text)}}
+    raise SettingError(
+        f"the tool_calls of message {index} must be a list of calls like "
+        '{"function": {"name": "add", "arguments": "{}"}}'
+    )
+
+
+def _parsed(arguments: str) -> dict[str, Any] | str:
+    try:
+        value = json.loads(arguments or "{}")
+    except ValueError:
+        return arguments
+    return value if isinstance(value, dict) else arguments
 
 
 def _text_of(part: object, index: int) -> str:

@@ -1,0 +1,158 @@
+"""Follows a grammar token by token, by way of llguidance."""
+
+import json
+from collections.abc import Sequence, Set
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from forerun._backends.protocol import Draft
+from forerun._errors import ModelError, SettingError
+from forerun._text.calls import HERMES, LLAMA3
+from forerun._text.reasoning import CLOSE, OPEN
+from forerun._text.vocabulary import Vocabulary
+
+# Control tokens in some vocabularies, plain tokens or several in others. Here they are all text.
+_TAGS = {OPEN, CLOSE, HERMES.opening, HERMES.closing, LLAMA3.opening}
+_LONGEST_REASON = 300
+
+
+class _Tokens:
+    """A vocabulary as llguidance reads it, with the very bytes that the answer is made of."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: list[int]) -> None:
+        self._vocabulary = vocabulary
+        self.eos_token_id = end_tokens[0]
+        self.tokens = [vocabulary.token_bytes(token) for token in range(size)]
+        added = vocabulary.tokenizer.get_added_tokens_decoder().items()
+        control = {id for id, token in added if token.special and token.content not in _TAGS}
+        self._control = {id for id in control if id < size} | set(end_tokens)
+        self.special_token_ids = sorted(self._control)
+        plain = [(data, id) for id, data in enumerate(self.tokens) if id not in self._control]
+        self._shortest = {data: id for data, id in plain if len(data) <= 4}
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Spells text that a grammar forces: as the model is used to, if that gives these bytes."""
+        ids = self._vocabulary.encode_continuation(data.decode())
+        if self._control.isdisjoint(ids) and self._bytes_of(ids) == data:
+            return ids
+        ids = []
+        for character in map(str.encode, data.decode()):
+            pieces = [character] if character in self._shortest else [bytes([b]) for b in character]
+            ids += [self._shortest[piece] for piece in pieces if piece in self._shortest]
+        return ids
+
+    def _bytes_of(self, ids: list[int]) -> bytes:
+        return b"".join(self.tokens[id] for id in ids if id < len(self.tokens))
+
+
+class GrammarCompiler:
+    """One for a model, since reading the vocabulary takes a moment."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Set[int]) -> None:
+        self._ends = sorted(token for token in end_tokens if token < size)
+        if not self._ends:
+            raise ModelError(
+                "the model has no end-of-text token, which constraints and tools need; "
+                "set eos_token_id in its config.json"
+            )
+        tokens = TokenizerWrapper(_Tokens(vocabulary, size, self._ends))
+        self._tokenizer = LLTokenizer(tokens, eos_token=self._ends)
+        self._mask_bytes = 4 * -(-size // 32)
+
+    def guides(self, parts: list[dict[str, Any]], name: str, count: int) -> list["Guide"]:
+        """`name` is what to blame if the grammar is of no use."""
+        grammar, limits = json.dumps({"grammars": parts}), LLParserLimits(verbose_errors=False)
+        start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        if start.is_error():
+            raise SettingError(f"{name} does not compile ({_reason(start)}); mend or simplify it")
+        guides = [Guide(start, name, self._ends, self._mask_bytes) for _ in range(count)]
+        guides[0].mask()  # raises if no text fits
+        return guides
+
+
+class Guide:
+    """One output's place in a grammar."""
+
+    def __init__(self, start: LLMatcher, name: str, ends: Sequence[int], mask_bytes: int) -> None:
+        self._start, self._name, self._ends, self._mask_bytes = start, name, ends, mask_bytes
+        self._matcher = start.deep_copy()
+        self._tokens: list[int] = []
+        self._mask: bytes | None = None
+        self.can_look_ahead = True
+
+    def mask(self) -> bytes:
+        """The tokens that may come next, a bit each."""
+        if self._mask is None:
+            self._mask = self._compute_mask()
+            if self._is_stuck():
+                raise self._failure()
+        return self._mask
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the text is complete: nothing more could follow."""
+        if token in self._ends:
+            return True
+        self._mask = None
+        self._tokens.append(token)
+        if not self._matcher.consume_token(token) or self._is_stuck():
+            raise self._failure()
+        return self._matcher.is_stopped()
+
+    def forced(self) -> list[int]:
+        """The tokens that have to come next."""
+        return self._matcher.compute_ff_tokens()
+
+    def masks_after(self, draft: Draft) -> dict[int, bytes]:
+        """By index, for each guess that the grammar allows and that does not end the text."""
+        children: dict[int, list[int]] = {}
+        for index, parent in enumerate(draft.parents[: draft.guesses]):
+            children.setdefault(parent, []).append(index)
+        matcher, masks = self._matcher, {-1: self.mask()}
+        path: list[int] = []  # the guesses that the matcher has taken
+        waiting = list(children.get(-1, ()))
+        while waiting:
+            index = waiting.pop()
+            token, parent = draft.tokens[index], draft.parents[index]
+            if token in self._ends or not masks[parent][token // 8] >> token % 8 & 1:
+                continue
+            while path and path[-1] != parent:
+                matcher.rollback(1)
+                path.pop()
+            matcher.consume_token(token)
+            path.append(index)
+            mask = self._compute_mask()
+            if not matcher.is_stopped():
+                masks[index] = mask
+                waiting += children.get(index, ())
+        if path and not matcher.rollback(len(path)):
+            # Some grammars cannot go back, and a guess may hit a limit that the text never will.
+            self._matcher, self.can_look_ahead = self._start.deep_copy(), False
+            for token in self._tokens:
+                self._matcher.compute_bitmask()
+                self._matcher.consume_token(token)
+            return {}
+        del masks[-1]
+        return masks
+
+    def _compute_mask(self) -> bytes:
+        return self._matcher.compute_bitmask()[: self._mask_bytes]
+
+    def _is_stuck(self) -> bool:
+        matcher = self._matcher
+        return matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting())
+
+    def _failure(self) -> SettingError:
+        reason = _reason(self._matcher) or "no text fits it"
+        place = f" after {len(self._tokens)} tokens" if self._tokens else ""
+        return SettingError(f"{self._name} cannot be met{place} ({reason}); mend or simplify it")
+
+
+def _reason(matcher: LLMatcher) -> str:
+    """llguidance's message on one line, without its excerpts of the grammar."""
+    lines = matcher.get_error().replace("<non-verbose/>", "").splitlines()
+    reason = " ".join(line for line in lines if line and not line[0].isspace())
+    half = _LONGEST_REASON // 2
+    return reason if len(reason) <= _LONGEST_REASON else f"{reason[:half]} ... {reason[-half:]}"
