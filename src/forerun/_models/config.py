@@ -1,6 +1,5 @@
 """Typed reading of a model's configuration, from config.json or GGUF metadata."""
 
-import math
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,28 +11,45 @@ from forerun._errors import ModelError, SettingError
 class Config:
     """A key that is null counts as absent. Without a default, an absent key is an error."""
 
-    def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.path, self._values, self._prefix = path, values, prefix
+    def __init__(
+        self, path: Path, values: Mapping[str, Any], prefix: str = "", within: str = ""
+    ) -> None:
+        """`prefix` starts each key in `values`; `within` names the object that holds them."""
+        self.path, self.values, self._prefix, self._within = path, values, prefix, within
+
+    def __contains__(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return Config(self.path, values, self._prefix, self._within)
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self._values.get(self._prefix + key)
+        value = self.values.get(self._prefix + key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, most: int = 1 << 24) -> int:
+    def count(
+        self, key: str, default: int | None = None, most: int = 1 << 24, least: int = 1
+    ) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise self.invalid(key, f"a whole number from 1 to {most:,}")
+        if type(value) is not int or not least <= value <= most:
+            raise self.invalid(key, f"a whole number from {least} to {most:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30 or math.isnan(value):
+        if not is_positive(value):
             raise self.invalid(key, "a positive number")
         return float(value)
 
+    def optional_number(self, key: str, default: float | None = None) -> float | None:
+        """Files write 0 for "off" as well as leaving the key out."""
+        value = self.get(key, default)
+        off = value is None or (type(value) in (int, float) and value == 0)
+        return None if off else self.number(key, default)
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
-        if value not in (True, False):
+        if not _is_flag(value):
             raise self.invalid(key, "true or false")
         return bool(value)
 
@@ -43,11 +59,30 @@ class Config:
             raise self.invalid(key, "a string")
         return value
 
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        values = self.get(key)
+        if not (_is_list(values, length) and all(map(is_positive, values))):
+            raise self.invalid(key, f"a list of {length} positive numbers")
+        return tuple(map(float, values))
+
+    def flags(self, key: str, length: int) -> list[bool]:
+        values = self.get(key)
+        if not (_is_list(values, length) and all(map(_is_flag, values))):
+            raise self.invalid(key, f"a list of {length} zeros and ones")
+        return list(map(bool, values))
+
+    def items(self, key: str, of: type, length: int | None = None) -> list[Any]:
+        values = self.get(key)
+        if not (_is_list(values, length) and set(map(type, values)) <= {of}):
+            noun = {str: "strings", int: "whole numbers", float: "numbers"}[of]
+            raise self.invalid(key, f"a list of {f'{length:,} ' if length else ''}{noun}")
+        return list(values)
+
     def section(self, key: str) -> "Config":
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
-        return Config(self.path, value)
+        return Config(self.path, value, within=f"{self._within}{self._prefix}{key}.")
 
     def token_ids(self, key: str) -> set[int]:
         value = self.get(key, [])
@@ -59,15 +94,29 @@ class Config:
     def invalid(self, key: str, expected: str) -> ModelError:
         value = self.get(key)
         found = "is missing" if value is None else f"is {reprlib.repr(value)}"
-        return ModelError(f"{self._prefix}{key} in {self.path} {found}; it must be {expected}")
+        name = self._within + self._prefix + key
+        return ModelError(f"{name} in {self.path} {found}; it must be {expected}")
 
     def unsupported(self, what: str) -> ModelError:
         return ModelError(f"{self.path} asks for {what}, which is not supported; use another model")
 
 
-def choose_context(asked: int | None, own: int) -> int:
-    if asked is not None and asked > own:
+def is_positive(value: Any) -> bool:
+    """Within bounds that leave a value and its inverse finite as float32."""
+    return type(value) in (int, float) and 1e-30 < value < 1e30
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, int) and value in (0, 1)
+
+
+def _is_list(value: Any, length: int | None) -> bool:
+    return isinstance(value, list) and length in (None, len(value))
+
+
+def choose_context(asked: int | None, usual: int, longest: int) -> int:
+    if asked is not None and asked > longest:
         raise SettingError(
-            f"context is {asked}, but the model was made for {own} tokens; ask for at most that"
+            f"context is {asked}, but the model was made for {longest} tokens; ask for at most that"
         )
-    return asked or own
+    return asked or usual

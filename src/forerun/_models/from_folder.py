@@ -1,79 +1,76 @@
-"""A checkpoint from a folder in the layout of transformers 4 or 5."""
+"""A checkpoint from a folder of safetensors files."""
 
-import functools
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from forerun._errors import ModelError
 from forerun._formats.files import read_json
 from forerun._formats.safetensors import read_folder
+from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, to_floats
 from forerun._models.architecture import Architecture
-from forerun._models.checkpoint import Checkpoint, find_weight, require_grouping, sampling_defaults
-from forerun._models.config import Config, choose_context
-from forerun._models.families import FAMILIES, Family
-from forerun._models.network import build_network
-from forerun._models.rope import scaled_rope
+from forerun._models.blueprint import Blueprint
+from forerun._models.checkpoint import Checkpoint, sampling_defaults
+from forerun._models.config import Config
+from forerun._models.finder import Finder
+from forerun._models.from_config import blueprint_from_folder, own_key
+from forerun._models.network import Network
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Where a file may keep the model's body -> where its head is then.
+_PLACES = {
+    "model.": "lm_head",
+    "transformer.": "lm_head",
+    "language_model.model.": "language_model.lm_head",
+    "model.language_model.": "lm_head",
+    "": "lm_head",
+}
+# Constants that older versions of transformers saved with the weights.
+_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_ROWS_COMPARED = 16
 
 
 def open_folder(folder: Path, context: int | None) -> Checkpoint:
-    config = Config(folder / "config.json", read_json(folder / "config.json"))
-    family = _family(config)
-    architecture = _architecture(config, family, context)
-    tensors = read_folder(folder)
-    if f"{family.tensors['query'].format(architecture.layers)}.weight" in tensors:
-        raise config.invalid("num_hidden_layers", "the number of layers in the weights")
-    find = functools.partial(find_weight, tensors, family.tensors, folder)
-
+    blueprint = blueprint_from_folder(folder)
+    network = _network(folder, blueprint, blueprint.architecture(context))
     path = folder / "generation_config.json"
     generation = Config(path, read_json(path, optional=True))
     sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0.0
-    ends = config.token_ids("eos_token_id") | generation.token_ids("eos_token_id")
-    return Checkpoint(build_network(architecture, find), folder, frozenset(ends), sampling)
+    ends = blueprint.config.token_ids("eos_token_id") | generation.token_ids("eos_token_id")
+    return Checkpoint(network, folder, frozenset(ends), sampling)
 
 
-def _family(config: Config) -> Family:
-    model_type = config.text("model_type")
-    for family in FAMILIES:
-        if family.model_type == model_type:
-            return family
-    raise ModelError(
-        f"{config.path} is of the family {model_type!r}, which is not supported; "
-        f"use one of {', '.join(family.model_type for family in FAMILIES)}"
+def _network(folder: Path, blueprint: Blueprint, a: Architecture) -> Network:
+    family, tensors = blueprint.family, read_folder(folder)
+    table = f"{family.tensors['embedding']}.weight"
+    prefix = next((prefix for prefix in _PLACES if prefix + table in tensors), "model.")
+    names = {role: prefix + name for role, name in family.tensors.items()}
+    names["head"] = _PLACES[prefix]
+    if f"{names['query'].format(a.layers)}.weight" in tensors:
+        key = own_key(family, "num_hidden_layers")
+        raise blueprint.config.invalid(key, "the number of layers in the weights")
+    if a.tied_head and _differ(tensors, prefix + table, f"{names['head']}.weight"):
+        a = replace(a, tied_head=False)  # a fine-tune that trained its head apart
+
+    # Other parts, such as an image encoder, have no bearing on text.
+    ours = (names["query"].partition("{}")[0], f"{names['head']}.bias")
+    must_use = [name for name in tensors if name.startswith(ours) and not name.endswith(_BUFFERS)]
+    finder = Finder(
+        a, folder, tensors, names, transposed=family.transposed, gain_addend=family.gain_addend
     )
+    return finder.network(must_use)
 
 
-def _architecture(config: Config, family: Family, context: int | None) -> Architecture:
-    if config.get("quantization_config"):
-        raise config.unsupported("a quantization_config")
-    if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
-        raise config.unsupported(f"the activation {activation!r}")
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
-    require_grouping(config, heads, kv_heads)
-    head_dim = config.count("head_dim", width // heads, most=4096)
-    if head_dim % 2:
-        raise config.invalid("head_dim", "even")
-    layers = config.count("num_hidden_layers", most=4096)
-    parameters = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    base = parameters.number("rope_theta", config.number("rope_theta", 10000.0))
-    return Architecture(
-        family=family.name,
-        vocabulary=config.count("vocab_size"),
-        width=width,
-        mlp_width=config.count("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        context=choose_context(context, config.count("max_position_embeddings", 2048)),
-        ropes=(scaled_rope(parameters, base, head_dim),) * layers,
-        windows=(None,) * layers,
-        tied_head=config.flag("tie_word_embeddings"),
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        attention_scale=head_dim**-0.5,
-        qkv_bias=config.flag("attention_bias"),
-        output_bias=config.flag("attention_bias"),
-        mlp_bias=config.flag("mlp_bias"),
-    )
+def _differ(tensors: Mapping[str, StoredTensor], *names: str) -> bool:
+    """Whether two matrices are both there and are not copies, going by rows from all over."""
+    one, other = map(tensors.get, names)
+    if not one or not other or len(one.shape) != 2:
+        return False
+    if one.shape != other.shape or not {one.type, other.type} <= {*FLOAT_TYPES}:
+        return True
+    rows = range(one.shape[0] - 1, -1, -max(1, one.shape[0] // _ROWS_COMPARED))
+    ones, others = (b"".join(t.read(row, row + 1) for row in rows) for t in (one, other))
+    if one.type == other.type:
+        return ones != others
+    return bool((to_floats(ones, one.type) != to_floats(others, other.type)).any())

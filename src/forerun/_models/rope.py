@@ -2,36 +2,133 @@
 
 import array
 import math
-from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from forerun._models.architecture import Rope
 from forerun._models.config import Config
 
-
-def plain_frequencies(base: float, dimensions: int) -> list[float]:
-    return [base ** (-i / dimensions) for i in range(0, dimensions, 2)]
+USUAL_BASE = 10000.0
 
 
-def make_rope(frequencies: Iterable[float], magnitude: float = 1.0) -> Rope:
-    return Rope(tuple(array.array("f", frequencies)), magnitude)
+@dataclass(frozen=True)
+class Yarn:
+    """Pairs that turn over `fast` times in the original context are kept, under `slow` scaled."""
+
+    fast: float = 32.0
+    slow: float = 1.0
+    truncate: bool = True
 
 
-def scaled_rope(parameters: Config, base: float, dimensions: int) -> Rope:
-    """`parameters` has the keys of a transformers config's rope_scaling or rope_parameters."""
+@dataclass(frozen=True)
+class Rotation:
+    """How a rope is made, in terms that both config.json and GGUF can be read into."""
+
+    base: float
+    dimensions: int  # of a head, that turn
+    factor: float = 1.0  # divides every frequency, or with yarn the slow ones
+    yarn: Yarn | None = None
+    divisors: tuple[float, ...] = ()  # one for each frequency
+    long_divisors: tuple[float, ...] = ()  # longrope: used instead if the context is stretched
+    original: int = 0  # the length before stretching, for yarn and longrope
+    magnitude: float = 1.0
+
+    def contexts(self, length: int) -> tuple[int, int]:
+        """The usual and the longest context of a model whose file states this length."""
+        if self.long_divisors:
+            return min(self.original, length), length
+        # Qwen's instructions for turning yarn on leave the stated length as it was.
+        stretched = min(int(self.factor * self.original), 1 << 24) if self.yarn else 0
+        return length, max(length, stretched)
+
+    def plain_frequencies(self) -> list[float]:
+        return [self.base ** (-i / self.dimensions) for i in range(0, self.dimensions, 2)]
+
+    def rope(self, context: int) -> Rope:
+        stretched = self.long_divisors and context > self.original
+        divisors = self.long_divisors if stretched else self.divisors
+        frequencies = (
+            frequency * _blend(self._kept(pair), self.factor) / (divisors[pair] if divisors else 1)
+            for pair, frequency in enumerate(self.plain_frequencies())
+        )
+        return Rope(tuple(array.array("f", frequencies)), self.magnitude)
+
+    def _kept(self, pair: int) -> float:
+        """The share of a pair's frequency that `factor` leaves alone."""
+        if not self.yarn:
+            return 0.0
+        first, last = (
+            self.dimensions / 2 * math.log(self.original / (turns * math.tau), self.base)
+            for turns in (self.yarn.fast, self.yarn.slow)
+        )
+        if self.yarn.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, self.dimensions - 1)
+        return 1 - _clamp((pair - first) / (last - first or 0.001))
+
+
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def read_base(config: Config, key: str, default: float) -> float:
+    if (base := config.number(key, default)) <= 1:
+        raise config.invalid(key, "a number above 1")
+    return base
+
+
+def rotation_from_config(parameters: Config, dimensions: int, length: int) -> Rotation:
+    """`parameters` has the keys of rope_parameters in a config of transformers 5."""
+    plain = Rotation(read_base(parameters, "rope_theta", USUAL_BASE), dimensions)
+    if "mrope_section" in parameters:
+        raise parameters.unsupported("multimodal rope (mrope_section)")
     kind = parameters.text("rope_type", parameters.text("type", "default"))
-    frequencies = plain_frequencies(base, dimensions)
-    if kind == "default":
-        return make_rope(frequencies)
+    if kind in ("default", "dynamic"):  # dynamic scaling starts only past the model's length
+        return plain
     if kind == "linear":
-        return make_rope(frequency / parameters.number("factor") for frequency in frequencies)
+        return replace(plain, factor=parameters.number("factor"))
+    original = parameters.count("original_max_position_embeddings", length, least=2)
     if kind == "llama3":
-        return make_rope(_llama3(frequency, parameters) for frequency in frequencies)
+        turns = (original * frequency / math.tau for frequency in plain.plain_frequencies())
+        return replace(plain, divisors=tuple(_llama3_divisor(t, parameters) for t in turns))
+    factor = parameters.number("factor", length / original)
+    if kind == "yarn":
+        return _yarn(replace(plain, factor=factor, original=original), parameters)
+
+    if kind in ("longrope", "su"):  # "su" is its name in the first Phi-3 configs
+        usual = math.sqrt(1 + math.log(max(factor, 1), original))
+        return replace(
+            plain,
+            divisors=parameters.numbers("short_factor", dimensions // 2),
+            long_divisors=parameters.numbers("long_factor", dimensions // 2),
+            original=original,
+            magnitude=parameters.number("attention_factor", usual),
+        )
     raise parameters.unsupported(f"rope scaling of type {kind!r}")
 
 
-def _llama3(frequency: float, parameters: Config) -> float:
+def _yarn(rotation: Rotation, parameters: Config) -> Rotation:
+    usual = yarn_magnitude(rotation.factor)
+    over, under = map(parameters.optional_number, ("mscale", "mscale_all_dim"))
+    if over and under:
+        usual = yarn_magnitude(rotation.factor, over) / yarn_magnitude(rotation.factor, under)
+    yarn = Yarn(
+        parameters.optional_number("beta_fast") or Yarn.fast,
+        parameters.optional_number("beta_slow") or Yarn.slow,
+        parameters.flag("truncate", Yarn.truncate),
+    )
+    return replace(rotation, yarn=yarn, magnitude=parameters.number("attention_factor", usual))
+
+
+def _llama3_divisor(turns: float, parameters: Config) -> float:
     """Slow dimensions are stretched, fast ones kept, and those between blended."""
-    turns = parameters.count("original_max_position_embeddings") * frequency / math.tau
     low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
     kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
-    return frequency * (kept + (1 - kept) / parameters.number("factor"))
+    return 1 / _blend(kept, parameters.number("factor"))
+
+
+def _blend(kept: float, factor: float) -> float:
+    return kept + (1 - kept) / factor
+
+
+def _clamp(share: float) -> float:
+    return min(max(share, 0.0), 1.0)
