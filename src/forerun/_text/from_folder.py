@@ -1,13 +1,18 @@
 """A vocabulary from a model's folder."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from forerun._errors import ModelError
 from forerun._formats.files import damaged, read_json, read_text
-from forerun._text.vocabulary import Vocabulary
+from forerun._models.config import Config
+from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping, wrapping
+
+_STANDARD_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip")
 
 
 def vocabulary_from_folder(folder: Path) -> Vocabulary:
@@ -23,29 +28,123 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
     except Exception as error:  # the library raises nothing more specific
         raise damaged(path, str(error)) from None
 
-    config = read_json(folder / "tokenizer_config.json", optional=True)
-    named = _named_tokens(read_json(folder / "special_tokens_map.json", optional=True))
-    named |= _named_tokens(config)
-    end = tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None
+    config, old = (
+        Config(path, read_json(path, optional=True))
+        for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json")
+    )
+    # As in transformers, the older file wins unless the newer one lists the added tokens.
+    configs = (old, config) if "added_tokens_decoder" in config else (config, old)
+    named = _named_tokens(configs[0]) | _named_tokens(configs[1])
+    _add_listed_tokens(tokenizer, config.section("added_tokens_decoder"))
+    _mark_special(tokenizer, [*named.values(), *_extra_tokens(config), *_extra_tokens(old)])
+    start, end = (
+        tokenizer.token_to_id(named[key]) if key in named else None
+        for key in ("bos_token", "eos_token")
+    )
+    _follow_wrapping_flags(tokenizer, config, start, end)
     return Vocabulary(tokenizer, named, set() if end is None else {end}, _templates(folder, config))
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+def _content(value: Any) -> str | None:
+    """A token is written as its text, or as an object that has the text and some flags."""
+    content = value.get("content") if isinstance(value, dict) else value
+    if not isinstance(content, str):
+        return None
+    return content if content.encode(errors="replace").decode() == content else None
+
+
+def _named_tokens(config: Config) -> dict[str, str]:
+    extra = config.get("extra_special_tokens")
     named = {}
-    for key, value in config.items():
-        content = value.get("content") if isinstance(value, dict) else value
-        if key.endswith("_token") and isinstance(content, str):
+    for key, value in {**config.values, **(extra if isinstance(extra, dict) else {})}.items():
+        if key.endswith("_token") and (content := _content(value)) is not None:
             named[key] = content
+        elif key in _STANDARD_TOKENS and value is not None:
+            raise config.invalid(key, "a token's text")
     return named
 
 
-def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    if (folder / "chat_template.jinja").exists():
-        return {"default": read_text(folder / "chat_template.jinja")}
-    match config.get("chat_template"):
-        case str(template):
-            return {"default": template}
-        case list(entries):
-            entries = [entry for entry in entries if isinstance(entry, dict)]
-            return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
-    return {}
+def _extra_tokens(config: Config) -> list[str]:
+    contents = []
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        listed = config.get(key, [])
+        values = list(listed.values()) if isinstance(listed, dict) else listed
+        if not isinstance(values, list) or None in map(_content, values):
+            raise config.invalid(key, "a list of tokens")
+        contents += [content for content in map(_content, values) if content]
+    return contents
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, listed: Config) -> None:
+    """Adds the tokens that tokenizer.json lacks, and changes the flags of those it has."""
+    present = tokenizer.get_added_tokens_decoder()
+    changed: dict[int, AddedToken] = {}
+    for key in listed.values:
+        entry = listed.section(key)
+        if not (key.isdecimal() and len(key) < 10 and (content := _content(entry.values))):
+            raise listed.invalid(key, "a token's content and flags, under its id")
+        special = entry.flag("special")
+        flags = {flag: entry.flag(flag) for flag in _TOKEN_FLAGS}
+        flags |= {"special": special, "normalized": entry.flag("normalized", not special)}
+        token = AddedToken(content, **flags)
+        if repr(present.get(int(key))) != repr(token):
+            changed[int(key)] = token
+    # One call, since each call rebuilds the tokenizer's matcher.
+    tokenizer.add_tokens([changed[id] for id in sorted(changed)])
+
+
+def _mark_special(tokenizer: Tokenizer, contents: list[str]) -> None:
+    """A named token is never split, even if tokenizer.json has it as an ordinary one."""
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    known = (text for text in contents if tokenizer.token_to_id(text) is not None)
+    if unmarked := [text for text in known if text not in added]:
+        tokenizer.add_special_tokens(unmarked)
+
+
+def _follow_wrapping_flags(
+    tokenizer: Tokenizer, config: Config, start: int | None, end: int | None
+) -> None:
+    own = wrapping(tokenizer)
+    wanted = [
+        ([token] if config.flag(key) else []) if key in config else ids
+        for key, token, ids in (("add_bos_token", start, own[0]), ("add_eos_token", end, own[1]))
+    ]
+    if wanted != list(own):
+        set_wrapping(tokenizer, *wanted)
+
+
+def _templates(folder: Path, config: Config) -> dict[str, str]:
+    """From the first place that has any. A bad one is an error only when it is used."""
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if os.path.lexists(folder / "chat_template.jinja"):
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: _read_template(path) for name, path in files.items()}
+    try:
+        if "chat_template" not in config:
+            path = folder / "chat_template.json"
+            config = Config(path, read_json(path, optional=True))
+        return _listed_templates(config)
+    except ModelError as error:
+        return {"default": BrokenTemplate(error)}
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return read_text(path)
+    except ModelError as error:
+        return BrokenTemplate(error)
+
+
+def _listed_templates(config: Config) -> dict[str, str]:
+    pairs: list[tuple[Any, Any]]
+    match config.get("chat_template", {}):
+        case dict(named):
+            pairs = list(named.items())
+        case list(entries) if all(isinstance(entry, dict) for entry in entries):
+            pairs = [(entry.get("name"), entry.get("template")) for entry in entries]
+        case other:
+            pairs = [("default", other)]
+    if not all(isinstance(text, str) for pair in pairs for text in pair):
+        raise config.invalid("chat_template", "a string, or a list of names and templates")
+    return dict(pairs)

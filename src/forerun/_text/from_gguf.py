@@ -1,127 +1,139 @@
 """A vocabulary from GGUF metadata: byte-level BPE, or SentencePiece's BPE with byte fallback."""
 
-from typing import Any
+import enum
 
-from tokenizers import (
-    AddedToken,
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-)
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from forerun._errors import ModelError
 from forerun._formats.files import damaged
 from forerun._formats.gguf import GgufFile
-from forerun._text.vocabulary import Vocabulary
+from forerun._models.config import Config
+from forerun._text.split_rules import SPLIT_RULES, SplitRule
+from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# By tokenizer.ggml.pre: the patterns that cut a text up before any merge.
-_SPLITS = {
-    "gpt-2": [_GPT2_WORDS],
-    "smollm": [r"\p{N}", _GPT2_WORDS],
-    "starcoder": [r"\p{N}", _GPT2_WORDS],
-    "llama-bpe": [_LLAMA3_WORDS],
+class TokenType(enum.IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
+# A chat template's name for a token -> the key of its id. "seperator" is GGUF's own spelling.
+NAMED_TOKENS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "pad_token": "padding_token_id",
+    "sep_token": "seperator_token_id",
 }
+END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # Converters record one end token; a chat template may end turns with another.
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
-
-
-class _Metadata:
-    def __init__(self, file: GgufFile) -> None:
-        self.path, self.values = file.path, file.metadata
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.values.get(f"tokenizer.ggml.{key}", default)
-
-    def array(self, key: str, of: type, length: int | None = None) -> list[Any]:
-        items = self.get(key)
-        if not isinstance(items, list) or (items and not isinstance(items[0], of)):
-            raise damaged(self.path, f"tokenizer.ggml.{key} is missing or of the wrong type")
-        if length not in (None, len(items)):
-            raise damaged(self.path, f"tokenizer.ggml.{key} does not have one item per token")
-        return items
+_ADDED = frozenset((TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))
+# Phi-3's other markers swallow the white space after them, which GGUF has no key for.
+_PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+_LONGEST_PIECE = 256
 
 
 def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
-    metadata = _Metadata(file)
-    kind = metadata.get("model")
-    if kind not in ("gpt2", "llama"):
-        found = "no tokenizer" if kind in (None, "none") else f"the unsupported tokenizer {kind!r}"
-        raise ModelError(
-            f"{file.path} has {found}; name the original model with the tokenizer option"
-        )
-    tokens: list[str] = metadata.array("tokens", str)
-    types = [_NORMAL] * len(tokens)
-    if metadata.get("token_type") is not None:
-        types = metadata.array("token_type", int, len(tokens))
-
-    def token_id(name: str) -> int | None:
-        id = metadata.get(f"{name}_token_id")
-        return id if isinstance(id, int) and 0 <= id < len(tokens) else None
+    config = Config(file.path, file.metadata, PREFIX)
+    rule = _split_rule(config)
+    tokens: list[str] = config.items("tokens", str)
+    types: list[int] = [TokenType.NORMAL] * len(tokens)
+    if "token_type" in config:
+        types = config.items("token_type", int, len(tokens))
+    # Files give -1, signed or not, for a token that the model lacks.
+    given = {
+        key: config.count(key, most=1 << 64, least=-1)
+        for key in {*NAMED_TOKENS.values(), *END_KEYS}
+        if key in config
+    }
+    ids = {key: id for key, id in given.items() if 0 <= id < len(tokens)}
+    starts = config.flag("add_bos_token", rule is None or rule.starts)
+    ends = config.flag("add_eos_token")
+    strips = rule is None and file.metadata.get("general.architecture") == "phi3"
 
     try:
-        if kind == "gpt2":
-            tokenizer = _byte_level(metadata, tokens)
+        if rule:
+            tokenizer = _byte_level(config, rule, tokens, types)
         else:
-            tokenizer = _sentencepiece(metadata, tokens, types)
+            tokenizer = _sentencepiece(config, tokens, types)
         tokenizer.add_tokens(
             [
-                AddedToken(token, special=type != _USER_DEFINED, normalized=False)
+                AddedToken(
+                    token,
+                    special=type != TokenType.USER_DEFINED,
+                    normalized=False,
+                    rstrip=strips and token not in _PHI3_KEEPS_SPACE,
+                )
                 for token, type in zip(tokens, types, strict=True)
-                if type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+                if type in _ADDED
             ]
         )
-        starts = metadata.get(
-            "add_bos_token", kind == "llama" or metadata.get("pre") == "llama-bpe"
-        )
-        ends = metadata.get("add_eos_token", False)
-        _wrap(tokenizer, token_id("bos") if starts else None, token_id("eos") if ends else None)
     except ModelError:
         raise
     except Exception as error:  # the library raises nothing more specific
         raise damaged(file.path, f"its tokenizer is inconsistent ({error})") from None
+    start, end = ids.get("bos_token_id"), ids.get("eos_token_id")
+    set_wrapping(tokenizer, [start] if starts else [], [end] if ends else [])
 
-    templates = {
-        key.removeprefix("tokenizer.chat_template").lstrip(".") or "default": value
-        for key, value in file.metadata.items()
-        if key.startswith("tokenizer.chat_template") and isinstance(value, str)
-    }
-    names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    named = {
-        f"{name}_token": tokens[id]
-        for name, key in names.items()
-        if (id := token_id(key)) is not None
-    }
-    end_tokens = {token_id(name) for name in ("eos", "eot", "eom")}
-    end_tokens |= {
-        tokenizer.token_to_id(end) for end in _TURN_ENDS if end in templates.get("default", "")
-    }
+    templates = _templates(file)
+    named = {name: tokens[ids[key]] for name, key in NAMED_TOKENS.items() if key in ids}
+    markers = [marker for marker in _TURN_ENDS if marker in templates.get("default", "")]
+    markers += rule.ends if rule else ()
+    end_tokens = {*map(ids.get, END_KEYS), *map(tokenizer.token_to_id, markers)}
     return Vocabulary(tokenizer, named, {id for id in end_tokens if id is not None}, templates)
 
 
-def _byte_level(metadata: _Metadata, tokens: list[str]) -> Tokenizer:
-    rule = metadata.get("pre")
-    if not isinstance(rule, str) or rule not in _SPLITS:
-        raise ModelError(
-            f"{metadata.path} splits text by the rule {rule!r}, which is not supported; "
-            "name the original model with the tokenizer option"
+def _split_rule(config: Config) -> SplitRule | None:
+    """None for SentencePiece, which does not split."""
+    kind = config.text("model", "none")
+    if kind == "llama":
+        return None
+    if kind != "gpt2":
+        problem = "has no tokenizer" if kind == "none" else f"has a tokenizer of the kind {kind!r}"
+    elif "pre" not in config:
+        problem = f"does not say how it splits text ({PREFIX}pre)"
+    elif (name := config.text("pre")) not in SPLIT_RULES:
+        problem = f"splits text by the rule {name!r}"
+    else:
+        return SPLIT_RULES[name]
+    raise ModelError(
+        f"{config.path} {problem}, which is not supported; "
+        "name the original model with the tokenizer option"
+    )
+
+
+def _templates(file: GgufFile) -> dict[str, str]:
+    return {
+        key[len(TEMPLATE_KEY) + 1 :] or "default": (
+            value if isinstance(value, str) else BrokenTemplate(f"{key} is not a string")
         )
-    merges = [tuple(merge.split(" ")) for merge in metadata.array("merges", str)]
+        for key, value in file.metadata.items()
+        if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}.")
+    }
+
+
+def _byte_level(config: Config, rule: SplitRule, tokens: list[str], types: list[int]) -> Tokenizer:
+    merges = []
+    # Writers leave an empty list out, and a vocabulary of single bytes has no merges.
+    pieces = (token for token, type in zip(tokens, types, strict=True) if type == TokenType.NORMAL)
+    if "merges" in config or any(len(piece) > 1 for piece in pieces):
+        merges = [tuple(merge.split(" ")) for merge in config.items("merges", str)]
     ids = {token: id for id, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule == "llama-bpe"))
+    # The library's own check can panic, which is no Exception.
+    if any(len(merge) != 2 or merge[0] + merge[1] not in ids for merge in merges):
+        raise config.invalid("merges", "a list of pairs that each make a token")
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
+    if rule.composes:
+        tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[rule]),
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -129,22 +141,23 @@ def _byte_level(metadata: _Metadata, tokens: list[str]) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(metadata: _Metadata, tokens: list[str], types: list[int]) -> Tokenizer:
-    scores = metadata.array("scores", float, len(tokens))
+def _sentencepiece(config: Config, tokens: list[str], types: list[int]) -> Tokenizer:
+    scores = config.items("scores", float, len(tokens))
     ids = {token: id for id, token in enumerate(tokens)}
-    # SentencePiece joins whichever neighbours make the best-scoring piece.
-    ranked = sorted(range(len(tokens)), key=lambda id: -scores[id])
+    # SentencePiece joins whichever neighbours make the best-scoring piece, the leftmost of equals.
+    # So a run of spaces, whose pieces all score the same, grows from the left: longest first.
+    ranked = sorted(range(len(tokens)), key=lambda id: (-scores[id], -len(tokens[id])))
     merges = [
         (token[:cut], token[cut:])
-        for token in (tokens[id] for id in ranked if types[id] == _NORMAL)
-        for cut in range(1, min(len(token), 256))
+        for token in (tokens[id] for id in ranked if types[id] == TokenType.NORMAL)
+        for cut in range(min(len(token), _LONGEST_PIECE) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
-    unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
+    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     tokenizer = Tokenizer(
         models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    prefixed = bool(metadata.get("add_space_prefix", True))
+    prefixed = config.flag("add_space_prefix", True)
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * prefixed, normalizers.Replace(" ", "▁")]
     )
@@ -153,14 +166,7 @@ def _sentencepiece(metadata: _Metadata, tokens: list[str], types: list[int]) -> 
             decoders.Replace("▁", " "),
             decoders.ByteFallback(),
             decoders.Fuse(),
-            decoders.Strip(" ", left=int(prefixed)),
+            *[decoders.Strip(" ", left=1)] * prefixed,
         ]
     )
     return tokenizer
-
-
-def _wrap(tokenizer: Tokenizer, start: int | None, end: int | None) -> None:
-    """Has the tokenizer put these tokens around a text when it adds special tokens."""
-    specials = [(name, id) for name, id in (("start", start), ("end", end)) if id is not None]
-    template = ["start"] * (start is not None) + ["$A"] + ["end"] * (end is not None)
-    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)

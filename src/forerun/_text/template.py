@@ -1,4 +1,4 @@
-"""Renders chat templates in Jinja's sandbox, with the helpers that their authors rely on."""
+"""Renders chat templates as transformers does, with the helpers that their authors rely on."""
 
 import datetime
 import functools
@@ -10,11 +10,13 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 
 from forerun._errors import ForerunError, ModelError, SettingError
+from forerun._text.sandbox import Sandbox, allowance, run
+from forerun._text.vocabulary import BrokenTemplate
 
-_LONGEST_PROMPT = 1 << 26  # characters; far beyond any context
+_LONGEST_SOURCE = 1 << 18  # characters; several times the longest known
+_LONGEST_DATE_FORMAT = 256
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -22,49 +24,79 @@ class _GenerationTag(jinja2.ext.Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
 
 
 def _refuse(message: str) -> NoReturn:
-    raise SettingError(f"the model's chat template refuses these messages: {message}")
+    raise SettingError(f"the model's chat template refuses these messages: {_brief(message)}")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, *args: Any, **keywords: Any) -> str:
+def _now(format: str) -> str:
+    if len(format) > _LONGEST_DATE_FORMAT:
+        raise ValueError("the date's format is too long")
+    return datetime.datetime.now().strftime(format)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    keywords |= dict(zip(("indent", "separators", "sort_keys"), args, strict=False))
-    return json.dumps(value, ensure_ascii=ensure_ascii, **keywords)
+    allowance().require(allowance().extent(indent))
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    pieces, length = [], 0
+    for piece in encoder.iterencode(value):
+        pieces.append(piece)
+        length += len(piece)
+        allowance().require(length)
+    return "".join(pieces)
+
+
+def _brief(message: object) -> str:
+    return " ".join(str(message)[:500].split())
+
+
+def _broken(reason: object) -> ModelError:
+    return ModelError(
+        f"the model's chat template is broken ({_brief(reason)}); "
+        "give a plain prompt (--raw) instead"
+    )
 
 
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    if len(source) > _LONGEST_SOURCE:
+        raise _broken(f"it has over {_LONGEST_SOURCE:,} characters")
+    sandbox = Sandbox(
+        {"tojson": _to_json},
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_GenerationTag, jinja2.ext.loopcontrols],
     )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now}
     try:
-        return environment.from_string(source)
-    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-        raise ModelError(
-            f"the model's chat template is broken ({error}); give a plain prompt (--raw) instead"
-        ) from None
+        return sandbox.metered(source)
+    except (jinja2.TemplateError, RecursionError, MemoryError, SyntaxError, ValueError) as error:
+        raise _broken(error) from None
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    pieces, length = [], 0
+    if isinstance(source, BrokenTemplate):
+        raise _broken(source)
     try:
-        for piece in _compile(source).generate(variables):
-            pieces.append(piece)
-            length += len(piece)
-            if length > _LONGEST_PROMPT:
-                raise SettingError(f"the chat template made over {_LONGEST_PROMPT:,} characters")
+        return run(_compile(source), variables)
     except ForerunError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
         raise SettingError(
-            f"the model's chat template failed on these messages ({error}); check their form"
+            f"the model's chat template failed on these messages ({_brief(error)}); "
+            "check their form"
         ) from None
-    return "".join(pieces)

@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer, processors
 
-from forerun._errors import SettingError
+from forerun._errors import ModelError, SettingError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -19,6 +19,29 @@ def _byte_of_symbol() -> dict[str, int]:
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in visible]
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+class BrokenTemplate(str):
+    """Stands for a chat template that could not be read, and says why. Raw prompts need none."""
+
+
+def wrapping(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that a tokenizer puts before and after a text when it adds special tokens."""
+    if not tokenizer.num_special_tokens_to_add(False):
+        return [], []
+    encoding = _encoding(tokenizer, "a", True)
+    own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    ids = list(encoding.ids)
+    return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids, [])
+
+
+def set_wrapping(
+    tokenizer: Tokenizer, before: Sequence[int | None], after: Sequence[int | None]
+) -> None:
+    """None stands for a token that the vocabulary lacks, and is left out."""
+    first, last = ([(f"<{id}>", id) for id in ids if id is not None] for ids in (before, after))
+    template = [*(name for name, _ in first), "$A", *(name for name, _ in last)]
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=first + last)
 
 
 class Vocabulary:
@@ -134,11 +157,21 @@ class Vocabulary:
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    return list(_encoding(tokenizer, text, add_special_tokens).ids)
+
+
+def _encoding(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
     try:
         text.encode()
     except UnicodeError as error:
         raise SettingError(f"the text is not valid Unicode ({error}); use UTF-8") from None
-    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+    try:
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    except Exception as error:  # the library raises nothing more specific
+        raise ModelError(
+            f"the model's tokenizer failed on this text ({error}); "
+            "name another with the tokenizer option"
+        ) from None
 
 
 def _map_strings(data: Any, change: Callable[[str], str]) -> Any:

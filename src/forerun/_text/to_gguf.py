@@ -1,0 +1,166 @@
+"""A vocabulary as GGUF metadata: the inverse of from_gguf.py."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from forerun._errors import ModelError
+from forerun._text.from_gguf import END_KEYS, NAMED_TOKENS, PREFIX, TEMPLATE_KEY, TokenType
+from forerun._text.split_rules import DIGIT, GPT2_WORDS, SPLIT_RULES
+from forerun._text.vocabulary import BrokenTemplate, Vocabulary, wrapping
+
+_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+
+
+def tokenizer_metadata(
+    vocabulary: Vocabulary, rows: int, end_tokens: Collection[int] = ()
+) -> dict[str, Any]:
+    """The values of whole keys such as "tokenizer.ggml.tokens", for an embedding of `rows` rows.
+
+    A value is a str, a bool, an int (to be written as UINT32), or a list, never empty, of str, of
+    int (INT32) or of float (FLOAT32). Rows without a token are named [PAD<id>]. `end_tokens` are
+    the checkpoint's; GGUF has keys for three in all, the tokenizer's own among them.
+    Raises ModelError, with the feature's name, if GGUF cannot express the tokenizer.
+    """
+    tokenizer = vocabulary.tokenizer
+    description = json.loads(tokenizer.to_str())
+    model = description["model"]
+    if model["type"] != "BPE":
+        raise _refusal(f"the model {model['type']}")
+    for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(key):
+            raise _refusal(key)
+    tokens, types = _tokens(description, rows)
+    merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
+    steps = _steps(description["normalizer"]) + _steps(description["pre_tokenizer"])
+    if model.get("byte_fallback"):
+        values = _sentencepiece(model, steps, tokens, merges)
+    else:
+        values = _byte_level(model, steps, merges)
+    values |= {"tokens": tokens, "token_type": types}
+    values |= _special_ids(vocabulary, rows, end_tokens)
+    return {PREFIX + key: value for key, value in values.items()} | _templates(vocabulary)
+
+
+def _refusal(what: str) -> ModelError:
+    return ModelError(
+        f"the tokenizer has {what}, which GGUF cannot express; run the model from its own files"
+    )
+
+
+def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if step and step["type"] == "Sequence":
+        inner = step.get("normalizers") or step.get("pretokenizers") or []
+        return [leaf for part in inner for leaf in _steps(part)]
+    return [step] if step else []
+
+
+def _tokens(description: dict[str, Any], rows: int) -> tuple[list[str], list[int]]:
+    model = description["model"]
+    fallback = model.get("byte_fallback")
+    tokens, types = [f"[PAD{id}]" for id in range(rows)], [TokenType.UNUSED] * rows
+    added = {token["id"]: token for token in description["added_tokens"]}
+    for text, id in model["vocab"].items():
+        if id >= rows and id not in added:
+            raise _refusal(f"more tokens than the model's {rows:,} rows")
+        if id < rows and text != tokens[id]:
+            is_byte = fallback and text in _BYTE_TOKENS
+            tokens[id], types[id] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for id, token in added.items():
+        if id >= rows:
+            continue  # Gemma 3's marker for images has no row in its text-only models
+        text = token["content"]
+        if token["special"]:
+            unknown = text == model.get("unk_token")
+            tokens[id], types[id] = text, TokenType.UNKNOWN if unknown else TokenType.CONTROL
+        else:  # these are matched in the text as it was typed
+            tokens[id] = text.replace("▁", " ") if fallback else text
+            types[id] = TokenType.USER_DEFINED
+    return tokens, list(map(int, types))
+
+
+def _byte_level(
+    model: dict[str, Any], steps: list[dict[str, Any]], merges: list[list[str]]
+) -> dict[str, Any]:
+    patterns, composes = [], False
+    for step in steps:
+        match step:
+            case {"type": "NFC"}:
+                composes = True
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(DIGIT)
+            case {"type": "Split", "pattern": {"Regex": pattern}} if (
+                step["behavior"],
+                step["invert"],
+            ) in (("Isolated", False), ("Removed", True)):
+                patterns.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
+            case {"type": "ByteLevel", "add_prefix_space": False} if step is steps[-1]:
+                patterns += [GPT2_WORDS] * step["use_regex"]
+            case {"type": "ByteLevel", "add_prefix_space": True}:
+                raise _refusal("add_prefix_space in byte-level BPE")
+            case _:
+                raise _refusal(f"the step {step['type']}")
+    if not steps or steps[-1]["type"] != "ByteLevel":
+        raise _refusal("neither byte-level pieces nor byte fallback")
+    own = tuple(patterns), bool(model.get("ignore_merges")), composes
+    for name, rule in SPLIT_RULES.items():
+        if (rule.patterns, rule.whole_words, rule.composes) == own:
+            joined = [" ".join(merge) for merge in merges]
+            return {"model": "gpt2", "pre": name} | ({"merges": joined} if joined else {})
+    flags = f"ignore_merges {'on' if own[1] else 'off'}, NFC {'on' if composes else 'off'}"
+    raise _refusal(f"the split rule {patterns} ({flags})")
+
+
+def _sentencepiece(
+    model: dict[str, Any], steps: list[dict[str, Any]], tokens: list[str], merges: list[list[str]]
+) -> dict[str, Any]:
+    prefixed = replaced = False
+    for step in steps:
+        match step:
+            case {"type": "Prepend", "prepend": "▁"}:
+                prefixed = True
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+                replaced = True
+            case {"type": "Metaspace", "replacement": "▁", "split": False}:
+                prefixed, replaced = prefixed or step["prepend_scheme"] != "never", True
+            case {"type": "Split", "pattern": {"String": " "}} if replaced:
+                pass  # Gemma's: no space is left to split at
+            case _:
+                raise _refusal(f"the step {step['type']} with byte fallback")
+    if not replaced or model.get("ignore_merges") or not model["vocab"].keys() >= _BYTE_TOKENS:
+        raise _refusal("byte fallback that is not SentencePiece's")
+    # A piece scores the higher, the earlier its first merge comes.
+    ranks = {piece: rank for rank, piece in enumerate(dict.fromkeys(map("".join, merges)))}
+    scores = [-float(ranks.get(token, len(ranks))) for token in tokens]
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixed}
+
+
+def _special_ids(vocabulary: Vocabulary, rows: int, end_tokens: Collection[int]) -> dict[str, Any]:
+    tokenizer, named = vocabulary.tokenizer, vocabulary.named_tokens
+    found = {k: tokenizer.token_to_id(named[n]) for n, k in NAMED_TOKENS.items() if n in named}
+    values: dict[str, Any] = {key: id for key, id in found.items() if id is not None and id < rows}
+    for name, ids in zip(("bos", "eos"), wrapping(tokenizer), strict=True):
+        if ids and ids != [values.setdefault(f"{name}_token_id", ids[0])]:
+            raise _refusal(f"the tokens {ids} around every text, in place of its {name}_token")
+        values[f"add_{name}_token"] = bool(ids)
+    ends = {id for id in (*vocabulary.end_tokens, *end_tokens) if 0 <= id < rows}
+    free = [key for key in END_KEYS if key not in values]
+    others = sorted(ends - {values.get("eos_token_id")})
+    if len(others) > len(free):
+        raise _refusal(f"more than {len(END_KEYS)} end tokens")
+    return values | dict(zip(free, others, strict=False))
+
+
+def _templates(vocabulary: Vocabulary) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, source in vocabulary.templates.items():
+        if isinstance(source, BrokenTemplate):
+            raise ModelError(f"the model's chat template is broken ({source}); mend or remove it")
+        if name == "default":
+            values[TEMPLATE_KEY] = source
+        else:
+            name = re.sub(r"[^A-Za-z0-9]", "_", name)
+            values[f"{TEMPLATE_KEY}.{name}"] = source
+            values.setdefault(f"{TEMPLATE_KEY}s", []).append(name)
+    return values
