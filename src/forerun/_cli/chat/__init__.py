@@ -42,11 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
             note(f"{model.info.source}: {describe(model.info)}")
             for remark in model.info.notes:
                 note(f"note: {remark}")
+        if arguments.load is not None:
+            session.resume(arguments.load)
         if not typed:
             return 0 if session.follow(piped_lines()) else 1
         note("/help lists the commands. Ctrl-C stops an answer, Ctrl-D leaves.")
-        if arguments.load is not None:
-            session.resume(arguments.load)
         history = None if arguments.no_history else history_file()
         session.follow(typed_lines(COMMANDS, SETTINGS, history))
         return 0

@@ -25,7 +25,9 @@ def read_chat(name: str) -> list[Message]:
         raise ForerunError(f"{name} is not a saved chat; it must be a list like [{_EXAMPLE}]")
     for number, message in enumerate(messages, 1):
         if not _is_message(message):
-            raise ForerunError(f"message {number} of {name} must be text, like {_EXAMPLE}")
+            raise ForerunError(
+                f"message {number} of {name} needs a role and text, as in {_EXAMPLE}"
+            )
     return messages
 
 

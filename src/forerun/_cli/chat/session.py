@@ -123,11 +123,9 @@ class Session:
 
     def _start(self, asked: Conversation) -> Stream:
         keywords = self._settings.get("chat_template_kwargs", {})
-        if taken := {"self", "messages", "tools"} & keywords.keys():
-            raise SettingError(f"chat_template_kwargs cannot set {taken.pop()!r}; /unset it")
 
         def count(messages: list[Message]) -> int:
-            return len(self._model.tokenizer.encode_chat(messages, **keywords))
+            return len(self._model.tokenizer._encode_chat(messages, None, keywords))
 
         while True:
             asked.fit(count, self._room, self._settings.get("max_tokens"))
@@ -149,10 +147,9 @@ class Session:
                 self._room = min(self._room, used)
                 note("Cut short: the context is full.")
         if not self._quiet:
-            guessed = f" ({stats.accepted_tokens} guessed)" if stats.accepted_tokens else ""
             note(
-                f"{counted(stats.generated_tokens, 'token')}{guessed}{rate(stats.decode_tps)}, "
-                f"first in {duration(stats.ttft_ms)}, context {used}/{self._room}, seed {last.seed}"
+                f"{counted(stats.generated_tokens, 'token')}{rate(stats.decode_tps)}, first in "
+                f"{duration(stats.ttft_ms)}, context {used / self._room:.0%}, seed {last.seed}"
             )
 
     def _replace(self, conversation: Conversation) -> None:

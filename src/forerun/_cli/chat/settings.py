@@ -14,7 +14,7 @@ from forerun._settings.fields import Kind
 from forerun._settings.generation import GenerationSettings
 
 # A chat has nowhere to show log probabilities, and nobody to run a tool.
-NOT_FOR_CHAT = ("logprobs", "tools", "tool_choice")
+NOT_FOR_CHAT = ("logprobs", "tools", "tool_choice", "parallel_tool_calls")
 SETTINGS = {
     field.name: field.metadata
     for field in dataclasses.fields(GenerationSettings)
