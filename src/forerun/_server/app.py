@@ -44,19 +44,22 @@ def make_app(service: Service, access: Access) -> ASGIApp:
     def description() -> Response:
         return json_response(completed(app.openapi(), bool(access.api_key)))
 
-    async def refuse(request: Request, error: Exception) -> Response:
+    def refuse(refusal: Refusal) -> Response:
+        service.metrics.refusals.labels(refusal.status).inc()
+        return refusal.response()
+
+    async def handle(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             place = f"{request.method} {request.url.path[:100]}"
             message = f"{place}: {error.detail.lower()}; /openapi.json lists the routes"
             error = Refusal(message, status=error.status_code, headers=error.headers)
         elif not isinstance(error, Refusal):
             error = Refusal("the server failed; its log has the cause", status=500)
-        service.metrics.refusals.labels(error.status).inc()
-        return error.response()
+        return refuse(error)
 
     for kind in (Refusal, HTTPException, Exception):
-        app.add_exception_handler(kind, refuse)
-    return Guard(app, access)
+        app.add_exception_handler(kind, handle)
+    return Guard(app, access, refuse)
 
 
 def _generation(service: Service) -> APIRouter:

@@ -47,6 +47,9 @@ class CompletionOrder(Order):
         if body.best_of not in (None, self.n):
             message = "best_of is supported only if it equals n; ask for n with logprobs and choose"
             raise Refusal(message, "best_of")
+        if body.response_format and body.response_format.description:
+            message = "a raw prompt has no place for a schema's description; put it in the prompt"
+            raise Refusal(message, "response_format.json_schema.description")
         settings = {"max_tokens": _DEFAULT_MAX_TOKENS, "logprobs": body.logprobs}
         settings |= settings_of(body, defaults)
         self._echo, self._has_logprobs = bool(body.echo), body.logprobs is not None

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -75,8 +76,8 @@ class Access:
 class Guard:
     """Checks every request before anything reads it, and gives every response its policy."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, access: Access, refuse: Callable[[Refusal], ASGIApp]) -> None:
+        self._app, self._access, self._refuse = app, access, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
@@ -89,5 +90,5 @@ class Guard:
             try:
                 self._access.check(scope["path"], Headers(scope=scope))
             except Refusal as refusal:
-                app = refusal.response()
+                app = self._refuse(refusal)
         await app(scope, receive, send_with_policy)

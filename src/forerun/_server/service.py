@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +34,8 @@ class Service:
         self.out_of_time = asyncio.Event()  # set when a shutdown can wait no longer
         self.orders: set[Order] = set()
         self._preparing = 0
+        # Apart from asyncio's own threads, so that no finished answer waits behind a slow grammar.
+        self._preparers = ThreadPoolExecutor(4, "forerun-prepare")
 
     async def prepare(
         self, request: Request, shape: type[Body], work: Callable[[Body, float], T]
@@ -43,7 +46,9 @@ class Service:
         self._require_room(1)
         self._preparing += 1
         try:
-            return await asyncio.to_thread(lambda: work(parse_body(data, shape), called))
+            return await asyncio.get_running_loop().run_in_executor(
+                self._preparers, lambda: work(parse_body(data, shape), called)
+            )
         except ForerunError as error:
             raise blame_request(error, shape.model_fields) from None
         finally:

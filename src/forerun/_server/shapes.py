@@ -86,7 +86,7 @@ class Message(BaseModel):
 
 class NamedSchema(_Shape):
     name: str | None = None
-    description: str | None = None
+    description: str | None = Field(None, description="Added to the system message.")
     schema_: Object = Field(alias="schema")
     strict: bool | None = Field(None, description="The schema is enforced either way.")
 
@@ -100,6 +100,10 @@ class ResponseFormat(_Shape):
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError('give json_schema if, and only if, type is "json_schema"')
         return self
+
+    @property
+    def description(self) -> str | None:
+        return self.json_schema.description if self.json_schema else None
 
     def as_schema(self) -> Object | None:
         if self.json_schema:
