@@ -17,13 +17,14 @@ add_library(core STATIC
   native/plan.cpp
   native/pool.cpp
   native/project.cpp
+  native/rounder.cpp
   native/rowwise.cpp
   native/sampler.cpp
   native/step.cpp)
 target_include_directories(core PUBLIC native)
 target_link_libraries(core PUBLIC Threads::Threads)
 # Results must not depend on where the compiler chooses to fuse a multiply with an add.
-target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra)
 
 # Only an instruction set's own file is compiled for it; dispatch.cpp chooses at run time.
 function(add_instruction_set name)

@@ -12,6 +12,7 @@
 #include "dispatch.h"
 #include "pack.h"
 #include "plan.h"
+#include "rounder.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -52,6 +53,12 @@ Span to_span(nb::handle from) {
   span.read_rows = nb::cast<int>(from.attr("read_rows"));
   span.targets = ints(from.attr("targets"));
   return span;
+}
+
+std::vector<Span> to_spans(const nb::list& from) {
+  std::vector<Span> spans;
+  for (nb::handle span : from) spans.push_back(to_span(span));
+  return spans;
 }
 
 void bind_weights(nb::module_& m) {
@@ -216,8 +223,7 @@ void bind_plan(nb::module_& m) {
       .def("set_interrupted", &Plan::set_interrupted)
       .def("run",
            [](Plan& self, const nb::list& from) {
-             std::vector<Span> spans;
-             for (nb::handle span : from) spans.push_back(to_span(span));
+             const std::vector<Span> spans = to_spans(from);
              nb::gil_scoped_release release;
              return self.run(spans);
            })
@@ -231,6 +237,26 @@ void bind_plan(nb::module_& m) {
             }
           },
           "first"_a, "out"_a.noconvert());
+}
+
+void bind_rounder(nb::module_& m) {
+  nb::class_<Rounder>(m, "Rounder")
+      .def(
+          "__init__",
+          [](Rounder* self, Plan& plan, const nb::list& from, Tensor& input,
+             std::optional<Norm> norm) {
+            const std::vector<Span> spans = to_spans(from);
+            nb::gil_scoped_release release;
+            new (self) Rounder(plan.catch_up(spans), input, norm);
+          },
+          "plan"_a, "spans"_a, "input"_a, "norm"_a.none(), nb::keep_alive<1, 2>())
+      .def_prop_ro("columns", &Rounder::columns)
+      .def(
+          "round",
+          [](const Rounder& self, const Floats& weights, const WritableBytes& out) {
+            self.round({weights.data(), weights.size()}, {out.data(), out.size()});
+          },
+          WithoutGil());
 }
 
 }  // namespace
@@ -256,4 +282,5 @@ NB_MODULE(_native, m) {
   bind_weights(m);
   bind_sampling(m);
   bind_plan(m);
+  bind_rounder(m);
 }

@@ -4,8 +4,13 @@
 #include "layout.h"
 #include "noise.h"
 
-// A tile is fast only if it is inlined whole, with its accumulators in registers.
+// A tile is fast only if it is inlined whole, with its accumulators in registers. Builds for
+// sanitizers and emulation would take many minutes that way.
+#ifdef NDEBUG
 #define FORERUN_INLINE_LAMBDA __attribute__((always_inline))
+#else
+#define FORERUN_INLINE_LAMBDA
+#endif
 #define FORERUN_INLINE FORERUN_INLINE_LAMBDA inline
 
 namespace forerun {
@@ -55,6 +60,14 @@ static constexpr size_t partial_floats(int head_dim) {
   return kPartialHeader + round_up(head_dim, kPanel);
 }
 
+// One block of sixteen rows, on its way to four bits. Columns are rounded from last to first.
+struct RoundingBlock {
+  float weights[kBlock][kPanel];
+  float targets[kBlock][kPanel];   // the weights, moved to cancel the errors of other blocks
+  float feedback[kBlock][kBlock];  // [i][j]: how much of the error in column i > j goes to j
+  float importance[kBlock];
+};
+
 // Float arrays are padded to a multiple of 16 unless a kernel takes an exact `count`.
 struct Kernels {
   const char* name;
@@ -86,6 +99,9 @@ struct Kernels {
                           float* out);
   // Lists the indexes where x >= floor, in order, and returns how many there are.
   int (*select)(const float* x, int count, float floor, int* indexes);
+  // Rounds with a scale for each row, and gives each row's weighted sum of squared misses.
+  void (*round_block)(const RoundingBlock& block, const float* scales, float (*integers)[kPanel],
+                      float* costs);
   // Reads every byte as fast as memory allows; for measuring bandwidth.
   float (*stream)(const float* x, size_t padded);
 };

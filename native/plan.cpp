@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <climits>
 
 namespace forerun {
 
@@ -29,6 +30,19 @@ std::span<const float> Plan::logits(int output) {
   return {logits_->row(output), size_t(logits_->width)};
 }
 
+void Plan::make_room() {
+  context_.cache.reserve_scratch(context_.rows.scratch_slots);
+  for (Tensor& tensor : tensors_) grow(tensor.data, context_.row_count(tensor) * tensor.stride());
+}
+
+Context& Plan::catch_up(const std::vector<Span>& spans) {
+  context_.rows = {};
+  for (const Span& span : spans) context_.rows.add(span, INT_MAX, context_.cache.pages);
+  make_room();
+  while (caught_up_ < ops_.size()) ops_[caught_up_++]->run(context_);
+  return context_;
+}
+
 std::optional<std::vector<Outcome>> Plan::run(const std::vector<Span>& spans) {
   require(logits_, "the plan is not complete");
   finished_outputs_ = 0;
@@ -41,9 +55,7 @@ std::optional<std::vector<Outcome>> Plan::run(const std::vector<Span>& spans) {
     outcomes[i].first_output = int(rows.outputs.size());
     rows.add(spans[i], logits_->width, context_.cache.pages);
   }
-  context_.cache.reserve_scratch(rows.scratch_slots);
-  for (Tensor& tensor : tensors_) grow(tensor.data, context_.row_count(tensor) * tensor.stride());
-
+  make_room();
   for (const auto& op : ops_) {
     if (interrupted_) return std::nullopt;
     op->run(context_);
@@ -91,7 +103,7 @@ void Plan::sample(const Span& span, Outcome& outcome, SamplerScratch& scratch) {
   const int vocabulary = logits_->width, candidates = int(span.guesses.size()) - span.probes;
   for (int node = -1;;) {
     const auto started = std::chrono::steady_clock::now();
-    const float* logits = logits_->row(outcome.first_output + 1 + node);
+    float* logits = logits_->row(outcome.first_output + 1 + node);
     const uint32_t* mask =
         span.masks.empty() ? nullptr : &span.masks[size_t(node + 1) * ceil_div(vocabulary, 32)];
     int token = span.sampler->choose(context_.kernels, logits, mask, scratch);

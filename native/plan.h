@@ -26,10 +26,15 @@ class Plan {
   // From any thread: while set, run() gives up at the next operation.
   void set_interrupted(bool interrupted) { interrupted_ = interrupted; }
 
+  // For calibration: runs the operations recorded since the last call, on the same spans each time.
+  // Tensors then hold what those operations made.
+  Context& catch_up(const std::vector<Span>& spans);
+
   // A row of the last step's logits.
   std::span<const float> logits(int output);
 
  private:
+  void make_room();
   void sample(const Span& span, Outcome& outcome, SamplerScratch& scratch);
   void conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcomes);
 
@@ -39,6 +44,7 @@ class Plan {
   std::vector<SamplerScratch> scratch_;  // by thread
   Tensor* logits_ = nullptr;
   int finished_outputs_ = 0;
+  size_t caught_up_ = 0;
   std::atomic<bool> interrupted_{false};
 };
 

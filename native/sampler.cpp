@@ -25,6 +25,7 @@ void SamplerScratch::fit(int vocabulary) {
   logits.resize(vocabulary);
   tokens.resize(vocabulary);
   scores.resize(vocabulary);
+  saved.resize(vocabulary);
 }
 
 Sampler::Sampler(int vocabulary, SamplingSettings settings, std::span<const int> prompt)
@@ -59,14 +60,7 @@ void Sampler::rewind(size_t length) {
   }
 }
 
-const float* Sampler::adjust(const float* raw, const uint32_t* mask,
-                             SamplerScratch& scratch) const {
-  if (!mask && seen_.empty() && settings_.logit_bias.empty()) return raw;
-  float* logits = scratch.logits.data();
-  std::copy_n(raw, vocabulary_, logits);
-  for (int token = 0; mask && token < vocabulary_; ++token) {
-    if (!(mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
-  }
+void Sampler::penalize(float* logits) const {
   for (auto [token, bias] : settings_.logit_bias) logits[token] += bias;
   for (int token : seen_) {
     float& logit = logits[token];
@@ -76,7 +70,6 @@ const float* Sampler::adjust(const float* raw, const uint32_t* mask,
       logit -= settings_.presence_penalty;
     }
   }
-  return logits;
 }
 
 float Sampler::top_k_floor(const Kernels& kernels, const float* logits, float largest,
@@ -128,13 +121,27 @@ int Sampler::draw(const Kernels& kernels, const float* logits, int likeliest,
   }
 }
 
-int Sampler::choose(const Kernels& kernels, const float* raw, const uint32_t* mask,
+int Sampler::choose(const Kernels& kernels, float* logits, const uint32_t* mask,
                     SamplerScratch& scratch) const {
-  const float* logits = adjust(raw, mask, scratch);
-  const int likeliest = greedy_token(kernels, logits, vocabulary_, scratch);
+  if (mask) {
+    for (int token = 0; token < vocabulary_; ++token) {
+      scratch.logits[token] = mask[token / 32] >> token % 32 & 1 ? logits[token] : -INFINITY;
+    }
+    logits = scratch.logits.data();
+  }
+  // Few logits change, so saving those is cheaper than copying the row.
+  const auto for_each_changed = [&](auto visit) {
+    for (int token : seen_) visit(token);
+    for (auto [token, bias] : settings_.logit_bias) visit(token);
+  };
+  for_each_changed([&](int token) { scratch.saved[token] = logits[token]; });
+  penalize(logits);
+  int chosen = greedy_token(kernels, logits, vocabulary_, scratch);
   // A temperature too small to divide by is greedy.
-  if (likeliest < 0 || settings_.temperature < FLT_MIN) return likeliest;
-  return draw(kernels, logits, likeliest, scratch);
+  if (chosen >= 0 && settings_.temperature >= FLT_MIN)
+    chosen = draw(kernels, logits, chosen, scratch);
+  for_each_changed([&](int token) { logits[token] = scratch.saved[token]; });
+  return chosen;
 }
 
 int greedy_token(const Kernels& kernels, const float* logits, int vocabulary,

@@ -30,7 +30,7 @@ struct Logprob {
 struct SamplerScratch {
   void fit(int vocabulary);
 
-  std::vector<float> logits, scores;
+  std::vector<float> logits, scores, saved;
   std::vector<int> tokens;
 };
 
@@ -43,8 +43,8 @@ class Sampler {
   const std::vector<int>& output() const { return output_; }
 
   // Chooses the token for the next output position without recording it; -1 if no logit is finite.
-  // `mask` has a bit for each allowed token, or is null.
-  int choose(const Kernels& kernels, const float* logits, const uint32_t* mask,
+  // `mask` has a bit for each allowed token, or is null. The logits are changed, and changed back.
+  int choose(const Kernels& kernels, float* logits, const uint32_t* mask,
              SamplerScratch& scratch) const;
   void push(int token);
   // Forgets all but the first `length` output tokens.
@@ -56,7 +56,7 @@ class Sampler {
     bool in_prompt = false;
   };
 
-  const float* adjust(const float* logits, const uint32_t* mask, SamplerScratch& scratch) const;
+  void penalize(float* logits) const;
   float top_k_floor(const Kernels& kernels, const float* logits, float largest,
                     SamplerScratch& scratch) const;
   int draw(const Kernels& kernels, const float* logits, int likeliest,

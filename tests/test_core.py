@@ -69,14 +69,15 @@ def test_arm(processor, expected):
 @pytest.mark.slow
 def test_vnni_through_simde():
     need(Path("/usr/include/simde").is_dir(), "libsimde-dev")
-    assert instruction_sets_passed(build("simde", "-DFORERUN_SIMDE=ON")) == ["avx512", "avxvnni"]
+    program = build("simde", "-DFORERUN_SIMDE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+    assert instruction_sets_passed(program) == ["avx512", "avxvnni"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_under_sanitizers(sanitizers):
     need(shutil.which("setarch"), "util-linux")
-    flags = f"-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all"
+    flags = f"-Og -fsanitize={sanitizers} -fno-sanitize-recover=all"
     program = build(sanitizers.replace(",", "-"), f"-DCMAKE_CXX_FLAGS_RELEASE={flags}")
     # Older sanitizer runtimes cannot cope with newer kernels' address randomisation.
     assert instruction_sets_passed("setarch", "-R", program) == _native.instruction_sets()

@@ -101,6 +101,7 @@ double exp_sum(const float* x, int count, float shift, float scale, float floor)
     Vec sum = splat(0.0f);
     for (int i = start; i < lesser(count, start + 512); i += kPanel) {
       const Vec lanes = load_within(x, i, count, -kInfinity);
+      if (!lanes_at_least(lanes, splat(floor))) continue;
       sum = sum + zero_where_less(exp((lanes - splat(shift)) * splat(scale)), lanes, splat(floor));
     }
     total += sum_lanes(sum);
@@ -125,6 +126,23 @@ int select(const float* x, int count, float floor, int* indexes) {
     if (x[i] >= floor) indexes[found++] = i;
   }
   return found;
+}
+
+void round_block(const RoundingBlock& block, const float* scales, float (*integers)[kPanel],
+                 float* costs) {
+  const Vec scale = load(scales);
+  const Vec inverse = zero_where_less(splat(1.0f) / scale, abs(scale), splat(1e-30f));
+  Vec targets[kBlock], cost = splat(0.0f);
+  for (int i = 0; i < kBlock; ++i) targets[i] = load(block.targets[i]);
+  for (int i = kBlock - 1; i >= 0; --i) {
+    const Vec integer = min(max(nearest(targets[i] * inverse), splat(-8.0f)), splat(7.0f));
+    const Vec miss = targets[i] - integer * scale, error = load(block.weights[i]) - integer * scale;
+    store(integers[i], integer);
+    cost = fma(miss * miss, splat(block.importance[i]), cost);
+    for (int j = i - 1; j >= 0; --j)
+      targets[j] = fma(error, splat(block.feedback[i][j]), targets[j]);
+  }
+  store(costs, cost);
 }
 
 float stream(const float* x, size_t padded) {

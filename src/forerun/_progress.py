@@ -1,7 +1,13 @@
 """Progress bars on standard error."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
+
+
+def wanted(choice: bool | None) -> bool:
+    """Without a choice, progress shows on a terminal."""
+    return bool(sys.stderr and sys.stderr.isatty()) if choice is None else choice
 
 
 @contextlib.contextmanager

@@ -162,6 +162,32 @@ void test_reductions(const Kernels& kernels, int count) {
   CHECK(found == expected);
 }
 
+void test_round_block(const Kernels& kernels) {
+  RoundingBlock block;
+  const std::vector<float> noise = random_floats(sizeof block / sizeof(float));
+  std::memcpy(&block, noise.data(), sizeof block);
+  for (auto& row : block.feedback) {
+    for (float& share : row) share /= 8;
+  }
+  std::vector<float> scales = random_floats(kPanel, 0.3f);
+  scales[0] = 0;
+  float integers[kBlock][kPanel], costs[kPanel];
+  kernels.round_block(block, scales.data(), integers, costs);
+  for (int l = 0; l < kPanel; ++l) {
+    double cost = 0;
+    for (int j = 0; j < kBlock; ++j) {
+      double target = block.targets[j][l];
+      for (int i = j + 1; i < kBlock; ++i) {
+        target += (block.weights[i][l] - double(integers[i][l]) * scales[l]) * block.feedback[i][j];
+      }
+      CHECK_NEAR(integers[j][l], l ? std::clamp(target / scales[l], -8.0, 7.0) : 0, 0.501);
+      CHECK(integers[j][l] == std::round(integers[j][l]));
+      cost += std::pow(target - double(integers[j][l]) * scales[l], 2) * block.importance[j];
+    }
+    CHECK_NEAR(costs[l], cost, 1e-4);
+  }
+}
+
 // Queries at the last positions of a text, seen once in pages and once with a path in scratch
 // slots.
 void test_attend(const Kernels& kernels, int head_dim, int length, int window, float cap) {
@@ -236,6 +262,7 @@ void test_kernels(const Kernels& kernels) {
   }
   test_quantize(kernels);
   test_curves(kernels);
+  test_round_block(kernels);
   for (int count : {1, 15, 16, 17, 100, 1031}) {
     test_normalize(kernels, count, false);
     test_normalize(kernels, count, true);

@@ -5,6 +5,7 @@
 #include "check.h"
 #include "pack.h"
 #include "plan.h"
+#include "rounder.h"
 
 namespace forerun {
 namespace {
@@ -21,7 +22,7 @@ void test_pool(int threads) {
 }
 
 // One layer with random weights: a long prompt, then a step with a tree of guesses beside a second
-// sequence. Returns the last step's logits and tokens.
+// sequence. Returns the last step's logits and tokens, and some weights fitted to it.
 std::vector<float> run_layer(const Kernels& kernels, int threads) {
   random_bits.seed(1);
   const int vocabulary = 45, width = 40, hidden = 300;
@@ -84,6 +85,10 @@ std::vector<float> run_layer(const Kernels& kernels, int threads) {
   std::vector<float> all(outcomes[0].tokens.begin(), outcomes[0].tokens.end());
   for (int row = 0; row < vocabulary + 2; ++row)
     std::ranges::copy(plan.logits(row), std::back_inserter(all));
+  const Rounder rounder(plan.catch_up({spans[0]}), wide, {});
+  std::vector<uint8_t> rounded(37 * rounder.columns() / kBlock * 18);
+  rounder.round(random_floats(37 * rounder.columns()), rounded);
+  all.insert(all.end(), rounded.begin(), rounded.end());
   return all;
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from forerun import _native
 from forerun._backends.budget import page_budget
+from forerun._backends.native.calibration import Calibration, Openings
 from forerun._backends.native.recorder import Recorder
 from forerun._backends.native.weights import PackedWeights, conversion_notes, parameters_by_format
 from forerun._backends.protocol import Interrupted, Outcome, Sampler, Sampling, Span, Traits
@@ -41,10 +42,24 @@ def read_bandwidth(threads: int | None) -> float:
     return _native.read_bandwidth(choose_instruction_set(), start_threads(threads), size)
 
 
+def pack_weights(
+    network: Network, options: LoadOptions, pool: _native.Pool, openings: Openings
+) -> PackedWeights:
+    progress = bool(options.progress)
+    calibration = Calibration(network, openings, choose_instruction_set(), pool, progress)
+    return PackedWeights(network, options.quant, pool, progress, calibration)
+
+
 class NativeBackend:
     """Steps run inside `submit`, so a ticket is simply the step's outcomes."""
 
-    def __init__(self, network: Network, options: LoadOptions, pool: _native.Pool) -> None:
+    def __init__(
+        self,
+        network: Network,
+        options: LoadOptions,
+        pool: _native.Pool,
+        openings: Openings = lambda: [[0]],
+    ) -> None:
         a, instruction_set = network.architecture, choose_instruction_set()
         page_bytes = _native.KvCache.page_bytes(a.layers, a.kv_heads, a.head_dim)
         pages = page_budget(options, a.context, _native.PAGE_TOKENS, page_bytes, usable_memory())
@@ -55,7 +70,7 @@ class NativeBackend:
                 f"cannot reserve {pages * page_bytes:,} bytes for the KV cache; "
                 "lower cache_bytes or context"
             ) from None
-        weights = PackedWeights(network, options.quant, pool, bool(options.progress))
+        weights = pack_weights(network, options, pool, openings)
         self._plan = _native.Plan(instruction_set, pool, self._cache)
         self._plan.finish(forward(Recorder(self._plan, weights), network).tensor)
         self._vocabulary = a.vocabulary

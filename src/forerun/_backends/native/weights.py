@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator
+from typing import Protocol
 
 from forerun import _native
 from forerun._errors import ModelError
@@ -19,31 +20,47 @@ _PIECE_WEIGHTS = 1 << 21  # packed at a time, so that memory does not grow with 
 _EXACT = {source.name: _native.exact_format(source) for source in _native.Source}
 
 
+class Rounding(Protocol):
+    """A better way to q4 than rounding each weight to nearest."""
+
+    @property
+    def recipe(self) -> str:
+        """Whatever decides the result, apart from the weights."""
+
+    def packed(self, weight: Weight) -> bytes | bytearray: ...
+
+
 class PackedWeights:
     """A network's weights as views of one mapped file."""
 
-    def __init__(self, network: Network, quant: Quant, pool: _native.Pool, progress: bool) -> None:
+    def __init__(
+        self,
+        network: Network,
+        quant: Quant,
+        pool: _native.Pool,
+        progress: bool,
+        rounding: Rounding | None = None,
+    ) -> None:
+        def entry(weight: Weight, format: Format) -> Entry:
+            recipe, size = f"{weight.recipe} {format.name}", packed_size(weight, format)
+            if rounding and format is Format.q4 and not is_exact(weight, format):
+                return Entry(f"{recipe} {rounding.recipe}", size, lambda: [rounding.packed(weight)])
+            return Entry(recipe, size, functools.partial(_pack, weight, format, pool))
+
         self.formats = choose_formats(network, quant)
-        entries = [
-            Entry(
-                f"{weight.recipe} {format.name}",
-                packed_size(weight, format),
-                functools.partial(_pack, weight, format, pool),
-            )
-            for weight, format in self.formats.items()
-        ]
+        entries = [entry(weight, format) for weight, format in self.formats.items()]
         sources = list({weight.stored.path for weight in network.weights})
         # Options that come to the same formats share a file.
         variant = "-".join(sorted({format.name for format in self.formats.values()}))
         views = load_packed(sources, variant, entries, progress=progress)
-        self._views = dict(zip(self.formats, views, strict=True))
+        self.views = dict(zip(self.formats, views, strict=True))
         self.size = sum(entry.size for entry in entries)
 
     def matrix(self, weight: Weight) -> _native.Matrix:
-        return _native.Matrix(self._views[weight], self.formats[weight], *weight.shape)
+        return _native.Matrix(self.views[weight], self.formats[weight], *weight.shape)
 
     def vector(self, weight: Weight) -> "memoryview[float]":
-        return self._views[weight].cast("f")
+        return self.views[weight].cast("f")
 
 
 def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
@@ -65,6 +82,11 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
     return {weight: choose(weight) for weight in network.weights}
 
 
+def is_exact(weight: Weight, format: Format) -> bool:
+    """Whether the format is the stored type's own."""
+    return _EXACT.get(weight.stored.type) is format
+
+
 def packed_size(weight: Weight, format: Format) -> int:
     if len(weight.shape) == 1:
         return 4 * weight.size
@@ -83,12 +105,19 @@ def conversion_notes(formats: dict[Weight, Format]) -> list[str]:
     changed = Counter(
         (weight.stored.type, format.name)
         for weight, format in formats.items()
-        if weight.stored.type not in FLOAT_TYPES and _EXACT.get(weight.stored.type) is not format
+        if weight.stored.type not in FLOAT_TYPES and not is_exact(weight, format)
     )
     return [
         f"{count} {stored} tensors are {'rounded again' if to == 'q4' else 'widened'} to {to}"
         for (stored, to), count in changed.items()
     ]
+
+
+def not_finite(weight: Weight) -> ModelError:
+    return ModelError(
+        f"tensor {weight.stored.name} in {weight.stored.path} holds NaN, infinite or huge weights; "
+        "download or convert the model again"
+    )
 
 
 def _pack(weight: Weight, format: Format, pool: _native.Pool) -> Iterator[bytes | bytearray]:
@@ -107,8 +136,5 @@ def _pack(weight: Weight, format: Format, pool: _native.Pool) -> Iterator[bytes 
         out = bytearray(_native.packed_bytes(format, stop - start, columns))
         kind = source or _native.Source.F32
         if not _native.pack(pool, data, kind, stop - start, columns, format, out):
-            raise ModelError(
-                f"tensor {weight.stored.name} in {weight.stored.path} holds NaN, infinite or huge "
-                "weights; download or convert the model again"
-            )
+            raise not_finite(weight)
         yield out
