@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,11 +25,22 @@ def decode_text(data: bytes) -> str:
     """Text as editors save it: UTF-8, -16 or -32, with any line ends. Raises UnicodeError."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
     if encoding is None and len(data) % 2 == 0:
-        # Without a mark, UTF-16 shows in the zero halves of its ASCII characters.
-        even, odd = data[0:512:2].count(0), data[1:512:2].count(0)
-        if even != odd:
-            encoding = "utf-16-be" if even > odd else "utf-16-le"
-    return data.decode(encoding or "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        encoding = _unmarked_utf16(data)
+    text = data.decode(encoding or "utf-8").lstrip("\ufeff")  # some tools add a second mark
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unmarked_utf16(data: bytes) -> str | None:
+    """It shows in the zero halves of its ASCII characters. A stray zero in UTF-8 is not that."""
+    even, odd = data[0:512:2], data[1:512:2]
+    if even.count(0) == odd.count(0):
+        return None
+    high, encoding = (even, "utf-16-be") if even.count(0) > odd.count(0) else (odd, "utf-16-le")
+    if 4 * sum(byte < 0x20 and byte not in b"\t\n\r" for byte in high) < len(high):
+        with contextlib.suppress(UnicodeError):
+            data.decode()
+            return None
+    return encoding
 
 
 @contextlib.contextmanager
@@ -62,6 +74,14 @@ def truncated(path: Path, size: int, needed: int) -> ModelError:
     )
 
 
+def shown_bytes(count: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> power:
+            size = count / 2**power
+            return f"{size:.1f} {unit}" if size < 100 else f"{size:,.0f} {unit}"
+    return f"{count} B"
+
+
 def read_text(path: Path) -> str:
     with open_model_file(path) as (file, _):
         try:
@@ -75,7 +95,12 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not os.path.lexists(path):
         return {}
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text := read_text(path))
+        if re.search(r"\\u[dD][89a-fA-F]", text):
+            # JSON can spell half a character, which nothing further on could encode.
+            value = json.loads(
+                re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False))
+            )
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON ({error}); mend or replace it") from None
     if not isinstance(value, dict):

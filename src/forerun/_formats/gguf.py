@@ -3,6 +3,7 @@
 import array
 import math
 import mmap
+import reprlib
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 
 from forerun._errors import ModelError
 from forerun._formats.files import damaged, open_model_file, truncated
-from forerun._formats.tensors import BLOCKS, StoredTensor, stored_bytes
+from forerun._formats.gguf_names import part_names
+from forerun._formats.tensors import BLOCKS, StoredTensor, require_apart, stored_bytes
 
 # fmt: off
 _TENSOR_TYPES = {
@@ -27,11 +29,15 @@ _SCALARS = {
 _STRING, _ARRAY = 8, 9
 _LONGEST_ARRAY = 1 << 22  # several times the largest vocabulary
 _LONGEST_STRING = 1 << 26
+_LONGEST_NAME = 1 << 10
 _MOST_ENTRIES = 1 << 16
+_PART, _PARTS, _TENSORS_IN_ALL = "split.no", "split.count", "split.tensors.count"
 
 
 @dataclass(frozen=True)
 class GgufFile:
+    """A whole model. If it is split, `path` is its first part and each tensor knows its own."""
+
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
@@ -56,8 +62,8 @@ class _Cursor:
             raise damaged(self.path, f"it claims {count:,} {what}")
         return count
 
-    def string(self) -> str:
-        return self.take(self.count(_LONGEST_STRING, "bytes in a string")).decode(errors="replace")
+    def string(self, longest: int = _LONGEST_STRING) -> str:
+        return self.take(self.count(longest, "bytes in a string")).decode(errors="replace")
 
     def strings(self, count: int) -> list[str]:
         # A vocabulary is most of a header, so this loop is string() without the calls.
@@ -66,7 +72,9 @@ class _Cursor:
         for _ in range(count):
             start = at + 8
             at = start + read_length(data, at)[0] if start <= size else start
-            if at > size or at - start > _LONGEST_STRING:
+            if at - start > _LONGEST_STRING:
+                raise damaged(self.path, f"it claims {at - start:,} bytes in a string")
+            if at > size:
                 raise truncated(self.path, size, at)
             strings.append(data[start:at].decode("utf-8", "replace"))
         self.at = at
@@ -91,6 +99,40 @@ class _Cursor:
 
 
 def read_gguf(path: Path) -> GgufFile:
+    """Any part of a split model stands for all of it."""
+    given = _read_part(path)
+    count = given.metadata.get(_PARTS, 0)
+    if not isinstance(count, int):
+        raise damaged(path, f"its {_PARTS} is not a whole number")
+    if count <= 1:
+        return given
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if len(paths) != count:
+        raise ModelError(
+            f"{path} is one of {count:,} parts, which are found by their names; "
+            f"call them NAME-00001-of-{count:05}.gguf and so on, in one folder"
+        )
+    return _join([given if part == path else _read_part(part) for part in paths])
+
+
+def _join(parts: list[GgufFile]) -> GgufFile:
+    first, tensors = parts[0], dict[str, StoredTensor]()
+    for number, part in enumerate(parts):
+        claims = [part.metadata.get(key) for key in (_PART, _PARTS, _TENSORS_IN_ALL)]
+        expected = [number, len(parts), first.metadata.get(_TENSORS_IN_ALL)]
+        if claims != expected or not tensors.keys().isdisjoint(part.tensors):
+            raise ModelError(
+                f"{part.path} is not part {number + 1} of the {len(parts)} of this model; "
+                "download or copy the parts again, all from one source"
+            )
+        tensors |= part.tensors
+    if first.metadata.get(_TENSORS_IN_ALL, len(tensors)) != len(tensors):
+        raise damaged(first.path, f"its parts hold {len(tensors)} tensors, not as many as it says")
+    metadata = {key: value for key, value in first.metadata.items() if not key.startswith("split.")}
+    return GgufFile(first.path, metadata, tensors)
+
+
+def _read_part(path: Path) -> GgufFile:
     with open_model_file(path) as (file, size):
         magic = file.read(4)
         if size < 24 and b"GGUF".startswith(magic):
@@ -111,18 +153,22 @@ def _read_header(cursor: _Cursor, size: int) -> GgufFile:
         )
     tensor_count = cursor.count(_MOST_ENTRIES, "tensors")
     key_count = cursor.count(_MOST_ENTRIES, "metadata entries")
-    metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
+    metadata = {}
+    for _ in range(key_count):
+        if (key := cursor.string(_LONGEST_NAME)) in metadata:
+            raise damaged(path, f"its metadata has {key!r} twice")
+        metadata[key] = cursor.value()
 
     entries = []
     for _ in range(tensor_count):
-        name = cursor.string()
+        name = cursor.string(_LONGEST_NAME)
         shape = [cursor.scalar("Q") for _ in range(cursor.count(4, "dimensions", "I"))]
         code = cursor.scalar("I")
         entries.append((name, shape, _TENSOR_TYPES.get(code, f"number {code}"), cursor.scalar("Q")))
 
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
-        raise damaged(path, f"its alignment, {alignment!r}, is not a power of two")
+        raise damaged(path, f"its alignment, {reprlib.repr(alignment)}, is not a power of two")
     start = -(-cursor.at // alignment) * alignment
 
     tensors: dict[str, StoredTensor] = {}
@@ -130,12 +176,16 @@ def _read_header(cursor: _Cursor, size: int) -> GgufFile:
     for name, shape, type, offset in entries:
         if name in tensors or offset % alignment:
             raise damaged(path, f"tensor {name} is repeated or misplaced")
+        if not shape or 0 in shape:
+            raise damaged(path, f"tensor {name} is empty")
+        needed = max(needed, start + offset)
         if type in BLOCKS:
-            if not shape or shape[0] % BLOCKS[type][0]:
+            if shape[0] % BLOCKS[type][0]:
                 raise damaged(path, f"the rows of tensor {name} are not whole {type} blocks")
             needed = max(needed, start + offset + stored_bytes(type, math.prod(shape)))
         # GGUF lists the fastest axis first.
         tensors[name] = StoredTensor(name, path, start + offset, type, tuple(reversed(shape)))
     if needed > size:
         raise truncated(path, size, needed)
+    require_apart(tensors.values())
     return GgufFile(path, metadata, tensors)

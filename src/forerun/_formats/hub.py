@@ -1,54 +1,50 @@
-"""Models from Hugging Face, in its ordinary cache.
+"""Fetches models from Hugging Face into its ordinary cache.
 
 A model that is there whole is used without the network, and without the slow import of the
 download code.
 """
 
 import contextlib
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from forerun._errors import ForerunError, ModelError
+from forerun._formats.gguf_names import gguf_models, part_names
+from forerun._formats.hub_cache import Repository, whole_model
 from forerun._formats.safetensors import INDEX, SINGLE, shard_names
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _EXTRA_FILES = ("chat_template.jinja", "chat_template.json", "special_tokens_map.json")
+_TEMPLATES = "additional_chat_templates/"
 # Other tools may download a model without these, though they change its answers.
-_OPTIONAL_FILES = ("tokenizer_config.json", "generation_config.json")
+_OPTIONAL_FILES = (*_TOKENIZER_FILES, "generation_config.json")
+
+
+class Unreachable(ModelError):
+    """The network or the disk failed, as against the hub having refused."""
+
+    reason = ""
 
 
 def fetch(name: str, selector: str | None, *, progress: bool, weights: bool) -> Path:
-    snapshot = _cached_snapshot(name)
-    cached = _usable(snapshot, selector, weights) if snapshot else None
+    repository = Repository(name)
+    snapshot = repository.newest()
+    cached = whole_model(snapshot, selector, weights=weights) if snapshot else None
     if cached and (cached.is_file() or not weights or _has_optional_files(cached)):
         return cached
     try:
-        with _explained(name):
-            return _download(name, selector, progress, weights)
+        return download(name, selector, progress=progress, weights=weights)
     except ModelError:
-        if cached:
+        if cached := repository.find(selector, weights=weights):
             return cached
         raise
 
 
-def _cached_snapshot(name: str) -> Path | None:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    with contextlib.suppress(OSError):
-        return repository / "snapshots" / (repository / "refs/main").read_text().strip()
-    return None
-
-
-def _usable(snapshot: Path, selector: str | None, weights: bool) -> Path | None:
-    files = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
-    if selector is None and "tokenizer.json" in files:
-        shards = shard_names(snapshot / INDEX) if INDEX in files else [SINGLE]
-        return snapshot if not weights or files >= {"config.json", *shards} else None
-    matches = _matching_ggufs(files, selector)
-    return snapshot / matches[0] if len(matches) == 1 else None
+def download(name: str, selector: str | None, *, progress: bool, weights: bool = True) -> Path:
+    """Asks the hub for the newest revision, and fetches what the cache lacks of it."""
+    with _explained(name):
+        return _download(Repository(name), selector, progress, weights)
 
 
 def _absence_marker(snapshot: Path, file: str) -> Path:
@@ -63,20 +59,11 @@ def _has_optional_files(snapshot: Path) -> bool:
     )
 
 
-def _matching_ggufs(files: Collection[str], selector: str | None) -> list[str]:
-    """The GGUF files that a file name, or a type such as Q4_K_M, picks out."""
-    ggufs = sorted(f for f in files if f.lower().endswith(".gguf") and "mmproj" not in f.lower())
-    if selector is None:
-        return ggufs
-    if selector in ggufs:
-        return [selector]
-    ending = re.compile(rf"(^|[-._/]){re.escape(selector)}(\.gguf)?$", re.IGNORECASE)
-    return [file for file in ggufs if ending.search(file)]
-
-
-def _download(name: str, selector: str | None, progress: bool, weights: bool) -> Path:
+def _download(repository: Repository, selector: str | None, progress: bool, weights: bool) -> Path:
     import huggingface_hub
     from tqdm import tqdm
+
+    from forerun._formats.resume import fetch_blob
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: object, **keywords: object) -> None:
@@ -84,40 +71,56 @@ def _download(name: str, selector: str | None, progress: bool, weights: bool) ->
             keywords |= {"disable": not progress, "leave": False}
             super().__init__(*args, **keywords)  # type: ignore[call-overload]
 
-    def download(file: str) -> Path:
+    def small(file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, file, tqdm_class=Bar))
 
+    def large(wanted: list[str]) -> list[Path]:
+        if absent := [file for file in wanted if file not in files]:
+            raise ModelError(
+                f"{name} lacks {absent[0]}, a part of the model; look for another copy"
+            )
+        paths = []
+        for file in wanted:
+            fetch_blob(repository, file, progress=progress)
+            paths.append(small(file))
+        return paths
+
+    name = repository.name
     files = set(huggingface_hub.list_repo_files(name))
     has_weights = SINGLE in files or INDEX in files
-    if selector is not None or (not has_weights and _matching_ggufs(files, None)):
-        return download(_choose_gguf(name, files, selector))
+    if selector is not None or (not has_weights and gguf_models(files)):
+        return large(part_names(_choose_gguf(name, files, selector)))[0]
     if weights and not (has_weights and "config.json" in files):
         raise ModelError(f"{name} has no safetensors or GGUF model; look for a converted copy")
 
     # Weights come last, so that having them means having everything.
+    templates = sorted(f for f in files if f.startswith(_TEMPLATES) and f.endswith(".jinja"))
+    for file in templates:
+        small(file)
     wanted = (*_EXTRA_FILES, *_CONFIG_FILES, *_TOKENIZER_FILES)
-    small = [download(file) for file in wanted if file in files]
-    if not small:
+    paths = [small(file) for file in wanted if file in files]
+    if not paths:
         raise ModelError(f"{name} has no tokenizer.json; name another source for the tokenizer")
-    snapshot = small[0].parent
+    snapshot = paths[0].parent
     for file in set(_OPTIONAL_FILES) - files:
         marker = _absence_marker(snapshot, file)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
     if weights:
-        for file in [SINGLE] if SINGLE in files else shard_names(download(INDEX)):
-            download(file)
+        large([SINGLE] if SINGLE in files else shard_names(small(INDEX)))
     return snapshot
 
 
 def _choose_gguf(name: str, files: Collection[str], selector: str | None) -> str:
-    matches, ggufs = _matching_ggufs(files, selector), _matching_ggufs(files, None)
+    matches, ggufs = gguf_models(files, selector), gguf_models(files)
     if len(matches) == 1:
         return matches[0]
     if not ggufs:
         raise ModelError(f"{name} has no GGUF files; leave out ':{selector}'")
     problem = "several GGUF files" if matches else f"no GGUF file that matches {selector!r}"
-    raise ModelError(f"{name} has {problem}; write {name}:FILE with one of {', '.join(ggufs)}")
+    raise ModelError(
+        f"{name} has {problem}; write {name}:FILE with one of {', '.join(matches or ggufs)}"
+    )
 
 
 @contextlib.contextmanager
@@ -141,7 +144,10 @@ def _explained(name: str) -> Iterator[None]:
                 "check the name, or log in with `hf auth login` if it is private"
             ) from None
         reason = (str(error).splitlines() or [type(error).__name__])[0]
-        raise ModelError(
-            f"{name} is not on this machine and could not be downloaded ({reason}); "
-            "check the network and the free disk space, then try again"
-        ) from None
+        held = "" if Repository(name).folder.exists() else "is not on this machine and "
+        failure = Unreachable(
+            f"{name} {held}could not be downloaded ({reason}); check the network and the free "
+            "disk space, then try again: a download carries on where it stopped"
+        )
+        failure.reason = reason
+        raise failure from None

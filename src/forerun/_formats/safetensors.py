@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forerun._errors import ModelError
 from forerun._formats.files import damaged, open_model_file, read_json, truncated
-from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, stored_bytes
+from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, require_apart, stored_bytes
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -18,21 +18,29 @@ _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
 def shard_names(index: Path) -> list[str]:
+    return sorted(set(_weight_map(index).values()))
+
+
+def _weight_map(index: Path) -> dict[str, str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(index, "it has no weight_map")
     for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+        if not isinstance(name, str) or Path(name).name != name or not name.isprintable():
             raise damaged(index, f"{name!r} is not the name of a file beside it")
-    return sorted(set(weight_map.values()))
+    return weight_map
 
 
 def read_folder(folder: Path) -> dict[str, StoredTensor]:
     if (folder / SINGLE).exists():
         return read_header(folder / SINGLE)
     if (folder / INDEX).exists():
-        shards = [read_header(folder / name) for name in shard_names(folder / INDEX)]
-        return {name: tensor for shard in shards for name, tensor in shard.items()}
+        places, tensors = _weight_map(folder / INDEX), {}
+        for shard in sorted(set(places.values())):
+            for name, tensor in read_header(folder / shard).items():
+                if name not in tensors or places.get(name) == shard:  # the index settles a tie
+                    tensors[name] = tensor
+        return tensors
     if any(folder.glob("pytorch_model*.bin")):
         raise ModelError(
             f"{folder} has only pickled weights, which can run code and are never loaded; "
@@ -63,7 +71,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
                 "dtype": str(type),
                 "shape": [*shape],
                 "data_offsets": [int(start), int(end)],
-            } if len(shape) <= 8 and all(isinstance(n, int) and n >= 0 for n in [*shape, start]):
+            } if len(shape) <= 8 and all(map(_is_count, [*shape, start, end, end - start])):
                 if type in FLOAT_TYPES and end - start != stored_bytes(type, math.prod(shape)):
                     raise damaged(path, f"the size of tensor {name} does not fit its shape")
                 # Only float types are read from these files, whatever another's name suggests.
@@ -74,4 +82,9 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
                 raise damaged(path, f"the entry of tensor {name} is malformed")
     if needed > size:
         raise truncated(path, size, needed)
+    require_apart(tensors.values())
     return tensors
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from forerun._errors import ModelError
+from forerun._formats.gguf_names import gguf_models
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<file>.+))?", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".safetensors", ".json", ".pte", ".onnx")
@@ -12,27 +13,59 @@ _FILE_ENDINGS = (".gguf", ".safetensors", ".json", ".pte", ".onnx")
 
 def locate(source: str, *, progress: bool, weights: bool = True) -> Path:
     """A model's folder or single file, downloaded if need be. A local path wins over a hub name."""
+    if path := local_model(source):
+        return path
+    from forerun._formats import hub
+
+    return hub.fetch(*hub_name(source), progress=progress, weights=weights)
+
+
+def locate_offline(source: str, *, weights: bool = True) -> Path:
+    """As `locate`, for a model that is on this machine already."""
+    from forerun._formats.hub_cache import Repository
+
+    if path := local_model(source):
+        return path
+    name, selector = hub_name(source)
+    repository = Repository(name)
+    if path := repository.find(selector, weights=weights):
+        return path
+    if len(models := gguf_models(repository.file_names(), selector)) > 1:
+        raise ModelError(
+            f"{name} has several GGUF files; write {name}:FILE with one of {', '.join(models)}"
+        )
+    raise ModelError(
+        f"{source} is not on this machine, or only in part; fetch it with "
+        f"`forerun download {source}`"
+    )
+
+
+def local_path(source: str) -> Path | None:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's version raises for a bad user
-    if os.path.exists(path):  # noqa: PTH110 - and this one for a name that is too long
-        return _model_at(path)
+    return path if os.path.exists(path) else None  # noqa: PTH110 - and this one for a long name
+
+
+def local_model(source: str) -> Path | None:
+    path = local_path(source)
+    if path is None:
+        return None
+    if not path.is_dir():
+        return path.parent if path.suffix in (".safetensors", ".json") else path
+    models = gguf_models(file.name for file in path.glob("*"))
+    if not models or any(path.glob("*.safetensors")):
+        return path
+    if len(models) > 1:
+        raise ModelError(f"{path} holds several GGUF files; name one of {', '.join(models)}")
+    return path / models[0]
+
+
+def hub_name(source: str) -> tuple[str, str | None]:
+    """The repository, and what follows its colon."""
     match = _HUB_NAME.fullmatch(source)
-    if not match or match["name"].lower().endswith(_FILE_ENDINGS):
+    # The cache writes a name's slash as two dashes, so the hub allows none in a name.
+    if not match or match["name"].lower().endswith(_FILE_ENDINGS) or "--" in match["name"]:
         raise ModelError(
             f"there is no file or folder {source}; give a path that exists, or a Hugging Face "
             "name such as owner/model"
         )
-    from forerun._formats import hub
-
-    return hub.fetch(match["name"], match["file"], progress=progress, weights=weights)
-
-
-def _model_at(path: Path) -> Path:
-    if not path.is_dir():
-        return path.parent if path.suffix in (".safetensors", ".json") else path
-    files = sorted(path.glob("*.gguf"))
-    if not files or any(path.glob("*.safetensors")):
-        return path
-    if len(files) > 1:
-        names = ", ".join(file.name for file in files)
-        raise ModelError(f"{path} holds several GGUF files; name one of {names}")
-    return files[0]
+    return match["name"], match["file"]

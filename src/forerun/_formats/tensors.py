@@ -1,12 +1,14 @@
 """Tensors as they lie in files."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from forerun._errors import ModelError
-from forerun._formats.files import open_model_file, truncated
+from forerun._formats.files import damaged, open_model_file, truncated
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,6 +67,14 @@ class StoredTensor:
         if len(data) != (stop - start) * row:
             raise truncated(self.path, size, self.offset + stop * row)
         return data
+
+
+def require_apart(tensors: Iterable[StoredTensor]) -> None:
+    """Tensors that shared their bytes would let a small file ask for any amount of memory."""
+    filled = [tensor for tensor in tensors if tensor.type in BLOCKS and 0 not in tensor.shape]
+    for before, after in itertools.pairwise(sorted(filled, key=lambda tensor: tensor.offset)):
+        if before.offset + stored_bytes(before.type, math.prod(before.shape)) > after.offset:
+            raise damaged(after.path, f"tensors {before.name} and {after.name} overlap")
 
 
 def to_floats(data: bytes, type: str) -> "NDArray[np.float32]":

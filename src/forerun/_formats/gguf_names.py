@@ -1,0 +1,42 @@
+"""What the names of GGUF files say: which parts belong together, and which type they hold."""
+
+import re
+from collections.abc import Iterable
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE | re.ASCII)
+
+
+def part_names(name: str) -> list[str]:
+    """All the parts of the model that this file belongs to; for a file that is whole, itself."""
+    match = _PART.search(name)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        return [name]
+    stem, count, ending = name[: match.start()], match[2], match[3]
+    return [f"{stem}-{number:05}-of-{count}{ending}" for number in range(1, int(count) + 1)]
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def gguf_models(names: Iterable[str], selector: str | None = None) -> list[str]:
+    """The models that a file name, or a type such as Q4_K_M, picks out, each by its first part."""
+    models = sorted({part_names(name)[0] for name in names if _holds_a_model(name)})
+    if selector is None:
+        return models
+    if (first := part_names(selector)[0]) in models:
+        return [first]
+    ending = re.compile(rf"(^|[-._/]){re.escape(selector)}(\.gguf)?$", re.IGNORECASE)
+    return [model for model in models if ending.search(model) or ending.search(unsplit(model))]
+
+
+def unsplit(name: str) -> str:
+    """The name that the model would have as one file."""
+    return _PART.sub(r"\3", name)
+
+
+def _holds_a_model(name: str) -> bool:
+    # Beside models lie image projectors, importance matrices and macOS's ._ attribute files.
+    base = name.rpartition("/")[2].lower()
+    is_matrix = re.search(r"(^|[-._])imatrix\.gguf$", base) and not re.search(r"q\d|f16", base)
+    return is_gguf(base) and "mmproj" not in base and not is_matrix and not base.startswith(".")
