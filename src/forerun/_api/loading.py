@@ -6,17 +6,21 @@ import time
 from pathlib import Path
 from typing import Unpack
 
+from forerun._api.memory import shortage
 from forerun._api.model import Model
 from forerun._api.runtime import Runtime
-from forerun._backends.choose import open_backends
+from forerun._backends.choose import choose_device, open_backends
+from forerun._backends.protocol import Traits
 from forerun._engine.engine import Engine
 from forerun._engine.loop import Loop
 from forerun._errors import ModelError
 from forerun._formats.gguf import GgufFile, read_gguf
 from forerun._formats.source import locate
+from forerun._machine import usable_memory
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.from_folder import open_folder
 from forerun._models.from_gguf import open_gguf
+from forerun._models.network import Network
 from forerun._results import Info
 from forerun._settings.fields import SOURCE
 from forerun._settings.options import DEFAULT_MODEL, LoadOptions, Options, Source, resolve_options
@@ -30,22 +34,18 @@ from forerun._text.vocabulary import Vocabulary
 def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     """Loads a model, downloading it first if need be.
 
-    `source` is a Hugging Face name, `name:file.gguf`, `name:Q4_0`, a folder or a GGUF file.
+    `source` is a Hugging Face name, `name:file.gguf`, `name:Q4_K_M`, a folder or a GGUF file.
     """
     began = time.perf_counter()
     name, chosen = SOURCE.check("source", source), resolve_options(options)
     if chosen.progress is None:
         chosen = dataclasses.replace(chosen, progress=bool(sys.stderr and sys.stderr.isatty()))
 
-    checkpoint = open_checkpoint(name, chosen, chosen.context)
-    vocabulary = open_vocabulary(checkpoint, chosen)
-    architecture, networks = checkpoint.network.architecture, [checkpoint.network]
-    if chosen.draft_model:
-        draft = open_checkpoint(chosen.draft_model, chosen, None)
-        _require_same_vocabulary(
-            name, vocabulary, chosen.draft_model, open_vocabulary(draft, chosen)
-        )
-        networks.append(draft.network)
+    checkpoint, vocabulary, networks = open_model(name, chosen)
+    architecture = checkpoint.network.architecture
+    problem = shortage(name, networks, chosen.quant, usable_memory())
+    if problem and choose_device(chosen)[0] is None:  # the torch backend checks its own device
+        raise ModelError(problem)
 
     backends = open_backends(networks, chosen)
     draft_model = None
@@ -56,13 +56,42 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     loop = Loop(backends[0], Speculator(draft_model), architecture.context, chosen.prefill_chunk)
 
     traits = backends[0].traits
+    return Model(
+        Runtime(
+            engine=Engine(loop, backends),
+            info=describe(name, checkpoint.network, traits),
+            options=chosen,
+            vocabulary=vocabulary,
+            end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
+            defaults={"accumulate_tokens": traits.accumulate_tokens} | checkpoint.sampling,
+            cache_tokens=traits.pages * traits.page_tokens,
+            load_ms=1000 * (time.perf_counter() - began),
+        )
+    )
+
+
+def open_model(name: str, options: LoadOptions) -> tuple[Checkpoint, Vocabulary, list[Network]]:
+    """Reads all but the weights. The networks are the model's, then the draft model's if any."""
+    checkpoint = open_checkpoint(name, options, options.context)
+    vocabulary, networks = open_vocabulary(checkpoint, options), [checkpoint.network]
+    if options.draft_model:
+        draft = open_checkpoint(options.draft_model, options, None)
+        _require_same_vocabulary(
+            name, vocabulary, options.draft_model, open_vocabulary(draft, options)
+        )
+        networks.append(draft.network)
+    return checkpoint, vocabulary, networks
+
+
+def describe(name: str, network: Network, traits: Traits) -> Info:
+    architecture = network.architecture
     cache_tokens, notes = traits.pages * traits.page_tokens, list(traits.notes)
     if cache_tokens < architecture.context:
         notes.append(f"cache_bytes holds only {cache_tokens} tokens of the context")
-    info = Info(
+    return Info(
         source=name,
         family=architecture.family,
-        parameters=sum(weight.size for weight in checkpoint.network.weights),
+        parameters=sum(weight.size for weight in network.weights),
         vocabulary=architecture.vocabulary,
         context=architecture.context,
         weight_formats=traits.weight_formats,
@@ -74,18 +103,6 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
         threads=traits.threads,
         reproducible=traits.reproducible,
         notes=notes,
-    )
-    return Model(
-        Runtime(
-            engine=Engine(loop, backends),
-            info=info,
-            options=chosen,
-            vocabulary=vocabulary,
-            end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
-            defaults={"accumulate_tokens": traits.accumulate_tokens} | checkpoint.sampling,
-            cache_tokens=cache_tokens,
-            load_ms=1000 * (time.perf_counter() - began),
-        )
     )
 
 

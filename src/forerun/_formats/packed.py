@@ -76,6 +76,21 @@ def load_packed(
     return [view[at : at + entry.size] for at, entry in zip(offsets, entries, strict=False)]
 
 
+def packed_files(sources: Iterable[Path]) -> list[Path]:
+    """All that the cache holds for the model with these files, in any format."""
+    prefixes = {_digest(str(source.resolve())) for source in sources}
+    return sorted(path for path in cache_folder().glob("*") if path.name.split("-")[0] in prefixes)
+
+
+def packed_sources() -> dict[Path, Path]:
+    """For each packed file, the first of the files that it was made from."""
+    sources = {}
+    for path in cache_folder().glob("*.packed"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
+            sources[path] = Path(json.loads(file.read(_HEADER_BYTES))["source"])
+    return sources
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
@@ -110,7 +125,7 @@ def _build(
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (memory := _map(path, identity)) is not None:
             return memory  # another process built it while this one waited
-        _remove_orphans(path.parent)
+        _remove_orphans()
         # The file is dated a little in the past, and its header says so: any later write shows.
         modified = int(time.time()) // 2 * 2 - 2
         header = json.dumps(identity | {"modified": modified}).encode().ljust(_HEADER_BYTES)
@@ -132,10 +147,9 @@ def _build(
         return _map(path, identity)
 
 
-def _remove_orphans(folder: Path) -> None:
+def _remove_orphans() -> None:
     """Deletes the cached files of models that are gone."""
-    for path in folder.glob("*.packed"):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
-            if not Path(json.loads(file.read(_HEADER_BYTES))["source"]).exists():
+    for source in set(packed_sources().values()):
+        with contextlib.suppress(OSError, ValueError):
+            for path in [] if source.exists() else packed_files([source]):
                 path.unlink()
-                path.with_suffix(".lock").unlink()

@@ -1,0 +1,42 @@
+"""Whether models fit in memory on the native backend, known before a weight is read."""
+
+from collections.abc import Sequence
+
+from forerun._backends.native.weights import choose_formats, packed_size
+from forerun._formats.files import shown_bytes
+from forerun._models.network import Network
+from forerun._settings.options import Quant
+
+# The interpreter, the tokenizer, a pass's buffers and the first pages of the KV cache.
+_WORKING_BYTES = 128 << 20
+_SMALLER: tuple[Quant, ...] = ("q8", "q4")  # the more accurate first
+
+
+def weight_bytes(network: Network, quant: Quant) -> int:
+    return sum(packed_size(*choice) for choice in choose_formats(network, quant).items())
+
+
+def shortage(name: str, networks: Sequence[Network], quant: Quant, memory: int) -> str | None:
+    """Why a model and its draft model do not fit and what would, or None if they do."""
+
+    def needed(quant: Quant, networks: Sequence[Network] = networks) -> int:
+        return _WORKING_BYTES + sum(weight_bytes(network, quant) for network in networks)
+
+    if needed(quant) <= memory:
+        return None
+    remedies = [
+        f"use quant {other} (--quant {other}), which needs {shown_bytes(needed(other))}"
+        for other in _SMALLER
+        if needed(other) <= memory
+    ][:1]
+    if needed(quant, networks[:1]) <= memory:
+        remedies.append("leave out the draft model")
+    least = shown_bytes(min(needed(other) for other in (quant, *_SMALLER)))
+    remedy = (
+        ", or ".join(remedies) or f"no quant takes less than {least}, so choose a smaller model"
+    )
+    subject = f"{name} with its draft model" if len(networks) > 1 else name
+    return (
+        f"{subject} needs {shown_bytes(needed(quant))} of memory with quant {quant}, "
+        f"but this machine allows {shown_bytes(memory)}; {remedy}"
+    )

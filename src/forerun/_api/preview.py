@@ -1,0 +1,128 @@
+"""What `load` would come to, from a model's headers alone: nothing is fetched or packed."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from forerun import _native
+from forerun._api.loading import describe, open_model
+from forerun._api.memory import shortage, weight_bytes
+from forerun._backends.budget import page_budget
+from forerun._backends.choose import choose_device
+from forerun._backends.native.backend import choose_instruction_set
+from forerun._backends.native.weights import choose_formats, conversion_notes, parameters_by_format
+from forerun._backends.protocol import Traits
+from forerun._formats.files import shown_bytes
+from forerun._formats.source import locate_offline
+from forerun._machine import usable_cores, usable_memory
+from forerun._models.network import Network
+from forerun._results import Info
+from forerun._settings.options import LoadOptions, resolve_options
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preview:
+    info: Info  # as the loaded model would have it
+    path: Path
+    layers: int
+    stored_formats: dict[str, int]  # parameters of each type in the files
+    chat_template: bool
+    sampling: dict[str, Any]  # the model's own defaults
+    memory_bytes: int  # of the machine, or free on the accelerator
+    fits: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = dataclasses.asdict(self) | {"path": str(self.path)}
+        return {**fields.pop("info"), **fields}
+
+
+def preview(name: str, given: Mapping[str, object]) -> Preview:
+    options = resolve_options(given)
+    path = locate_offline(name).absolute()
+    if options.tokenizer:
+        tokenizer = locate_offline(options.tokenizer, weights=False)
+        options = dataclasses.replace(options, tokenizer=str(tokenizer))
+    if options.draft_model:
+        draft = locate_offline(options.draft_model)
+        options = dataclasses.replace(options, draft_model=str(draft))
+    checkpoint, vocabulary, networks = open_model(str(path), options)
+
+    device, notes = choose_device(options)
+    if device:
+        traits, memory, problem = _on_torch(networks, options, device)
+    else:
+        memory = usable_memory()
+        traits = _native_traits(networks[0], options, memory)
+        problem = shortage(name, networks, options.quant, memory)
+    notes = [*traits.notes, *notes, *filter(None, [problem])]
+    stored: Counter[str] = Counter()
+    for weight in networks[0].weights:
+        stored[weight.stored.type] += weight.size
+    return Preview(
+        info=describe(name, networks[0], dataclasses.replace(traits, notes=notes)),
+        path=path,
+        layers=networks[0].architecture.layers,
+        stored_formats=dict(stored.most_common()),
+        chat_template=bool(vocabulary.templates),
+        sampling=checkpoint.sampling,
+        memory_bytes=memory,
+        fits=problem is None,
+    )
+
+
+def _native_traits(network: Network, options: LoadOptions, memory: int) -> Traits:
+    a, formats = network.architecture, choose_formats(network, options.quant)
+    page_bytes = _native.KvCache.page_bytes(a.layers, a.kv_heads, a.head_dim)
+    return Traits(
+        name="native",
+        device="cpu",
+        instruction_set=choose_instruction_set(),
+        threads=options.threads or usable_cores(),
+        reproducible=True,
+        weight_formats=parameters_by_format(formats),
+        weight_bytes=weight_bytes(network, options.quant),
+        notes=conversion_notes(formats),
+        page_tokens=_native.PAGE_TOKENS,
+        page_bytes=page_bytes,
+        pages=page_budget(options, a.context, _native.PAGE_TOKENS, page_bytes, memory),
+        most_sequences=1,  # these two are no part of an Info
+        accumulate_tokens=1,
+    )
+
+
+def _on_torch(
+    networks: list[Network], options: LoadOptions, device_name: str
+) -> tuple[Traits, int, str | None]:
+    """The traits, the device's free memory, and why the weights do not fit if they do not."""
+    import torch
+
+    from forerun._backends.torch import layout, weights
+    from forerun._backends.torch.device import open_device
+
+    device = open_device(device_name, options.threads or usable_cores())
+    dtype = getattr(torch, device.default_dtype if options.dtype == "auto" else options.dtype)
+    sizes = [sum(weight.size for weight in each.weights) * dtype.itemsize for each in networks]
+    a, free, page_tokens = networks[0].architecture, device.free_memory(), layout.PAGE_TOKENS
+    page_bytes = page_tokens * a.layers * 2 * a.kv_heads * a.head_dim * dtype.itemsize
+    traits = Traits(
+        name="torch",
+        device=device_name,
+        instruction_set=None,
+        threads=device.threads,
+        reproducible=False,
+        weight_formats={weights.FORMATS[dtype]: sizes[0] // dtype.itemsize},
+        weight_bytes=sizes[0],
+        notes=weights.conversion_notes(networks[0], dtype),
+        page_tokens=page_tokens,
+        page_bytes=page_bytes,
+        pages=page_budget(options, a.context, page_tokens, page_bytes, free - sizes[0]),
+        most_sequences=1,
+        accumulate_tokens=1,
+    )
+    problem = (
+        f"the weights take {shown_bytes(sum(sizes))} and only {shown_bytes(free)} is free; "
+        "the native backend (--backend native) can quantise them"
+    )
+    return traits, free, problem if sum(sizes) > free else None

@@ -1,0 +1,63 @@
+"""`forerun info`"""
+
+import argparse
+import json
+
+from forerun._api.preview import Preview, preview
+from forerun._cli.flags import options_from
+from forerun._cli.manage.naming import add_source, source_from
+from forerun._cli.report import counted
+from forerun._cli.terminal import write_text
+from forerun._formats.files import shown_bytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the facts as JSON")
+    add_source(parser, with_options=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    facts = preview(source_from(arguments), options_from(arguments))
+    if arguments.json:
+        print(json.dumps(facts.to_dict()))
+        return
+    for label, text in _lines(facts):
+        write_text(f"{label:<15}{text}\n")
+
+
+def _lines(facts: Preview) -> list[tuple[str, str]]:
+    info = facts.info
+    place = [
+        f"{info.backend} on {info.device}",
+        info.instruction_set,
+        counted(info.threads, "thread"),
+    ]
+    sampling = ", ".join(f"{name} {value:g}" for name, value in facts.sampling.items())
+    return [
+        ("model", info.source),
+        ("path", str(facts.path)),
+        ("family", f"{info.family}, {counted(facts.layers, 'layer')}"),
+        ("parameters", f"{info.parameters:,}"),
+        ("vocabulary", f"{info.vocabulary:,} tokens"),
+        ("context", f"{info.context:,} tokens"),
+        ("chat template", "yes" if facts.chat_template else "none; use --raw"),
+        ("sampling", sampling or "the model sets no defaults"),
+        ("stored as", _shares(facts.stored_formats)),
+        ("run as", f"{_shares(info.weight_formats)}; {shown_bytes(info.weight_bytes)}"),
+        ("KV cache", f"up to {shown_bytes(info.cache_bytes)}, taken as it is used"),
+        (
+            "memory",
+            f"{shown_bytes(facts.memory_bytes)}: {'enough' if facts.fits else 'too little'}",
+        ),
+        ("backend", ", ".join(filter(None, place))),
+        ("reproducible", "yes: one seed, one text" if info.reproducible else "no"),
+        *(("note", note) for note in info.notes),
+    ]
+
+
+def _shares(counts: dict[str, int]) -> str:
+    total = sum(counts.values())
+    return ", ".join(
+        f"{name} {count / total:.0%}" if count >= total / 100 else f"{name} <1%"
+        for name, count in counts.items()
+    )

@@ -1,0 +1,29 @@
+"""How these commands are told which model is meant."""
+
+import argparse
+
+from forerun import SettingError
+from forerun._cli.flags import add_model_flags
+from forerun._settings.fields import SOURCE
+from forerun._settings.options import DEFAULT_MODEL
+
+
+def add_source(parser: argparse.ArgumentParser, *, with_options: bool = False) -> None:
+    """As an argument, or with the --model flag of the other commands."""
+    about = "a Hugging Face name, NAME:FILE.gguf, NAME:Q4_K_M, a folder or a file"
+    parser.add_argument("source", nargs="?", metavar="SOURCE", help=about)
+    if with_options:
+        add_model_flags(parser, without=("progress", "prefill_chunk", "prefix_cache"))
+    else:
+        parser.add_argument("-m", "--model", metavar="SOURCE", help="the same, as a flag")
+    parser.set_defaults(model=None)
+
+
+def source_from(arguments: argparse.Namespace, *, required: bool = False) -> str:
+    given = [name for name in (arguments.source, arguments.model) if name is not None]
+    if len(given) > 1:
+        raise SettingError("name the model once: as an argument, or with --model")
+    if required and not given:
+        raise SettingError("name a model; `forerun list` shows those on this machine")
+    source: str = SOURCE.check("the model", given[0] if given else DEFAULT_MODEL)
+    return source
