@@ -100,7 +100,7 @@ def resolve_options(given: Mapping[str, object]) -> LoadOptions:
     if asked := torch_only(options):
         if options.backend == "native":
             raise SettingError(
-                f'{asked[0]} needs the torch backend, but backend is "native"; leave one of them out'
+                f'{asked[0]} needs the torch backend, not backend="native"; leave one of them out'
             )
         if options.quant in ("q8", "q4"):
             raise SettingError(

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -123,7 +122,10 @@ class _Cuda(_Accelerator):
             work()
         main.wait_stream(self._side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local")
+        # Starting a capture makes state that the whole process shares, which other code could
+        # not update if it were made in inference mode.
+        with torch.inference_mode(False), capture, torch.inference_mode():
             work()
         self._graphs[key] = graph
 
@@ -144,7 +146,7 @@ class _Mps(_Accelerator):
     def free_memory(self) -> int:
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
 
-    def download(self, tensor: Tensor) -> NDArray[np.generic]:
+    def download(self, tensor: Tensor) -> NDArray[Any]:
         array = super().download(tensor)
         self._staged.clear()
         return array

@@ -5,6 +5,7 @@ to store once it knows which rows are kept. So a draft needs no scratch space.
 """
 
 from collections.abc import Callable, Sequence
+from typing import assert_never
 
 import torch
 from torch import Tensor
@@ -144,8 +145,10 @@ class _Pass:
         parts = self.project(x, norm, [up] if gate is None else [gate, up])
         if activation == "silu":
             active = functional.silu(parts[0])
+        elif activation == "gelu_tanh":
+            active = functional.gelu(parts[0], approximate="tanh")
         else:
-            active = functional.gelu(parts[0], approximate=_GELUS[activation])
+            assert_never(activation)
         return active if gate is None else active * parts[1]
 
     def add(
@@ -211,6 +214,3 @@ class _Pass:
                 mask = self._of_outputs(mask)
             self._masks[window] = mask[:, :, None].repeat(1, 1, group, 1).flatten(1, 2)[:, None]
         return self._masks[window]
-
-
-_GELUS = {"gelu_tanh": "tanh"}

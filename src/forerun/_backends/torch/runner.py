@@ -79,7 +79,10 @@ class Runner:
             for lines, rows in (1, 1), (4, 1), (1, 8), (4, 8):
                 self.run([], bucket(lines, rows, rows), None)
         except torch._dynamo.exc.TorchDynamoException as error:
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            inner = getattr(error, "inner_exception", error)
+            if isinstance(inner, torch.OutOfMemoryError):
+                raise inner from None
+            cause = f"{type(inner).__name__}: {inner}".splitlines()[0]
             raise SettingError(
                 f"torch.compile failed ({cause}); it needs a C++ compiler, and Triton for CUDA: "
                 "install those, or leave compile out"

@@ -54,10 +54,14 @@ class TensorSampler(nn.Module):
         self, slot: int, prompt: Tensor, output: Tensor, biased: Tensor, biases: Tensor
     ) -> None:
         """Gives one slot to a sequence with this text so far. Any of the lists may be empty."""
-        ones = torch.ones_like(output, dtype=torch.float32)
-        self.counts[slot].zero_().index_add_(0, output, ones)
-        self.prompted[slot].zero_().index_fill_(0, prompt, True)
-        self.bias[slot].zero_().index_add_(0, biased, biases)
+        for buffer in self.counts, self.prompted, self.bias:
+            buffer[slot].zero_()
+        if len(output):
+            self.counts[slot].index_add_(0, output, torch.ones_like(output, dtype=torch.float32))
+        if len(prompt):
+            self.prompted[slot].index_fill_(0, prompt, True)
+        if len(biased):
+            self.bias[slot].index_add_(0, biased, biases)
 
     def count(self, slots: Tensor, tokens: Tensor, kept: Tensor) -> None:
         """Counts each of `tokens` (sequences, rows) that is `kept`, as often as it occurs."""

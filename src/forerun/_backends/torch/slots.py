@@ -3,8 +3,10 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun._backends.protocol import LAST_SAMPLE, Sampling
 from forerun._backends.torch.device import Device
@@ -78,7 +80,7 @@ class Slots:
         if sampler.unread:
             raise RuntimeError("a sampler's slot cannot be filled while it has unread samples")
         bias = sampler.sampling.logit_bias
-        lists = (
+        lists: tuple[NDArray[Any], ...] = (
             sampler.prompt,
             np.array(sampler.output, np.int64),
             np.array([token for token, _ in bias], np.int64),
