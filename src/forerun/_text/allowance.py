@@ -1,8 +1,9 @@
 """The time and memory that one rendering of a chat template may take."""
 
 import re
+import string
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from forerun._errors import SettingError
@@ -18,8 +19,7 @@ _PLAIN = (str, bytes, range)
 # By the name of a method or filter: what its result can outgrow its subject by.
 _PADS = {"center", "ljust", "rjust", "zfill", "to_bytes", "batch", "slice"}
 _REPEATS = {"expandtabs", "translate", "urlize", "wordwrap"}
-_FORMATS = {"format", "format_map", "%"}
-_FIELD = re.compile(r"%(?:\([^%]*\))?[^%A-Za-z]*|\{(?:[^{}]|\{[^{}]*\})*")
+_PERCENT_FIELD = re.compile(r"%%|%(?:\([^%]*\))?([^%A-Za-z]*)")
 
 
 class Allowance:
@@ -81,7 +81,7 @@ class Allowance:
     def before_call(self, name: str, subject: Any, arguments: Sequence[Any]) -> None:
         """Refuses a method or filter whose result could be too large, before it is made.
 
-        The subject of "join" is the items.
+        The subject of "join" is the items; "%" is that operator, and the filter that applies it.
         """
         size = self.weight(subject) + sum(map(self.weight, arguments))
         widest = max(map(self.extent, arguments), default=0)
@@ -101,20 +101,27 @@ class Allowance:
             size += str(text).count(str(old)) * max(map(self.weight, arguments[1:]))
         elif name == "join" and isinstance(subject, Collection):
             size += len(subject) * widest
-        elif name in _FORMATS and isinstance(text, str):
-            size += sum(self._field(field, arguments) for field in _FIELD.finditer(text))
+        elif name == "%" and isinstance(text, str):
+            size += self._fields((field[1] for field in _PERCENT_FIELD.finditer(text)), arguments)
+        elif name in ("format", "format_map") and isinstance(text, str):
+            size += self._fields((field[2] for field in string.Formatter().parse(text)), arguments)
         self.require(size)
 
     def extent(self, value: Any) -> int:
         """As a width or a filling: a number's value, and anything else's weight."""
         return abs(value) if isinstance(value, int) else self.weight(value)
 
-    def _field(self, field: re.Match[str], arguments: Sequence[Any]) -> int:
-        self.tick()
-        if "*" in field[0] or "{" in field[0][1:].lstrip("{"):
-            raise _exceeded("takes the width of a formatted field from a variable")
-        widths = (int(digits[:18]) for digits in re.findall(r"[1-9]\d*", field[0]))
-        return sum(widths) + max(map(self.weight, arguments), default=0)
+    def _fields(self, specifications: Iterable[str | None], arguments: Sequence[Any]) -> int:
+        size, heaviest = 0, max(map(self.weight, arguments), default=0)
+        for specification in specifications:
+            if specification is None:
+                continue
+            if "{" in specification or specification.endswith("*") or "*." in specification:
+                raise _exceeded("takes the width of a formatted field from a variable")
+            widths = (int(digits[:18]) for digits in re.findall(r"[1-9]\d*", specification))
+            size += heaviest + sum(widths)
+            self.require(size)
+        return size
 
 
 def _require_short(bits: int) -> None:

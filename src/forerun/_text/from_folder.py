@@ -25,7 +25,9 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
     text = read_text(path)
     try:
         tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library raises a bare Exception, or panics
         raise damaged(path, str(error)) from None
 
     config, old = (
@@ -48,9 +50,7 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
 def _content(value: Any) -> str | None:
     """A token is written as its text, or as an object that has the text and some flags."""
     content = value.get("content") if isinstance(value, dict) else value
-    if not isinstance(content, str):
-        return None
-    return content if content.encode(errors="replace").decode() == content else None
+    return content if isinstance(content, str) else None
 
 
 def _named_tokens(config: Config) -> dict[str, str]:

@@ -16,6 +16,7 @@ from forerun._text.allowance import Allowance
 
 # Unset while compiling, which also keeps Jinja from working out constant expressions then.
 _allowance: contextvars.ContextVar[Allowance] = contextvars.ContextVar("allowance")
+_SCOPES = ("_loop_vars", "_block_vars")  # Jinja's own additions to a call's keywords
 _MAKERS = (nodes.List, nodes.Tuple, nodes.Dict, nodes.Getitem, nodes.Compare, nodes.Test, nodes.Sub)
 
 
@@ -57,9 +58,6 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         else:
             allowance().before_call(name, subject if name else None, [*args, *given])
         return allowance().admit(super().call(context, function, *args, **keywords))
-
-
-_SCOPES = ("_loop_vars", "_block_vars")  # Jinja's own additions to a call's keywords
 
 
 def run(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
@@ -120,7 +118,11 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         subject, rest = args[at], args[at + 1 :]
         if name in ("join", "sum"):
             subject = list(_each(subject))
-        allowance().before_call(name, subject, [*rest, *keywords.values()])
+        given = [*rest, *keywords.values()]
+        if name == "format":
+            allowance().before_call("%", str(subject), given)
+        else:
+            allowance().before_call(name, subject, given)
         if name == "sum":  # of lists, each addition copies all that came before
             subject = _each(subject)
         return allowance().admit(function(*args[:at], subject, *rest, **keywords))

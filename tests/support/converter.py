@@ -1,0 +1,25 @@
+"""Runs llama.cpp's converter on several folders in one process, since it is slow to start."""
+
+import subprocess
+import sys
+
+_DRIVER = """
+import runpy, sys
+source, *folders = sys.argv[1:]
+sys.path[:0] = [source, source + "/gguf-py"]
+from conversion.base import TextModel
+# The converter knows split rules by a hash of real vocabularies, and these are tiny ones.
+TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+for folder in folders:
+    sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
+    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+def convert_all(folders):
+    """Writes FOLDER.gguf beside each folder."""
+    from benchmarks.ggufs import llama_cpp_source
+
+    command = [sys.executable, "-c", _DRIVER, llama_cpp_source(), *folders]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
