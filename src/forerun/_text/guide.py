@@ -1,7 +1,9 @@
 """Follows a grammar token by token, by way of llguidance."""
 
 import json
+import threading
 from collections.abc import Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -15,6 +17,12 @@ from forerun._text.vocabulary import Vocabulary
 # Control tokens in some vocabularies, plain tokens or several in others. Here they are all text.
 _TAGS = {OPEN, CLOSE, HERMES.opening, HERMES.closing, LLAMA3.opening}
 _LONGEST_REASON = 300
+
+# llguidance compiles by recursion, and a long chain of rules or references would overflow an
+# ordinary stack, ending the process. Each level takes under 10 KiB, and at least one of these.
+_JOINTS = "{[(:?*+"
+_MOST_JOINTS = 30_000
+_stack_size_lock = threading.Lock()
 
 
 class _Tokens:
@@ -64,13 +72,37 @@ class GrammarCompiler:
 
     def guides(self, parts: list[dict[str, Any]], name: str, count: int) -> list["Guide"]:
         """`name` is what to blame if the grammar is of no use."""
-        grammar, limits = json.dumps({"grammars": parts}), LLParserLimits(verbose_errors=False)
-        start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        start = self._compile(json.dumps({"grammars": parts}), name)
         if start.is_error():
             raise SettingError(f"{name} does not compile ({_reason(start)}); mend or simplify it")
         guides = [Guide(start, name, self._ends, self._mask_bytes) for _ in range(count)]
-        guides[0].mask()  # raises if no text fits
+        allowed = int.from_bytes(guides[0].mask(), "little")  # raises if no text fits
+        trial, token = start.deep_copy(), allowed.bit_length() - 1
+        if trial.consume_token(token) and not trial.rollback(1):
+            raise SettingError(
+                f"{name} has stop= or max_tokens= on a rule, which is not supported; "
+                "use suffix= or a bounded pattern"
+            )
         return guides
+
+    def _compile(self, grammar: str, name: str) -> LLMatcher:
+        joints = sum(map(grammar.count, _JOINTS))
+        if joints > _MOST_JOINTS:
+            raise SettingError(
+                f"{name} is too large, with over {_MOST_JOINTS:,} keys, groups and repeats; "
+                "simplify it"
+            )
+        limits = LLParserLimits(verbose_errors=False)
+        with ThreadPoolExecutor(1, "forerun-grammar") as thread:
+            with _stack_size_lock:  # the size is the process's, for threads started meanwhile
+                usual = threading.stack_size((8 << 20) + joints * (16 << 10))
+                try:
+                    work = thread.submit(
+                        LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits
+                    )
+                finally:
+                    threading.stack_size(usual)
+            return work.result()
 
 
 class Guide:
@@ -128,7 +160,7 @@ class Guide:
                 masks[index] = mask
                 waiting += children.get(index, ())
         if path and not matcher.rollback(len(path)):
-            # Some grammars cannot go back, and a guess may hit a limit that the text never will.
+            # A guess hit one of llguidance's limits, which the text itself may never do.
             self._matcher, self.can_look_ahead = self._start.deep_copy(), False
             for token in self._tokens:
                 self._matcher.compute_bitmask()
@@ -145,7 +177,9 @@ class Guide:
         return matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting())
 
     def _failure(self) -> SettingError:
-        reason = _reason(self._matcher) or "no text fits it"
+        reason = _reason(self._matcher)
+        if not reason or reason.startswith("NoExtension"):
+            reason = "no text fits it"
         place = f" after {len(self._tokens)} tokens" if self._tokens else ""
         return SettingError(f"{self._name} cannot be met{place} ({reason}); mend or simplify it")
 

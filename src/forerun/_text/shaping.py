@@ -58,9 +58,10 @@ class Shaper:
             thinking = "no"
         format = tool_support(chat_template(vocabulary, with_tools=True)).format if use else HERMES
         guides = self._guides(answer, use, format, thinking, len(streams))
+        readers = [_reader(use, format, chat, stream) if use else None for stream in streams]
         return [
-            Shape(ReasoningSplitter(thinking), use and _reader(use, format, chat, stream), guide)
-            for stream, guide in zip(streams, guides, strict=True)
+            Shape(ReasoningSplitter(thinking), reader, guide)
+            for reader, guide in zip(readers, guides, strict=True)
         ]
 
     def _guides(

@@ -12,15 +12,18 @@ from forerun._text.calls import HERMES, LLAMA3, CallFormat
 Message = dict[str, Any]
 
 _DESCRIPTION = """\
-You can call these functions:
+Call these tools when a question needs what they can tell you:
 <tools>
 {tools}
 </tools>
 
-To call one, reply in this form:
+To call a tool, write:
 {example}
 
-The result will come back between <tool_response> tags. Use it to answer the user."""
+For anything else, and once a tool has given its result, reply in plain words."""
+# Given a result between tags, small models only repeat it.
+_RESULT = "The result is: "
+_AFTER_RESULTS = "\n\nWhat does that tell us? Answer in plain words if you can."
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,9 @@ def with_calls_written(messages: list[Message], support: ToolSupport) -> list[Me
         if calls and (is_too_much or not support.writes_calls):
             written.append(_calls_as_text(message, support.format))
         elif role == "tool" and not support.writes_calls:
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            result = _RESULT + message["content"] + _AFTER_RESULTS
             if previous_role == "tool":  # many templates want the roles to alternate
-                result = f"{written.pop()['content']}\n{result}"
+                result = f"{written.pop()['content'].removesuffix(_AFTER_RESULTS)}\n{result}"
             written.append({"role": "user", "content": result})
         else:
             written.append(message)
