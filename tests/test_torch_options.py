@@ -1,7 +1,9 @@
 """Which backend the options lead to, and what is said when they lead nowhere."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -107,7 +109,7 @@ def test_weights_or_a_cache_too_large_for_the_device(tiny_folder, monkeypatch):
     with pytest.raises(forerun.ModelError, match=r"KV cache; lower cache_bytes"):
         load_torch(tiny_folder)
     monkeypatch.setattr(Device, "free_memory", lambda self: 1000)
-    with pytest.raises(forerun.ModelError, match=r"only 1,000 bytes .* smaller model"):
+    with pytest.raises(forerun.ModelError, match=r"free cpu memory is .* smaller model"):
         load_torch(tiny_folder)
 
 
@@ -143,3 +145,28 @@ def test_what_earlier_requests_left_in_the_cache_is_never_read(tiny_folder):
         prompts, chosen = ["a", "b" * 50], {"seed": 1, "max_tokens": 9, "speculate": "lookahead"}
         a, b = ([r.tokens for r in m.generate_batch(prompts, **chosen)] for m in (clean, dirty))
     assert a == b
+
+
+def test_closing_frees_the_cache(tiny_folder):
+    model = load_torch(tiny_folder)
+    model.generate("abc", max_tokens=3)
+    cache = weakref.ref(loop_of(model)._backend._cache)
+    model.close()
+    gc.collect()
+    assert cache() is None
+
+
+def test_a_step_given_up_between_layers_changes_nothing(tiny_folder, monkeypatch):
+    chosen = {"seed": 1, "max_tokens": 9, "frequency_penalty": -2, "speculate": "off"}
+    with load_torch(tiny_folder) as model:
+        expected, calls, silu = model.generate("abc", **chosen), [], torch.nn.functional.silu
+
+        def interrupt_once(x):
+            calls.append(x)
+            if len(calls) == 5:  # the first layer of the third step
+                loop_of(model)._backend.set_interrupted(True)
+            return silu(x)
+
+        monkeypatch.setattr(torch.nn.functional, "silu", interrupt_once)
+        assert model.generate("abc", **chosen).tokens == expected.tokens
+    assert len(calls) == 2 * len(expected.tokens) + 1

@@ -16,6 +16,7 @@ from forerun._backends.torch.sampler import TensorSampler
 from forerun._backends.torch.slots import Slots, SlotSampler
 from forerun._backends.torch.weights import FORMATS, conversion_notes, load_weights
 from forerun._errors import ModelError
+from forerun._formats.files import shown_bytes
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
@@ -27,10 +28,39 @@ _SMALLER = 'use a smaller model, or the native backend (backend="native"), which
 Ticket = list[tuple[list[int], Readback]]  # for each pass: its spans' places in the step
 
 
+def choose_dtype(options: LoadOptions, device: Device) -> torch.dtype:
+    name = device.default_dtype if options.dtype == "auto" else options.dtype
+    return {str(dtype): dtype for dtype in FORMATS}[f"torch.{name}"]
+
+
+def plan_traits(network: Network, options: LoadOptions, device: Device, free: int) -> Traits:
+    """What a backend comes to on a device with this many bytes free. No weight is read."""
+    a, dtype = network.architecture, choose_dtype(options, device)
+    parameters = sum(weight.size for weight in network.weights)
+    weight_bytes = parameters * dtype.itemsize
+    page_bytes = PAGE_TOKENS * a.layers * 2 * a.kv_heads * a.head_dim * dtype.itemsize
+    return Traits(
+        name="torch",
+        device=device.place.type,
+        instruction_set=None,
+        threads=device.threads,
+        reproducible=False,
+        weight_formats={FORMATS[dtype]: parameters},
+        weight_bytes=weight_bytes,
+        notes=conversion_notes(network, dtype),
+        page_tokens=PAGE_TOKENS,
+        page_bytes=page_bytes,
+        pages=page_budget(options, a.context, PAGE_TOKENS, page_bytes, free - weight_bytes),
+        most_sequences=_MOST_SEQUENCES,
+        accumulate_tokens=_ACCUMULATE_TOKENS if device.asynchronous else 1,
+    )
+
+
 class TorchBackend:
     def __init__(self, network: Network, options: LoadOptions, device: Device) -> None:
         a, self._device, self._interrupted = network.architecture, device, False
-        dtype = getattr(torch, device.default_dtype if options.dtype == "auto" else options.dtype)
+        dtype, free = choose_dtype(options, device), device.free_memory()
+        traits = self.traits = plan_traits(network, options, device, free)
         compiled = bool(options.compile or options.max_autotune)
         # Uncompiled on the CPU, padding a pass to a fixed shape would gain nothing.
         self._buckets = compiled or device.asynchronous
@@ -40,24 +70,19 @@ class TorchBackend:
             "lower prefill_chunk or cache_bytes, or run fewer requests at once",
         )
 
-        parameters = sum(weight.size for weight in network.weights)
-        weight_bytes, free = parameters * dtype.itemsize, device.free_memory()
-        if weight_bytes > free:
+        if traits.weight_bytes > free:
             raise ModelError(
-                f"the weights take {weight_bytes:,} bytes in {FORMATS[dtype]}, but only {free:,} "
-                f"bytes of {device.place.type} memory are free; {_SMALLER}"
+                f"the weights take {shown_bytes(traits.weight_bytes)} in {FORMATS[dtype]}, but the "
+                f"free {traits.device} memory is {shown_bytes(free)}; {_SMALLER}"
             )
         with device.working("loading the weights", _SMALLER):
             weights = load_weights(network, device.place, dtype, bool(options.progress))
 
-        cell = 2 * a.kv_heads, a.head_dim
-        page_bytes = PAGE_TOKENS * a.layers * cell[0] * cell[1] * dtype.itemsize
-        pages = page_budget(options, a.context, PAGE_TOKENS, page_bytes, free - weight_bytes)
-        reserving = f"reserving {pages * page_bytes:,} bytes for the KV cache"
+        reserving = f"reserving {shown_bytes(traits.pages * traits.page_bytes)} for the KV cache"
         with device.working(reserving, "lower cache_bytes or context"):
             # Left as it comes, so that on the CPU only the pages in use take memory.
-            cells = FIRST_CELL + pages * PAGE_TOKENS
-            self._cache = torch.empty((a.layers, cells, *cell), dtype=dtype, device=device.place)
+            sizes = a.layers, FIRST_CELL + traits.pages * PAGE_TOKENS, 2 * a.kv_heads, a.head_dim
+            self._cache = torch.empty(sizes, dtype=dtype, device=device.place)
             self._cache[:, ZERO_CELL] = 0
             sampler = TensorSampler(a.vocabulary, 1 + _MOST_SEQUENCES).to(device.place)
             self._slots = Slots(device, sampler)
@@ -65,22 +90,6 @@ class TorchBackend:
         if compiled:
             with self._running():
                 self._runner.compile(options.max_autotune)
-
-        self.traits = Traits(
-            name="torch",
-            device=device.place.type,
-            instruction_set=None,
-            threads=device.threads,
-            reproducible=False,
-            weight_formats={FORMATS[dtype]: parameters},
-            weight_bytes=weight_bytes,
-            notes=conversion_notes(network, dtype),
-            page_tokens=PAGE_TOKENS,
-            page_bytes=page_bytes,
-            pages=pages,
-            most_sequences=_MOST_SEQUENCES,
-            accumulate_tokens=_ACCUMULATE_TOKENS if device.asynchronous else 1,
-        )
 
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
         return SlotSampler(sampling, prompt)

@@ -70,6 +70,8 @@ class Runner:
             "fullgraph": True,
             "dynamic": False,  # apart from the sizes that _flexible marks
             "mode": "max-autotune-no-cudagraphs" if max_autotune else None,
+            # A kernel may still be specialised on a size, and going over the limit is an error.
+            "recompile_limit": 64,
             "isolate_recompiles": True,  # other models have their own allowance
         }
         self._compiled = True
