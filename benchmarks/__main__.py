@@ -1,22 +1,26 @@
 """python -m benchmarks [SUITE ...]: prints Markdown tables. Run it on an otherwise idle machine."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chart, costs, speculation, speed, startup
+from benchmarks import chart, costs, quantisation, server, speculation, speed, startup
 from benchmarks.measure import Plan
 
 SUITES: dict[str, Callable[[Plan], object]] = {
     "headline": lambda plan: speed.run(plan, speed.HEADLINE),
-    "speculation": lambda plan: speculation.run(plan, "360M", with_peer=True),
+    "speculation": speculation.drafters,
     "batching": speculation.batching,
     "speed": lambda plan: chart.draw(speed.run(plan, speed.ALL), Path("docs/speed.svg")),
-    "draft": lambda plan: speculation.run(plan, "1.7B", with_peer=False),
+    "draft": speculation.draft_model,
     "sampling": costs.sampling,
     "rows": costs.rows,
     "depth": costs.depth,
     "sharing": costs.sharing,
+    "server": server.one_client,
+    "crowd": server.crowd,
+    "quant": quantisation.run,
     "launch": startup.launch,
     "first-load": lambda plan: startup.first_load(plan, ("360M", "1.7B")),
 }
@@ -29,5 +33,6 @@ parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - SUITES.keys():
     parser.error(f"no such suite: {', '.join(unknown)}")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these suites are about the native backend
 for name in arguments.suites or DEFAULT:
     SUITES[name](Plan(arguments.threads, arguments.rounds))

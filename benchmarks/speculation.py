@@ -17,37 +17,58 @@ from benchmarks.speed import PLAIN, random_tokens
 _MAX_TOKENS = 160
 
 
-def run(plan: Plan, size: str, with_peer: bool) -> None:
-    path = gguf_file(size, "Q4_0")
-    model = forerun.load(path, threads=plan.threads)
-    paired = forerun.load(path, threads=plan.threads, draft_model=gguf_file("135M", "Q4_0"))
-    ours = {mode: (model, mode) for mode in ("off", "auto", "ngram", "lookahead")}
-    ours |= {"draft (135M)": (paired, "draft"), "auto with the 135M": (paired, "auto")}
-    sides = {name: functools.partial(_ours, *side) for name, side in ours.items()}
-    if with_peer:
+Sides = dict[str, Callable[[list[int]], float]]
+
+
+def drafters(plan: Plan) -> None:
+    path, small = gguf_file("360M", "Q4_0"), gguf_file("135M", "Q4_0")
+    with (
+        forerun.load(path, threads=plan.threads) as model,
+        forerun.load(path, threads=plan.threads, draft_model=small) as paired,
+    ):
+        sides: Sides = {
+            mode: functools.partial(_ours, model, mode) for mode in ("off", "auto", "ngram")
+        }
+        sides["draft (135M)"] = functools.partial(_ours, paired, "draft")
+        _table("360M Q4_0", model, sides, plan.rounds)
+
+        # These are far from the line and slow to run, so they get one round.
+        sides = {mode: functools.partial(_ours, model, mode) for mode in ("off", "lookahead")}
         sides["llama.cpp"] = functools.partial(_theirs, Peer(path, plan.threads, 1024, False))
         for length in (2, 10):  # the package suggests 2 for a CPU, and defaults to 10
             lookup = LlamaPromptLookupDecoding(num_pred_tokens=length)
             peer = Peer(path, plan.threads, 1024, False, draft_model=lookup)
             sides[f"llama.cpp, prompt lookup of {length}"] = functools.partial(_theirs, peer)
+        _table("360M Q4_0", model, sides, rounds=1)
 
+
+def draft_model(plan: Plan) -> None:
+    path, small = gguf_file("1.7B", "Q4_0"), gguf_file("135M", "Q4_0")
+    with forerun.load(path, threads=plan.threads, draft_model=small) as model:
+        sides: Sides = {
+            mode: functools.partial(_ours, model, mode)
+            for mode in ("off", "auto", "ngram", "draft")
+        }
+        _table("1.7B Q4_0 with the 135M", model, sides, plan.rounds, prompts=1)
+
+
+def _table(
+    title: str, model: forerun.Model, sides: Sides, rounds: int, prompts: int | None = None
+) -> None:
     cells: dict[str, list[str]] = {name: [] for name in sides}
     for texts in PROMPTS.values():
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        rounds = _speeds(sides, [model.tokenizer.encode_chat(chat) for chat in chats], plan.rounds)
-        for name, speeds in rounds.items():
-            ratio = median_ratio(speeds, rounds["off"])
-            cells[name].append(f"{ratio:.2f}× ({statistics.median(speeds):.0f})")
-    table_head(f"{size} Q4_0, greedy: gain over plain decoding (tokens a second)", "", *PROMPTS)
+        chats = [[{"role": "user", "content": text}] for text in texts[:prompts]]
+        speeds = _speeds(sides, [model.tokenizer.encode_chat(chat) for chat in chats], rounds)
+        for name, side in speeds.items():
+            cells[name].append(
+                f"{median_ratio(side, speeds['off']):.2f}× ({statistics.median(side):.0f})"
+            )
+    table_head(f"{title}, greedy: gain over plain decoding (tokens a second)", "", *PROMPTS)
     for name, row in cells.items():
         table_row(name, *row)
-    model.close()
-    paired.close()
 
 
-def _speeds(
-    sides: dict[str, Callable[[list[int]], float]], prompts: list[list[int]], rounds: int
-) -> dict[str, list[float]]:
+def _speeds(sides: Sides, prompts: list[list[int]], rounds: int) -> dict[str, list[float]]:
     """For each round, the speed over all prompts with each weighing the same."""
     each = [
         alternate({name: functools.partial(side, ids) for name, side in sides.items()}, rounds)

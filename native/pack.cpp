@@ -142,6 +142,10 @@ bool pack_float_row(const uint8_t* in, Source source, int columns, Format format
       const size_t index = size_t(column + i) * kPanel + lane;
       if (format == Format::f32) {
         std::memcpy(panel + 4 * index, weights + i, 4);
+      } else if (source == Source::f32) {
+        const Half half = float_to_half(weights[i]);
+        if (!is_finite(half)) return false;
+        std::memcpy(panel + 2 * index, &half, 2);
       } else {
         std::memcpy(panel + 2 * index, in + 2 * i, 2);
       }
@@ -154,7 +158,7 @@ bool pack_float_row(const uint8_t* in, Source source, int columns, Format format
 
 bool can_pack(Source source, Format format) {
   const Format exact = shape_of(source).exact;
-  if (format == exact) return true;
+  if (format == exact || (source == Source::f32 && format == Format::f16)) return true;
   if (is_quantized(exact))
     return format == Format::q8 && (exact == Format::q4 || exact == Format::q5);
   return format == Format::q4 || format == Format::q8 || format == Format::f32;

@@ -19,6 +19,11 @@ settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # or device="auto" would leave the native backend untested
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _packed_cache(tmp_path_factory):
     os.environ["FORERUN_CACHE"] = str(tmp_path_factory.mktemp("packed"))

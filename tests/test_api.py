@@ -232,6 +232,22 @@ def test_astream(tiny):
     asyncio.run(main())
 
 
+def test_a_task_that_is_cancelled_between_two_chunks(tiny):
+    steps, resume = held_at_step(tiny, 2)
+    stream = tiny.astream("abc", **LONG)
+
+    async def read():
+        async for _ in stream:
+            asyncio.current_task().cancel()
+            await asyncio.sleep(20)
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(read())
+    resume.set()
+    assert_idle_without_leaks(tiny)
+    assert len(steps) <= 2
+
+
 def test_closing_a_model_ends_its_requests_and_frees_it(tiny):
     steps, resume = held_at_step(tiny, 2)
     backend, stream = weakref.ref(loop_of(tiny)._backend), tiny.stream("abc", **LONG)

@@ -53,6 +53,17 @@ def test_a_long_prompt_is_prefilled_beside_a_running_answer(tiny):
     assert rows(steps)[:6] == [1, 65, 65, 65, 9, 1]
 
 
+def test_samples_wait_for_a_last_chunk_of_one_token(tiny):
+    results = tiny.generate_batch(["x" * 257], n=3, max_tokens=1)
+    assert [result.stats.cached_tokens for result in results] == [0, 256, 256]
+
+
+def test_a_short_prompt_does_not_wait_out_a_long_one(tiny):
+    steps = watch_steps(tiny)
+    tiny.generate_batch(["a" * 590, "b" * 10], max_tokens=1)
+    assert [[len(span.tokens) for span in spans] for spans in steps] == [[256], [10, 246], [88]]
+
+
 def test_a_bad_item(tiny):
     prompts = ["a", "", Request("b", top_p=7), "c" * 601, "d"]
     with pytest.raises(forerun.SettingError, match="empty"):

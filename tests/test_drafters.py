@@ -150,6 +150,12 @@ def test_no_pool_content_reaches_past_its_branch(text, shape, depth, rng):
         text = text + new
 
 
+def test_branches_are_bounded_whatever_the_shape():
+    drafter = LookaheadDrafter((0, 100, 400), Odds.for_model(LOOKAHEAD_ODDS))
+    text = random.Random(0).choices(range(3), k=2000)
+    assert len(drafter.propose(text, budget()).draft.tokens) == 256
+
+
 def test_the_window_sees_harvests_and_shifts_as_described():
     drafter = LookaheadDrafter((3, 4, 2), Odds.for_model(LOOKAHEAD_ODDS))
     drafter._window = [[0, 1, 2], [10, 11, 12], [20, 21, 22]]
@@ -188,3 +194,13 @@ def test_a_draft_model_may_have_more_rows_and_a_shorter_context(tiny, tiny_folde
     result = model.generate("abc", speculate="draft", **settings)
     assert result.tokens == tiny.generate("abc", **settings).tokens
     assert result.stats.drafted_tokens > 0
+
+
+def test_a_draft_model_may_have_fewer_rows(tiny_folder, tmp_path):
+    model = forerun.load(
+        save_model(tmp_path, random_model(vocab_size=400)), draft_model=tiny_folder
+    )
+    settings = {"seed": 1, "max_tokens": 30, "logit_bias": dict.fromkeys(range(259, 400), -100)}
+    result = model.generate("abc", speculate="draft", **settings)
+    assert result.tokens == model.generate("abc", speculate="off", **settings).tokens
+    assert result.stats.device_syncs > result.stats.decode_passes + 1

@@ -272,7 +272,6 @@ def test_gpt2_on_its_real_weights():
         assert ids == transformers.AutoTokenizer.from_pretrained(name).encode(PROSE)
         expected = reference_logits(reference, ids)
         assert mean_kl(expected, exact.logits(ids)) < 1e-5
-        # A few huge inputs to its head make GPT-2 more sensitive to 8 bits than most models.
-        assert mean_kl(expected, rounded.logits(ids)) < 0.1
+        assert mean_kl(expected, rounded.logits(ids)) < 0.006
         result = exact.generate(ids[:20], temperature=0, max_tokens=12)
         assert result.tokens == greedy_loop(reference, ids[:20], 12)

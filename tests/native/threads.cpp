@@ -85,7 +85,9 @@ std::vector<float> run_layer(const Kernels& kernels, int threads) {
   std::vector<float> all(outcomes[0].tokens.begin(), outcomes[0].tokens.end());
   for (int row = 0; row < vocabulary + 2; ++row)
     std::ranges::copy(plan.logits(row), std::back_inserter(all));
-  const Rounder rounder(plan.catch_up({spans[0]}), wide, {});
+  spans.resize(1);
+  spans[0] = {.pages = {0}, .tokens = std::vector<int>(30, 7)};
+  const Rounder rounder(plan.catch_up(spans), wide, {});
   std::vector<uint8_t> rounded(37 * rounder.columns() / kBlock * 18);
   rounder.round(random_floats(37 * rounder.columns()), rounded);
   all.insert(all.end(), rounded.begin(), rounded.end());

@@ -1,7 +1,7 @@
 """From a source and options to a model."""
 
 import dataclasses
-import sys
+import functools
 import time
 from pathlib import Path
 from typing import Unpack
@@ -21,6 +21,7 @@ from forerun._models.checkpoint import Checkpoint
 from forerun._models.from_folder import open_folder
 from forerun._models.from_gguf import open_gguf
 from forerun._models.network import Network
+from forerun._progress import wanted
 from forerun._results import Info
 from forerun._settings.fields import SOURCE
 from forerun._settings.options import DEFAULT_MODEL, LoadOptions, Options, Source, resolve_options
@@ -28,6 +29,7 @@ from forerun._speculate.draft_model import DraftModel
 from forerun._speculate.speculator import Speculator
 from forerun._text.from_folder import vocabulary_from_folder
 from forerun._text.from_gguf import vocabulary_from_gguf
+from forerun._text.openings import openings
 from forerun._text.vocabulary import Vocabulary
 
 
@@ -38,8 +40,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     """
     began = time.perf_counter()
     name, chosen = SOURCE.check("source", source), resolve_options(options)
-    if chosen.progress is None:
-        chosen = dataclasses.replace(chosen, progress=bool(sys.stderr and sys.stderr.isatty()))
+    chosen = dataclasses.replace(chosen, progress=wanted(chosen.progress))
 
     checkpoint, vocabulary, networks = open_model(name, chosen)
     architecture = checkpoint.network.architecture
@@ -47,7 +48,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     if problem and choose_device(chosen)[0] is None:  # the torch backend checks its own device
         raise ModelError(problem)
 
-    backends = open_backends(networks, chosen)
+    backends = open_backends(networks, chosen, functools.partial(openings, vocabulary))
     draft_model = None
     if chosen.draft_model:
         small = networks[1].architecture

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun._backends.native.weights import choose_formats, packed_size
+from forerun._backends.native.weights import weight_bytes
 from forerun._formats.files import shown_bytes
 from forerun._models.network import Network
 from forerun._settings.options import Quant
@@ -10,10 +10,6 @@ from forerun._settings.options import Quant
 # The interpreter, the tokenizer, a pass's buffers and the first pages of the KV cache.
 _WORKING_BYTES = 128 << 20
 _SMALLER: tuple[Quant, ...] = ("q8", "q4")  # the more accurate first
-
-
-def weight_bytes(network: Network, quant: Quant) -> int:
-    return sum(packed_size(*choice) for choice in choose_formats(network, quant).items())
 
 
 def shortage(name: str, networks: Sequence[Network], quant: Quant, memory: int) -> str | None:

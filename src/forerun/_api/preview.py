@@ -6,13 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from forerun import _native
 from forerun._api.loading import describe, open_model
-from forerun._api.memory import shortage, weight_bytes
-from forerun._backends.budget import page_budget
+from forerun._api.memory import shortage
 from forerun._backends.choose import choose_device
-from forerun._backends.native.backend import choose_instruction_set
-from forerun._backends.native.weights import choose_formats, conversion_notes, parameters_by_format
+from forerun._backends.native.backend import plan_traits
 from forerun._backends.protocol import Traits
 from forerun._formats.files import shown_bytes
 from forerun._formats.source import locate_offline
@@ -54,7 +51,7 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
         traits, memory, problem = _on_torch(networks, options, device)
     else:
         memory = usable_memory()
-        traits = _native_traits(networks[0], options, memory)
+        traits = plan_traits(networks[0], options, memory)
         problem = shortage(name, networks, options.quant, memory)
     notes = [*traits.notes, *notes, *filter(None, [problem])]
     stored: Counter[str] = Counter()
@@ -72,57 +69,19 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
     )
 
 
-def _native_traits(network: Network, options: LoadOptions, memory: int) -> Traits:
-    a, formats = network.architecture, choose_formats(network, options.quant)
-    page_bytes = _native.KvCache.page_bytes(a.layers, a.kv_heads, a.head_dim)
-    return Traits(
-        name="native",
-        device="cpu",
-        instruction_set=choose_instruction_set(),
-        threads=options.threads or usable_cores(),
-        reproducible=True,
-        weight_formats=parameters_by_format(formats),
-        weight_bytes=weight_bytes(network, options.quant),
-        notes=conversion_notes(formats),
-        page_tokens=_native.PAGE_TOKENS,
-        page_bytes=page_bytes,
-        pages=page_budget(options, a.context, _native.PAGE_TOKENS, page_bytes, memory),
-        most_sequences=1,  # these two are no part of an Info
-        accumulate_tokens=1,
-    )
-
-
 def _on_torch(
     networks: list[Network], options: LoadOptions, device_name: str
 ) -> tuple[Traits, int, str | None]:
     """The traits, the device's free memory, and why the weights do not fit if they do not."""
-    import torch
-
-    from forerun._backends.torch import layout, weights
+    from forerun._backends.torch import backend
     from forerun._backends.torch.device import open_device
 
     device = open_device(device_name, options.threads or usable_cores())
-    dtype = getattr(torch, device.default_dtype if options.dtype == "auto" else options.dtype)
-    sizes = [sum(weight.size for weight in each.weights) * dtype.itemsize for each in networks]
-    a, free, page_tokens = networks[0].architecture, device.free_memory(), layout.PAGE_TOKENS
-    page_bytes = page_tokens * a.layers * 2 * a.kv_heads * a.head_dim * dtype.itemsize
-    traits = Traits(
-        name="torch",
-        device=device_name,
-        instruction_set=None,
-        threads=device.threads,
-        reproducible=False,
-        weight_formats={weights.FORMATS[dtype]: sizes[0] // dtype.itemsize},
-        weight_bytes=sizes[0],
-        notes=weights.conversion_notes(networks[0], dtype),
-        page_tokens=page_tokens,
-        page_bytes=page_bytes,
-        pages=page_budget(options, a.context, page_tokens, page_bytes, free - sizes[0]),
-        most_sequences=1,
-        accumulate_tokens=1,
-    )
+    free = device.free_memory()
+    traits, *drafts = (backend.plan_traits(network, options, device, free) for network in networks)
+    size = sum(each.weight_bytes for each in (traits, *drafts))
     problem = (
-        f"the weights take {shown_bytes(sum(sizes))} and only {shown_bytes(free)} is free; "
+        f"the weights take {shown_bytes(size)} and only {shown_bytes(free)} is free; "
         "the native backend (--backend native) can quantise them"
     )
-    return traits, free, problem if sum(sizes) > free else None
+    return traits, free, problem if size > free else None

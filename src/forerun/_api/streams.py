@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -76,6 +77,7 @@ class AsyncStream(_Reader):
     def __init__(self, engine: Engine, make_job: MakeJob) -> None:
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
         self._wakers: list[Callable[[], object]] = []
+        self._task: object = None  # the last to read
         items, wakers = self._items, self._wakers
 
         def deliver(item: Item) -> None:
@@ -113,6 +115,10 @@ class AsyncStream(_Reader):
         import asyncio
 
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        if (task := asyncio.current_task()) and task is not self._task:
+            # The task may be cancelled while it waits for something else, between two chunks.
+            self._task, close = task, weakref.WeakMethod(self.close)
+            task.add_done_callback(lambda done: done.cancelled() and (live := close()) and live())
         self._wakers.append(lambda: loop.call_soon_threadsafe(arrived.set))
         try:
             while self._items.empty():

@@ -6,6 +6,7 @@ from typing import Any
 from forerun._api.runtime import Runtime
 from forerun._errors import SettingError
 from forerun._text.chat import encode_chat
+from forerun._text.vocabulary import BrokenTemplate
 
 
 class Tokenizer:
@@ -53,4 +54,6 @@ class Tokenizer:
         """The named tokens and the chat template, as in a tokenizer_config.json."""
         vocabulary = self._runtime.vocabulary
         template = vocabulary.templates.get("default")
+        if isinstance(template, BrokenTemplate):
+            template = None
         return {"eos_token": None, **vocabulary.named_tokens, "chat_template": template}

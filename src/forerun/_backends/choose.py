@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from forerun._backends.native.backend import NativeBackend, start_threads
+from forerun._backends.native.calibration import Openings
 from forerun._backends.protocol import Backend
 from forerun._errors import SettingError
 from forerun._machine import usable_cores
@@ -18,7 +19,9 @@ _NVIDIA_NODES = "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"  # on Linux, a
 _INSTALL = "install it with `pip install 'forerun[torch]'`"
 
 
-def open_backends(networks: Sequence[Network], options: LoadOptions) -> list[Backend]:
+def open_backends(
+    networks: Sequence[Network], options: LoadOptions, openings: Openings
+) -> list[Backend]:
     """One for each network: a model and its draft model take turns on the same threads."""
     device, notes = choose_device(options)
     if device:
@@ -28,7 +31,7 @@ def open_backends(networks: Sequence[Network], options: LoadOptions) -> list[Bac
         threads = options.threads or usable_cores()
         return [TorchBackend(each, options, open_device(device, threads)) for each in networks]
     pool = start_threads(options.threads)
-    backends = [NativeBackend(network, options, pool) for network in networks]
+    backends = [NativeBackend(network, options, pool, openings) for network in networks]
     traits = backends[0].traits
     backends[0].traits = dataclasses.replace(traits, notes=traits.notes + notes)
     return list(backends)

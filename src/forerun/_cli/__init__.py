@@ -30,7 +30,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failure, 2 for wrong usage, or 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        # A terminal shows what its locale can; a file or a pipe loses nothing.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

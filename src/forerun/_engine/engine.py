@@ -38,12 +38,13 @@ class Engine:
         with self._lock:
             if self._loop is None:
                 raise ForerunError("the model is closed; load it again")
-            self._inbox.put(list(jobs))
             if self._thread is None:
-                self._thread = threading.Thread(
+                thread = threading.Thread(
                     target=self._serve, args=[self._loop], name="forerun-engine", daemon=True
                 )
-                self._thread.start()
+                thread.start()
+                self._thread = thread
+            self._inbox.put(list(jobs))
 
     def cancel(self, job: Job) -> None:
         """Takes no lock, so that garbage collection may call it."""

@@ -134,7 +134,9 @@ class Generation(Job):
             if self._drafter and self._guide:
                 self._drafter = ConstrainedDrafter(self._drafter, self._guide)
         if self._drafter:
+            reads = speculator.reads
             self._proposal = self._drafter.propose(sequence.tokens, budget)
+            self._transcript.clock.device_syncs += speculator.reads - reads
         return self._proposal
 
     def wants_read(self, work: Work) -> bool:

@@ -1,5 +1,7 @@
 """Decides whose rows go into each step. It handles integers only."""
 
+import itertools
+import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ class Sequence:
     scope: Hashable = None  # it shares prefixes with the sequences of the same scope
     read_from: int | None = None  # if set, it samples nothing; rows from here on are read
     pending: int = 0  # samples taken but not read
+    answering: bool = False  # it has been sampled
     computed: int = 0  # positions submitted
     reused: int | None = None  # positions that came from the cache when it first started
     pages: list[int] = field(default_factory=list)
@@ -75,20 +78,24 @@ class Scheduler:
                     return []
                 self._preempt(self.running[-1])
 
-        decoding = [s for s in self.running if s.todo == 1 and s.read_from is None]
-        prefilling = deque(s for s in self.running if s.todo and s not in decoding)
+        decoding = [s for s in self.running if s.todo == 1 and s.answering]
+        prefilling = [s for s in self.running if s.todo and s not in decoding]
         works = [self._advance(sequence, 1) for sequence in decoding]
         rows = min(self._chunk, _ROWS_BESIDE_DECODING) if decoding else self._chunk
-        started: list[Sequence] = []
-        while rows > 0 and (
-            next_up := prefilling.popleft() if prefilling else self._admit(started)
-        ):
-            count = min(rows, next_up.todo)
-            if next_up.read_from is not None:
-                count = min(count, max(0, next_up.read_from - next_up.computed) + _MOST_READ_ROWS)
+        # A short prompt need not wait out a long one.
+        if prefilling and (short := self._admit(prefilling, most_new=rows // 2)):
+            prefilling.insert(0, short)
+        for index in itertools.count():
+            if rows and index == len(prefilling) and (newcomer := self._admit(prefilling)):
+                prefilling.append(newcomer)
+            if not rows or index == len(prefilling):
+                break
+            sequence = prefilling[index]
+            count = min(rows, sequence.todo)
+            if sequence.read_from is not None:
+                count = min(count, max(0, sequence.read_from - sequence.computed) + _MOST_READ_ROWS)
                 rows = count  # and nothing after it, which bounds the logits
-            works.append(self._advance(next_up, count))
-            started.append(next_up)
+            works.append(self._advance(sequence, count))
             rows -= count
         return works
 
@@ -96,6 +103,7 @@ class Scheduler:
         start, sequence.computed = sequence.computed, sequence.computed + count
         samples = sequence.read_from is None and sequence.computed == sequence.length
         sequence.pending += samples
+        sequence.answering |= samples
         return Work(sequence, start, sequence.computed, samples)
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -103,13 +111,21 @@ class Scheduler:
         sequence.computed = 0
         self.waiting.appendleft(sequence)
 
-    def _admit(self, prefilling: list[Sequence]) -> Sequence | None:
+    def _admit(self, prefilling: list[Sequence], most_new: float = math.inf) -> Sequence | None:
         if not self.waiting or len(self.running) >= self._most_running:
             return None
         sequence = self.waiting[0]
         # Rows that give logits have to be run, even if their keys and values are known.
         prefix = sequence.tokens[: -1 if sequence.read_from is None else sequence.read_from]
-        if any(self._is_about_to_share(other, sequence.scope, prefix) for other in prefilling):
+        known = self.pages.known(sequence.scope, prefix)
+        # Waiting for another that starts alike saves a page of work, or all of it.
+        ahead = prefix[: known + self.pages.size]
+        if sequence.length - known > most_new or any(
+            len(ahead) > known
+            and other.scope == sequence.scope
+            and other.tokens[: len(ahead)] == ahead
+            for other in prefilling
+        ):
             return None
         # A page to spare for each that is running, or it would soon have to step back again.
         claimed = self.pages.claim(sequence.scope, prefix, sequence.length, len(self.running))
@@ -120,11 +136,3 @@ class Scheduler:
             sequence.reused = sequence.computed
         self.running.append(self.waiting.popleft())
         return sequence
-
-    def _is_about_to_share(self, other: Sequence, scope: Hashable, prefix: list[int]) -> bool:
-        """Whether waiting a step for `other` saves a page of work, or all of it."""
-        if other.scope != scope:
-            return False
-        known = self.pages.known(scope, prefix)
-        ahead = prefix[: known + self.pages.size]
-        return len(ahead) > known and other.tokens[: len(ahead)] == ahead

@@ -1,6 +1,7 @@
 """Guesses from a smaller model, which samples with the same settings and the same noise."""
 
 import bisect
+import dataclasses
 import math
 import time
 from collections.abc import Hashable
@@ -26,13 +27,16 @@ class DraftModel:
         self.pages = Pages(backend.traits.pages, backend.traits.page_tokens, backend.copy_page)
         self.odds = Odds.for_model(_ODDS)
         self.step_seconds: float | None = None
+        self.reads = 0
 
 
 class ModelDrafter:
     def __init__(
         self, model: DraftModel, sampling: Sampling, prompt_length: int, scope: Hashable
     ) -> None:
-        self._model, self._sampling, self._scope = model, sampling, scope
+        bias = [(token, bias) for token, bias in sampling.logit_bias if token < model.vocabulary]
+        self._model, self._scope = model, scope
+        self._sampling = dataclasses.replace(sampling, logit_bias=bias)
         self._prompt_length = prompt_length
         self._odds = model.odds.for_request()
         self._sampler: Sampler | None = None
@@ -98,6 +102,7 @@ class ModelDrafter:
 
     def _run(self, span: Span) -> Outcome:
         backend = self._model.backend
+        self._model.reads += 1
         return backend.read([backend.submit([span])])[0][0]
 
     def _catch_up(self, tokens: list[int], length: int) -> bool:

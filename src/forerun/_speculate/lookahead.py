@@ -12,6 +12,7 @@ from forerun._speculate.protocol import Budget, Proposal
 
 LOOKAHEAD_ODDS = (0.3,)  # guesses accepted in a pass
 _POOL_TOKENS = 1 << 18
+_MOST_GUESSES = 256  # in a pass; each needs a row of logits
 
 
 class NgramPool:
@@ -116,6 +117,8 @@ def branches(suffixes: list[tuple[int, ...]], depth: int) -> Draft:
         parent = -1
         for token in suffix[:depth]:
             if (parent, token) not in nodes:
+                if len(nodes) == _MOST_GUESSES:
+                    return draft
                 nodes[parent, token] = len(draft.tokens)
                 draft.tokens.append(token)
                 draft.parents.append(parent)

@@ -36,6 +36,11 @@ class Speculator:
             return AutoDrafter(ngram, list(costly.values()))
         return ngram if mode == "ngram" else costly[mode]
 
+    @property
+    def reads(self) -> int:
+        """How often drafting has waited for a device."""
+        return self.draft_model.reads if self.draft_model else 0
+
     def forget(self, scope: Hashable) -> None:
         if self.draft_model:
             self.draft_model.pages.forget(scope)

@@ -47,7 +47,7 @@ def chat_template(vocabulary: Vocabulary, *, with_tools: bool) -> str:
 def _checked(message: object, index: int) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise SettingError(f'message {index} must be like {{"role": "user", "content": "Hello"}}')
-    checked = dict(message)
+    checked = {key: value for key, value in message.items() if value is not None}
     content = message.get("content")
     # Templates ask whether the key is there, so it may not stay with nothing in it.
     if calls := checked.pop("tool_calls", None):

@@ -166,6 +166,8 @@ def _encoding(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Enco
     except UnicodeError as error:
         raise SettingError(f"the text is not valid Unicode ({error}); use UTF-8") from None
     try:
+        if len(text) > 10_000:  # unlike encode, this lets other threads run meanwhile
+            return tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
     except Exception as error:  # the library raises nothing more specific
         raise ModelError(

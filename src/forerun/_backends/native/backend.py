@@ -7,7 +7,13 @@ from forerun import _native
 from forerun._backends.budget import page_budget
 from forerun._backends.native.calibration import Calibration, Openings
 from forerun._backends.native.recorder import Recorder
-from forerun._backends.native.weights import PackedWeights, conversion_notes, parameters_by_format
+from forerun._backends.native.weights import (
+    PackedWeights,
+    choose_formats,
+    conversion_notes,
+    parameters_by_format,
+    weight_bytes,
+)
 from forerun._backends.protocol import Interrupted, Outcome, Sampler, Sampling, Span, Traits
 from forerun._errors import SettingError
 from forerun._machine import usable_cores, usable_memory
@@ -50,6 +56,27 @@ def pack_weights(
     return PackedWeights(network, options.quant, pool, progress, calibration)
 
 
+def plan_traits(network: Network, options: LoadOptions, memory: int) -> Traits:
+    """What a backend comes to on a machine with this much memory. No weight is read."""
+    a, formats = network.architecture, choose_formats(network, options.quant)
+    page_bytes = _native.KvCache.page_bytes(a.layers, a.kv_heads, a.head_dim)
+    return Traits(
+        name="native",
+        device="cpu",
+        instruction_set=choose_instruction_set(),
+        threads=options.threads or usable_cores(),
+        reproducible=True,
+        weight_formats=parameters_by_format(formats),
+        weight_bytes=weight_bytes(network, options.quant),
+        notes=conversion_notes(formats),
+        page_tokens=_native.PAGE_TOKENS,
+        page_bytes=page_bytes,
+        pages=page_budget(options, a.context, _native.PAGE_TOKENS, page_bytes, memory),
+        most_sequences=_MOST_SEQUENCES,
+        accumulate_tokens=1,
+    )
+
+
 class NativeBackend:
     """Steps run inside `submit`, so a ticket is simply the step's outcomes."""
 
@@ -58,37 +85,20 @@ class NativeBackend:
         network: Network,
         options: LoadOptions,
         pool: _native.Pool,
-        openings: Openings = lambda: [[0]],
+        openings: Openings,
     ) -> None:
-        a, instruction_set = network.architecture, choose_instruction_set()
-        page_bytes = _native.KvCache.page_bytes(a.layers, a.kv_heads, a.head_dim)
-        pages = page_budget(options, a.context, _native.PAGE_TOKENS, page_bytes, usable_memory())
+        a, traits = network.architecture, plan_traits(network, options, usable_memory())
+        self.traits, self._vocabulary = traits, a.vocabulary
         try:
-            self._cache = _native.KvCache(a.layers, a.kv_heads, a.head_dim, pages)
+            self._cache = _native.KvCache(a.layers, a.kv_heads, a.head_dim, traits.pages)
         except MemoryError:
             raise SettingError(
-                f"cannot reserve {pages * page_bytes:,} bytes for the KV cache; "
+                f"cannot reserve {traits.pages * traits.page_bytes:,} bytes for the KV cache; "
                 "lower cache_bytes or context"
             ) from None
         weights = pack_weights(network, options, pool, openings)
-        self._plan = _native.Plan(instruction_set, pool, self._cache)
+        self._plan = _native.Plan(choose_instruction_set(), pool, self._cache)
         self._plan.finish(forward(Recorder(self._plan, weights), network).tensor)
-        self._vocabulary = a.vocabulary
-        self.traits = Traits(
-            name="native",
-            device="cpu",
-            instruction_set=instruction_set,
-            threads=pool.size,
-            reproducible=True,
-            weight_formats=parameters_by_format(weights.formats),
-            weight_bytes=weights.size,
-            notes=conversion_notes(weights.formats),
-            page_tokens=_native.PAGE_TOKENS,
-            page_bytes=page_bytes,
-            pages=pages,
-            most_sequences=_MOST_SEQUENCES,
-            accumulate_tokens=1,
-        )
 
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
         return _native.Sampler(self._vocabulary, sampling, prompt)

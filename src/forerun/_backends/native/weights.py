@@ -54,7 +54,6 @@ class PackedWeights:
         variant = "-".join(sorted({format.name for format in self.formats.values()}))
         views = load_packed(sources, variant, entries, progress=progress)
         self.views = dict(zip(self.formats, views, strict=True))
-        self.size = sum(entry.size for entry in entries)
 
     def matrix(self, weight: Weight) -> _native.Matrix:
         return _native.Matrix(self.views[weight], self.formats[weight], *weight.shape)
@@ -74,6 +73,9 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
             return _EXACT[stored] if stored in FLOAT_TYPES else Format.f32
         if quant == "auto" and quantised_file:
             return _EXACT.get(stored, Format.q8)
+        if weight is network.head.weight and network.final_norm.centred:
+            # GPT-2's head has a few huge inputs, which would drown the rest of their blocks.
+            return Format.bf16 if stored == "BF16" else Format.f16
         # A 4-bit head alone costs a third as much accuracy as all other matrices together.
         if quant == "q4" and weight not in (network.embedding, network.head.weight):
             return Format.q4
@@ -91,6 +93,10 @@ def packed_size(weight: Weight, format: Format) -> int:
     if len(weight.shape) == 1:
         return 4 * weight.size
     return _native.packed_bytes(format, *weight.shape)
+
+
+def weight_bytes(network: Network, quant: Quant) -> int:
+    return sum(packed_size(*choice) for choice in choose_formats(network, quant).items())
 
 
 def parameters_by_format(formats: dict[Weight, Format]) -> dict[str, int]:

@@ -32,6 +32,7 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
         info.instruction_set,
         counted(info.threads, "thread"),
     ]
+    taken = "taken as it is used" if info.device == "cpu" else "reserved while loading"
     sampling = ", ".join(f"{name} {value:g}" for name, value in facts.sampling.items())
     return [
         ("model", info.source),
@@ -44,7 +45,7 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
         ("sampling", sampling or "the model sets no defaults"),
         ("stored as", _shares(facts.stored_formats)),
         ("run as", f"{_shares(info.weight_formats)}; {shown_bytes(info.weight_bytes)}"),
-        ("KV cache", f"up to {shown_bytes(info.cache_bytes)}, taken as it is used"),
+        ("KV cache", f"up to {shown_bytes(info.cache_bytes)}, {taken}"),
         (
             "memory",
             f"{shown_bytes(facts.memory_bytes)}: {'enough' if facts.fits else 'too little'}",
