@@ -148,9 +148,11 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
       const float* weights[kQueries];
       for (int q = 0; q < kQueries; ++q) weights[q] = scores[first + q] + position - start;
       const Half* page = page_at(cache, position);
-      const Half* next = page_at(cache, lesser(position + kPage, shared_end - 1));
+      // After the last values come the next segment's first keys.
+      uintptr_t next = uintptr_t(page_at(cache, lesser(position + kPage, furthest - 1)));
+      if (position + kPage == limit) next -= kPage * cache.head_dim * sizeof(Half);
       add_values<kQueries>(page, cache.head_dim, 0, lesser(kPage, shared_end - position), weights,
-                           partials + first * stride, uintptr_t(next) - uintptr_t(page));
+                           partials + first * stride, next - uintptr_t(page));
     }
     for (int q = first; q < first + kQueries; ++q) {
       add_own_values(cache, queries[q], start, shared_end, scores[q], partials + q * stride);
