@@ -62,7 +62,8 @@ inline void score_path(const HeadCache& cache, const Query& query, int start, fl
 
 // Turns scores [hidden, seen) into weights, and starts the partial with their maximum and sum.
 // The hidden ones become zero: adding their values then changes nothing.
-inline void soften(float* scores, int hidden, int seen, float cap, float* partial) {
+inline void soften(float* scores, int hidden, int seen, float cap, float* partial,
+                   const Half* fetch) {
   const int padded = round_up(seen, kPanel);
   if (hidden >= seen) {
     for (int i = 0; i < seen; ++i) scores[i] = 0;
@@ -74,6 +75,7 @@ inline void soften(float* scores, int hidden, int seen, float cap, float* partia
   const float largest = maximum(scores, padded);
   Vec sum = splat(0.0f);
   for (int i = 0; i < padded; i += kPanel) {
+    prefetch(fetch, size_t(i) * 16, 256);
     const Vec weights = exp(load(scores + i) - splat(largest));
     store(scores + i, weights);
     sum = sum + weights;
@@ -136,7 +138,10 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
     for (size_t i = 0; i < stride; i += kPanel) store(partial + i, splat(0.0f));
     score_path(cache, query, start, scores[q]);
     const int seen = lesser(query.paged + query.path_length, limit) - start;
-    soften(scores[q], greater(0, query.first - start), seen, cap, partial);
+    // Memory would stand idle meanwhile, so each query fetches a page of values.
+    const Half* values = page_at(cache, lesser(begin + (q + 1) * kPage, furthest - 1));
+    soften(scores[q], greater(0, query.first - start), seen, cap, partial,
+           values + kPage * cache.head_dim);
   }
 
   for_each_tile<kFloatTile>(count, [&](auto size, int first) {

@@ -20,6 +20,7 @@ struct Bf16Weights {
 template <class Weights, int Tokens>
 FORERUN_INLINE void float_tile(const typename Weights::Stored* panel, int depth,
                                const float* const* x, Vec* sums, size_t ahead) {
+#pragma GCC unroll 2
   for (int k = 0; k < depth; ++k, panel += kPanel) {
     prefetch(panel, ahead, 1);
     const Vec weights = Weights::read(panel);
