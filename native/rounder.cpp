@@ -13,7 +13,7 @@ namespace {
 constexpr int kChunk = 256;  // rows added to the Gram matrix at a time
 // A few thousand tokens show only so much: the diagonal is raised by a share of itself and of its
 // median. Its mean would not do, since a few huge activations rule that.
-constexpr float kOwnDamping = 0.03f, kMedianDamping = 0.03f;
+constexpr float kOwnDamping = 0.1f, kMedianDamping = 0.05f;
 // The scales tried for a block map its largest weight to these integers, before clamping.
 constexpr float kReaches[] = {-8.0f,  -6.8f, -7.0f,  -7.2f, -7.4f, -7.55f, -7.7f, -7.85f,
                               -8.15f, -8.3f, -8.45f, -8.6f, -8.8f, -9.0f,  -9.3f, -9.7f,

@@ -23,9 +23,9 @@ from forerun._progress import progress_bar
 
 Openings = Callable[[], list[list[int]]]  # the first tokens of some texts; called only if needed
 
-_METHOD = 1  # raise it whenever the result would change
+_METHOD = 2  # raise it whenever the result would change
 _TEXTS = 32
-_TEXT_TOKENS = 192
+_TEXT_TOKENS = 288
 _PIECE_WEIGHTS = 1 << 22  # rounded in one call, so that Ctrl-C is noticed
 
 
