@@ -23,7 +23,7 @@ def test_as_close_to_the_float_model_as_llama_cpp(kind, smollm2, smollm2_referen
     peer.eval(ids)
     expected = reference_logits(smollm2_reference, ids)
     theirs = mean_kl(expected, np.array(peer.scores[: len(ids)]))
-    with forerun.load(path) as model:
+    with forerun.load(path, quant="none" if kind == "F16" else "auto") as model:
         # Both round activations, each in its own way, which moves the figure by a few percent.
         assert mean_kl(expected, model.logits(ids)) < 1.1 * theirs + 1e-5
         assert model.info.notes == []
