@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from support.drafters import ScriptedDrafter, use_drafter
 from support.engine import assert_idle_without_leaks, watch_steps
+from support.scripted import scripted_model
 from support.tiny import END_TURN, random_model, save_model, spaced_tokenizer, user
 
 import forerun
@@ -87,15 +88,26 @@ def test_a_real_model_validates_and_forced_tokens_save_passes(smollm2):
     assert guessed.stats.decode_passes <= plain.stats.decode_passes - keys
 
 
-def test_json_mode_cannot_run_on_in_white_space(model):
+def test_json_mode_lets_a_model_indent(tmp_path):
+    answer = '{\n  "name": {\n    "a": [1, 2]\n  }\n}'
+    model = scripted_model(tmp_path, answer)
+    assert model.generate(user("Hi"), json_schema={"type": "object"}).text == answer
+
+
+@pytest.mark.parametrize("closing", [100, 50])
+def test_json_mode_cannot_run_on_in_white_space(model, closing):
     bias = {model.tokenizer.encode(c)[0]: 100 for c in " \n\t\r"}
-    bias |= {model.tokenizer.encode(c)[0]: 100 for c in '"}'}
+    bias |= {model.tokenizer.encode(c)[0]: closing for c in '"}'}
     for seed in range(10):
         result = model.generate(
-            "x", json_schema={"type": "object"}, logit_bias=bias, temperature=50, seed=seed
+            "x",
+            json_schema={"type": "object"},
+            logit_bias=bias,
+            temperature=closing - 49,
+            seed=seed,
         )
-        outside_strings = re.sub(r'"(\\.|[^"\\])*"', '""', result.text)
-        assert not re.search(r"\s\s", outside_strings)
+        outside_strings = re.sub(r'"(\\.|[^"\\])*("|\\?$)', '""', result.text)
+        assert max(map(len, re.findall(r"\s*", outside_strings))) <= 17  # a new line and its indent
         assert result.finish_reason == "length" or isinstance(json.loads(result.text), dict)
 
 

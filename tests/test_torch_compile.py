@@ -65,6 +65,7 @@ def test_a_failing_compiler_is_explained(folder, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1500)  # with an empty compiler cache it takes minutes
 @pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_compiled_kernels_give_the_same_tokens(folder, device):
     with load_torch(folder, device, compile=True) as compiled, load_torch(folder) as plain:

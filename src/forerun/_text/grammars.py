@@ -18,6 +18,13 @@ Part = dict[str, Any]
 
 # One spacing leaves a model no way to run on in white space, and the most text for drafts.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Denied its usual new line after a brace, a model makes nonsense of a key that it may choose.
+_ROOMY = {
+    "whitespace_flexible": True,
+    "whitespace_pattern": r"( |\n {0,16})",
+    "item_separator": ",",
+    "key_separator": ":",
+}
 _LOOSE = {"lenient": True, "coerce_one_of": True}
 _ANY = "(?s:.*)"
 
@@ -27,8 +34,11 @@ def answer_part(settings: GenerationSettings) -> tuple[str, Part] | None:
     given = [n for n in ("json_schema", "regex", "grammar") if getattr(settings, n) is not None]
     if len(given) > 1:
         raise SettingError(f"{' and '.join(given)} cannot be used together; give one of them")
-    if settings.json_schema is not None:
-        return given[0], _schema_part(settings.json_schema, {})
+    if (schema := settings.json_schema) is not None:
+        has_free_keys = schema.get("type") == "object" and not schema.get("properties")
+        # Beside tools, an answer has to be cut into the same pieces as a call.
+        spacing = _ROOMY if has_free_keys and not settings.tools else {}
+        return given[0], _schema_part(schema, spacing)
     if settings.regex is not None:
         from llguidance import regex_to_lark
 
