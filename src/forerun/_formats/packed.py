@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from forerun._formats.atomic import replacing
 from forerun._progress import progress_bar
 
 _VERSION = 1  # of this container and of the layouts within
@@ -120,7 +121,6 @@ def _build(
     path: Path, identity: dict[str, object], pieces: Callable[[], Iterable[bytes | bytearray]]
 ) -> mmap.mmap | None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (memory := _map(path, identity)) is not None:
@@ -129,7 +129,8 @@ def _build(
         # The file is dated a little in the past, and its header says so: any later write shows.
         modified = int(time.time()) // 2 * 2 - 2
         header = json.dumps(identity | {"modified": modified}).encode().ljust(_HEADER_BYTES)
-        try:
+        # Under the lock a fixed name will do, and a killed build's remains are overwritten.
+        with replacing(path, path.with_suffix(".partial")) as partial:
             with partial.open("wb") as file:
                 waiting = bytearray(header)
                 for piece in pieces():
@@ -138,12 +139,7 @@ def _build(
                     file.write(waiting[:whole])
                     del waiting[:whole]
                 file.write(waiting)
-                file.flush()
-                os.fsync(file.fileno())
             os.utime(partial, (modified, modified))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
         return _map(path, identity)
 
 

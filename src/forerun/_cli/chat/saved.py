@@ -1,14 +1,13 @@
 """Saved chats: a JSON list of OpenAI-style messages, which every later release must open."""
 
-import contextlib
 import json
 import os
-import shutil
 from pathlib import Path
 
 from forerun import ForerunError
 from forerun._cli.chat.conversation import Message
 from forerun._cli.inputs import read_input
+from forerun._formats.atomic import explaining_writes, replacing
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
@@ -33,25 +32,13 @@ def read_chat(name: str) -> list[Message]:
 
 def write_chat(name: str, messages: list[Message]) -> None:
     """The file is either as it was or whole. One that holds something else is left alone."""
-    path = Path(os.path.realpath(_path(name)))
-    text = json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
-    partial = path.parent / f".forerun-{os.urandom(8).hex()}.partial"
-    try:
+    path, text = _path(name), json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
+    with explaining_writes(name):
         if path.exists():
             _require_replaceable(name, path)
-        with partial.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
+        with replacing(path) as partial:
             # For half a surrogate pair, Python's escape is also JSON's.
-            file.write(text.encode(errors="backslashreplace"))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise ForerunError(f"cannot write {name}: {error.strerror}; try another place") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+            partial.write_bytes(text.encode(errors="backslashreplace"))
 
 
 def _path(name: str) -> Path:
