@@ -23,6 +23,8 @@ namespace {
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using WritableBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using WritableFloats = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Words = nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -156,6 +158,38 @@ void bind_sampling(nb::module_& m) {
       });
 }
 
+// For rows of logits that another runtime computed.
+struct Chooser {
+  const Kernels& kernels;
+  SamplerScratch scratch;
+};
+
+void bind_chooser(nb::module_& m) {
+  nb::class_<Chooser>(m, "Chooser")
+      .def("__init__", [](Chooser* self,
+                          const std::string& isa) { new (self) Chooser{kernels_named(isa), {}}; })
+      .def(
+          "choose",
+          [](Chooser& self, const Sampler& sampler, const WritableFloats& logits,
+             const std::optional<Words>& mask) {
+            const int vocabulary = sampler.vocabulary();
+            require(logits.size() == size_t(vocabulary), "the sampler has another vocabulary");
+            require(!mask || mask->size() == size_t(ceil_div(vocabulary, 32)), "wrong mask size");
+            self.scratch.fit(vocabulary);
+            return sampler.choose(self.kernels, logits.data(), mask ? mask->data() : nullptr,
+                                  self.scratch);
+          },
+          "sampler"_a, "logits"_a.noconvert(), "mask"_a.none())
+      .def("logprob", [](Chooser& self, const Floats& logits, int token, int top) {
+        const int vocabulary = int(logits.size());
+        require(0 <= token && token < vocabulary && top >= 0, "token out of range");
+        self.scratch.fit(vocabulary);
+        Logprob entry =
+            logprob_of(self.kernels, logits.data(), vocabulary, token, top, self.scratch);
+        return std::pair(entry.value, std::move(entry.top));
+      });
+}
+
 // Each method keeps the weights that it is given alive for as long as the plan.
 void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
   nb::enum_<Activation>(m, "Activation")
@@ -244,12 +278,13 @@ void bind_rounder(nb::module_& m) {
       .def(
           "__init__",
           [](Rounder* self, Plan& plan, const nb::list& from, Tensor& input,
-             std::optional<Norm> norm) {
+             std::optional<Norm> norm, bool positive_scales) {
             const std::vector<Span> spans = to_spans(from);
             nb::gil_scoped_release release;
-            new (self) Rounder(plan.catch_up(spans), input, norm);
+            new (self) Rounder(plan.catch_up(spans), input, norm, positive_scales);
           },
-          "plan"_a, "spans"_a, "input"_a, "norm"_a.none(), nb::keep_alive<1, 2>())
+          "plan"_a, "spans"_a, "input"_a, "norm"_a.none(), "positive_scales"_a = false,
+          nb::keep_alive<1, 2>())
       .def_prop_ro("columns", &Rounder::columns)
       .def(
           "round",
@@ -281,6 +316,7 @@ NB_MODULE(_native, m) {
 
   bind_weights(m);
   bind_sampling(m);
+  bind_chooser(m);
   bind_plan(m);
   bind_rounder(m);
 }

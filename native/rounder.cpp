@@ -30,8 +30,8 @@ void multiply(const Kernels& kernels, const float* panel, int depth, const float
 }
 
 // Tries every scale for each row of a block, and rounds with the best.
-void round_best(const Kernels& kernels, const RoundingBlock& block, Lanes& scales,
-                Lanes* integers) {
+void round_best(const Kernels& kernels, const RoundingBlock& block, bool positive_scales,
+                Lanes& scales, Lanes* integers) {
   Lanes extreme = {}, lowest = {}, trial, costs;
   for (const Lanes& target : block.targets) {
     for (int l = 0; l < kPanel; ++l) {
@@ -39,7 +39,10 @@ void round_best(const Kernels& kernels, const RoundingBlock& block, Lanes& scale
     }
   }
   for (const float& reach : kReaches) {
-    for (int l = 0; l < kPanel; ++l) trial[l] = half_to_float(float_to_half(extreme[l] / reach));
+    for (int l = 0; l < kPanel; ++l) {
+      const float scale = extreme[l] / reach;
+      trial[l] = half_to_float(float_to_half(positive_scales ? std::abs(scale) : scale));
+    }
     kernels.round_block(block, trial, integers, costs);
     for (int l = 0; l < kPanel; ++l) {
       if (&reach != kReaches && !(costs[l] < lowest[l])) continue;
@@ -52,9 +55,11 @@ void round_best(const Kernels& kernels, const RoundingBlock& block, Lanes& scale
 
 }  // namespace
 
-Rounder::Rounder(Context& context, Tensor& input, const std::optional<Norm>& norm)
+Rounder::Rounder(Context& context, Tensor& input, const std::optional<Norm>& norm,
+                 bool positive_scales)
     : kernels_(context.kernels),
       pool_(context.pool),
+      positive_scales_(positive_scales),
       columns_(int(input.stride())),
       stride_(columns_ + kPanel),
       matrix_(columns_ * stride_) {
@@ -188,7 +193,7 @@ void Rounder::round_panel(const float* weights, int rows, float* errors, uint8_t
       }
     }
     Lanes scales = {}, integers[kBlock];
-    round_best(kernels_, block, scales, integers);
+    round_best(kernels_, block, positive_scales_, scales, integers);
     for (int l = 0; l < kPanel; ++l) {
       for (int j = 0; j < kBlock; ++j) {
         errors[size_t(start + j) * kPanel + l] = block.weights[j][l] - integers[j][l] * scales[l];

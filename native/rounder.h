@@ -15,7 +15,9 @@ namespace forerun {
 class Rounder {
  public:
   // Learns from the tensor's rows in the current step, normalised if there is a norm.
-  Rounder(Context& context, Tensor& input, const std::optional<Norm>& norm);
+  // Scales of either sign fit best, but XNNPACK takes only positive ones.
+  Rounder(Context& context, Tensor& input, const std::optional<Norm>& norm,
+          bool positive_scales = false);
 
   // The inputs' width, padded to whole blocks.
   int columns() const { return columns_; }
@@ -34,6 +36,7 @@ class Rounder {
 
   const Kernels& kernels_;
   Pool& pool_;
+  const bool positive_scales_;
   const int columns_;
   const size_t stride_;
   // The column at each place: blocks, and columns within them, by rising energy. The last are
