@@ -116,3 +116,31 @@ def test_a_template_that_fails_does_not_block_raw_prompts(tmp_path, template, me
 def test_malformed_messages(tiny, chat, message):
     with pytest.raises(forerun.SettingError, match=message):
         tiny.generate(chat)
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [{"reasoning": "a"}, {"thinking": "a", "reasoning": "b"}, {"reasoning_content": "a"}, {}],
+    ids=str,
+)
+def test_a_thought_reaches_the_template_under_any_of_its_names(tmp_path, thought):
+    template = "{% for m in messages %}[{{ m.reasoning_content }}|{{ m.thinking }}]{% endfor %}"
+    model = with_template(tmp_path, template)
+    chat = [*user("One"), {"role": "assistant", "content": "Yes", **thought}, *user("Two")]
+    assert model.tokenizer.encode_chat(chat) == expected_ids(tmp_path, chat)
+
+
+def test_the_developer_role_is_the_system_role(smollm2):
+    given = [{"role": "developer", "content": "Be brief."}, *CHATS[2][1:]]
+    assert smollm2.tokenizer.encode_chat(given) == expected_ids(SMOLLM2, CHATS[2])
+
+
+@pytest.mark.parametrize("name", ["messages", "tools", "chat_template", "continue_final_message"])
+def test_a_keyword_that_is_no_variable_is_refused(tiny, name):
+    with pytest.raises(forerun.SettingError, match=f"cannot set '{name}'"):
+        tiny.generate(user("Hi"), chat_template_kwargs={name: "x"}, max_tokens=1)
+
+
+def test_the_final_message_is_never_continued_so_saying_so_is_fine(tiny):
+    encode = tiny.tokenizer.encode_chat
+    assert encode(user("Hi"), continue_final_message=False) == encode(user("Hi"))

@@ -18,7 +18,7 @@ from support.tiny import SMOLLM2, user
 
 from forerun import ForerunError
 from forerun._cli import main
-from forerun._server.listening import Address
+from forerun._server.listening import Address, Server
 
 EXAMPLE = Path(__file__).parents[1] / "examples/lm-eval"
 DIRECT = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
@@ -64,9 +64,11 @@ def test_a_port_in_use_is_found_before_the_model_is_loaded(tmp_path):
         (["--api-key", ""], "API key"),
         (["--logit-bias", '{"9999": 1}'], "9999"),
         (["--regex", "("], "regex"),
+        (["--chat-template-kwargs", '{"tools": []}'], "cannot set 'tools'"),
     ],
 )
-def test_wrong_flags_stop_it_at_the_start(tiny_folder, capsys, flags, words):
+def test_wrong_flags_stop_it_at_the_start(tiny_folder, capsys, monkeypatch, flags, words):
+    monkeypatch.setattr(Server, "run", lambda server, sockets: None)
     assert main(["serve", "-m", str(tiny_folder), "--port", "0", *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line

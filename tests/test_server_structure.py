@@ -10,7 +10,9 @@ from openai.types.chat import ChatCompletionChunk
 from support.engine import watch_steps
 from support.scripted import scripted_model
 from support.server import CHAT, OLD_ROUTE_IS_FINE, events_of, serving
-from support.tiny import user
+from support.tiny import CHATML, byte_tokenizer, random_model, save_model, user
+
+import forerun
 
 pytestmark = OLD_ROUTE_IS_FINE
 
@@ -158,6 +160,16 @@ def test_a_schemas_description_reaches_the_model(tmp_path):
             site.complete("a", extra_body=fields)
     assert prompts[0].startswith("<|im_start|>system\nIn degrees.<|im_end|>")
     assert prompts[1].startswith("<|im_start|>system\nBe brief.\n\nIn degrees.<|im_end|>")
+
+
+def test_a_schemas_description_needs_no_system_role(tmp_path):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    byte_tokenizer(tmp_path, refusal + CHATML)  # as Gemma 2's template has it
+    described = {"name": "n", "description": "In degrees.", "schema": {"type": "null"}}
+    with forerun.load(save_model(tmp_path, random_model())) as model, serving(model) as site:
+        answer = site.chat(ASK, response_format={"type": "json_schema", "json_schema": described})
+    meant = user(f"In degrees.\n\n{ASK[0]['content']}")
+    assert answer.usage.prompt_tokens == len(model.tokenizer.encode_chat(meant))
 
 
 def test_json_mode_ends_at_the_closing_brace(tmp_path):

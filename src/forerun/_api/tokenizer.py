@@ -5,7 +5,7 @@ from typing import Any
 
 from forerun._api.runtime import Runtime
 from forerun._errors import SettingError
-from forerun._text.chat import encode_chat
+from forerun._text.chat import encode_chat, with_instruction
 from forerun._text.vocabulary import BrokenTemplate
 
 
@@ -42,6 +42,11 @@ class Tokenizer:
     ) -> list[int]:
         """For variables of any name, even that of a parameter."""
         return encode_chat(self._runtime.vocabulary, messages, tools, variables)
+
+    def _with_instruction(
+        self, messages: Sequence[Mapping[str, Any]], text: str
+    ) -> list[dict[str, Any]]:
+        return with_instruction(self._runtime.vocabulary, messages, text)
 
     def _bytes(self, token: int) -> bytes:
         """How a token is spelled: perhaps with a leading space, perhaps part of a character."""

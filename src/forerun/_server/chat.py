@@ -26,7 +26,7 @@ class ChatOrder(Order):
             raise Refusal("top_logprobs needs logprobs to be true", "top_logprobs")
         messages = [message.for_template() for message in body.messages]
         if body.response_format and body.response_format.description:
-            messages = _with_instruction(messages, body.response_format.description)
+            messages = self.tokenizer._with_instruction(messages, body.response_format.description)
         self.samples = model._samples([messages], self.n, settings, called)
         self._begun: set[int] = set()
 
@@ -76,12 +76,3 @@ class ChatOrder(Order):
         spelling = self.tokenizer._bytes(token)
         added = b"" if self.tokenizer._is_end(token) else spelling
         return {"token": token_name(spelling), "logprob": finite(logprob), "bytes": list(added)}
-
-
-def _with_instruction(messages: list[Object], text: str) -> list[Object]:
-    first, *rest = messages
-    if first["role"] != "system":
-        return [{"role": "system", "content": text}, *messages]
-    content = first.get("content", "")
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return [first | {"content": [*parts, {"type": "text", "text": f"\n\n{text}"}]}, *rest]

@@ -35,19 +35,12 @@ def _few_guesses(value: list[int]) -> list[int]:
     return value
 
 
-def _variables_only(value: Object) -> Object:
-    if "chat_template" in value:
-        raise ValueError("a request cannot supply a template; the model's own is used")
-    return value
-
-
 _Unsupported = Annotated[None, _refused("leave it out")]
 _Legacy = Annotated[None, _refused("use tools, tool_choice and tool_calls")]
 _Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 _Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _Positive = Annotated[int, Field(ge=1)]
 _Lookahead = Annotated[list[int], Field(min_length=3, max_length=3), AfterValidator(_few_guesses)]
-_Variables = Annotated[Object, AfterValidator(_variables_only)]
 
 
 class _Shape(BaseModel):
@@ -75,12 +68,8 @@ class Message(BaseModel):
 
     def for_template(self) -> Object:
         message = self.model_dump(exclude_none=True)
-        if self.role == "developer":
-            message["role"] = "system"
         if self.role == "assistant":
             message.setdefault("content", message.get("refusal", ""))
-        if not self.tool_calls:
-            message.pop("tool_calls", None)  # templates ask only whether it is there
         return message
 
 
@@ -153,7 +142,7 @@ class ChatRequest(GenerationRequest):
     tools: list[Object] | None = None
     tool_choice: Literal["none", "auto", "required"] | Object | None = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: _Variables | None = None
+    chat_template_kwargs: Object | None = None
     modalities: list[Literal["text"]] | None = None
 
     # These concern billing, records and caching at OpenAI, and never change an answer.
@@ -200,7 +189,7 @@ class TokenizeRequest(_Shape):
     add_special_tokens: bool | None = None
     messages: list[Message] | None = None
     tools: list[Object] | None = None
-    chat_template_kwargs: _Variables | None = None
+    chat_template_kwargs: Object | None = None
 
     @model_validator(mode="after")
     def _is_text_or_chat(self) -> Self:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
+from forerun._errors import SettingError
 from forerun._settings.fields import SWITCH, Kind, checked, declare, need, number, one_of, whole
 from forerun._settings.structure import GRAMMAR, REGEX, SCHEMA, TOOL_CHOICE, TOOLS
 
@@ -55,6 +56,11 @@ def _stop(value: Any) -> tuple[str, ...]:
 
 def _keywords(value: Any) -> dict[str, Any]:
     need(isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+    refused = {"messages", "tools", "chat_template"} & value.keys()
+    if value.get("continue_final_message"):  # to transformers it is an option, not a variable
+        refused.add("continue_final_message")
+    if refused:
+        raise SettingError(f"chat_template_kwargs cannot set {min(refused)!r}; leave it out")
     return dict(value)
 
 
@@ -75,7 +81,7 @@ _LOGIT_BIAS = Kind(
     in_file=True,
 )
 _STOP = Kind("a non-empty string or a list of them", _stop, repeated=True)
-_KEYWORDS = Kind("a mapping from names to values", _keywords, json.loads, "JSON|FILE", in_file=True)
+KEYWORDS = Kind("a mapping from names to values", _keywords, json.loads, "JSON|FILE", in_file=True)
 _LOOKAHEAD = Kind(
     "(window, ngram, candidates) with window >= 0, ngram >= 2, candidates >= 1 and "
     f"window * (ngram - 1) <= {MAX_LOOKAHEAD_CELLS}",
@@ -119,7 +125,7 @@ class GenerationSettings:
         None, whole(0), "give each token's log probability and its N likeliest rivals"
     )
     chat_template_kwargs: dict[str, Any] | None = declare(
-        None, _KEYWORDS, "variables for the chat template"
+        None, KEYWORDS, "variables for the chat template"
     )
     json_schema: dict[str, Any] | None = declare(
         None, SCHEMA, 'answer in JSON that fits this schema; {"type": "object"} is any object'

@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun._errors import ModelError, SettingError
+from forerun._settings.generation import KEYWORDS
 from forerun._settings.structure import TOOLS
-from forerun._text.tool_prompts import tool_support, with_calls_written, with_tools_described
+from forerun._text.tool_prompts import Message, describe_tools, tool_support, with_calls_written
 from forerun._text.vocabulary import Vocabulary
+
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # in transformers' order of rank
 
 
 def encode_chat(
@@ -19,21 +22,24 @@ def encode_chat(
 ) -> list[int]:
     from forerun._text.template import render  # Jinja is slow to import
 
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise SettingError("a chat must be a list of at least one message")
+    checked, keywords = _checked_chat(messages), KEYWORDS.check("chat_template_kwargs", keywords)
     offered = None if tools is None else TOOLS.check("tools", tools) or None
     source = chat_template(vocabulary, with_tools=bool(offered))
-    if taken := {"messages", "tools"} & keywords.keys():
-        raise SettingError(f"chat_template_kwargs cannot set {taken.pop()!r}")
-    checked = [_checked(message, index) for index, message in enumerate(messages)]
     if offered or any(m["role"] == "tool" or "tool_calls" in m for m in checked):
         support = tool_support(source)
         checked = with_calls_written(checked, support)
         if offered and not support.lists_tools:
-            checked, offered = with_tools_described(checked, offered, support), None
+            checked, offered = _instructed(checked, describe_tools(offered, support), source), None
     fixed = {"add_generation_prompt": True, "documents": None, **vocabulary.named_tokens}
     given = {**keywords, "messages": checked, "tools": offered}
     return vocabulary.encode_rendered(lambda data: render(source, fixed | data), given)
+
+
+def with_instruction(
+    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], text: str
+) -> list[Message]:
+    """The text joins the system message or, if the template has no such role, the first one."""
+    return _instructed(_checked_chat(messages), text, chat_template(vocabulary, with_tools=False))
 
 
 def chat_template(vocabulary: Vocabulary, *, with_tools: bool) -> str:
@@ -44,10 +50,30 @@ def chat_template(vocabulary: Vocabulary, *, with_tools: bool) -> str:
     return source
 
 
-def _checked(message: object, index: int) -> dict[str, Any]:
+def _instructed(messages: list[Message], text: str, source: str) -> list[Message]:
+    first, *others = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *others]
+    if tool_support(source).has_system:
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": f"{text}\n\n{first['content']}"}, *others]
+
+
+def _checked_chat(messages: object) -> list[Message]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise SettingError("a chat must be a list of at least one message")
+    return [_checked(message, index) for index, message in enumerate(messages)]
+
+
+def _checked(message: object, index: int) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise SettingError(f'message {index} must be like {{"role": "user", "content": "Hello"}}')
     checked = {key: value for key, value in message.items() if value is not None}
+    if checked["role"] == "developer":  # OpenAI's later name for it
+        checked["role"] = "system"
+    if thoughts := [checked[key] for key in _THOUGHT_KEYS if key in checked]:
+        checked.setdefault("thinking", thoughts[0])
+        checked["reasoning_content"] = thoughts[0]
     content = message.get("content")
     # Templates ask whether the key is there, so it may not stay with nothing in it.
     if calls := checked.pop("tool_calls", None):

@@ -39,8 +39,8 @@ class ToolSupport:
 @functools.lru_cache(maxsize=16)
 def tool_support(source: str) -> ToolSupport:
     """Found by trying it. A template with a call format of its own is not shown any tools."""
-    function = {"name": "probe_name", "description": "probe_description", "parameters": {}}
-    function["parameters"] = {"type": "object", "properties": {}, "required": []}
+    parameters = {"type": "object", "properties": {}, "required": []}
+    function = {"name": "probe_name", "description": "probe_description", "parameters": parameters}
     call = {"name": "probe_name", "arguments": {"probe_key": "x"}}
     tools, user = [{"type": "function", "function": function}], {"role": "user", "content": "x"}
     calls = [{"id": "probe_id0", "type": "function", "function": call}]
@@ -99,16 +99,8 @@ def _calls_as_text(message: Message, format: CallFormat) -> Message:
     return plain | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
 
-def with_tools_described(
-    messages: list[Message], tools: list[dict[str, Any]], support: ToolSupport
-) -> list[Message]:
-    description = _DESCRIPTION.format(
+def describe_tools(tools: list[dict[str, Any]], support: ToolSupport) -> str:
+    return _DESCRIPTION.format(
         tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
         example=support.format.write("function_name", {"argument_name": "value"}),
     )
-    first, *others = messages
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{description}"}, *others]
-    if support.has_system:
-        return [{"role": "system", "content": description}, *messages]
-    return [first | {"content": f"{description}\n\n{first['content']}"}, *others]
