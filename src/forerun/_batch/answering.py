@@ -1,0 +1,89 @@
+"""From requests to records, with one model."""
+
+import json
+import queue
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import forerun
+from forerun import ContextLengthError, ModelError, Request, SettingError
+from forerun._batch.reading import Entry
+from forerun._batch.requests import Recipe, parse
+
+IN_FLIGHT = 64  # twice what a step holds, so that a place that falls free is taken at once
+_MOST_AHEAD = 4096  # of the oldest unanswered request; their records wait in memory
+
+
+class Record(NamedTuple):
+    number: int  # of its request
+    text: str  # a line of the output
+    error: str | None  # for the summary
+
+
+class Answerer:
+    """Threads may share it. It raises only when the job as a whole cannot go on."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self.model = forerun.load(recipe.model, **recipe.options)
+        try:
+            self._try_out()
+        except BaseException:
+            self.model.close()
+            raise
+
+    def answer(self, entry: Entry) -> Record:
+        head: dict[str, Any] = {"id": None, "line": entry.line}
+        try:
+            fields = parse(entry)
+            head["id"] = fields["id"]
+            result = self._generate(self._recipe.request(entry, fields))
+        except (SettingError, ContextLengthError) as error:
+            text = json.dumps(head | {"error": str(error)})
+            return Record(entry.number, text, f"line {entry.line}: {error}")
+        return Record(entry.number, json.dumps(head | result.to_dict()), None)
+
+    def _generate(self, request: Request) -> forerun.Result:
+        try:
+            return self.model.generate_batch([request])[0]
+        except ModelError as error:
+            # Memory runs out for all who share a step. Else, if the model still answers others,
+            # this request would stop the job at every attempt.
+            if str(error).startswith("out of memory"):
+                raise
+            self._try_out()
+            raise SettingError(str(error)) from None
+
+    def _try_out(self) -> None:
+        """What is wrong with the flags or the model should not be blamed on every request."""
+        settings = self._recipe.settings | {"max_tokens": 1}
+        if "tools" not in settings:
+            settings.pop("tool_choice", None)  # the requests may bring their own
+        try:
+            self.model.generate(self._recipe.prompt("Hi"), **settings)
+        except ContextLengthError:
+            self.model.generate([0], max_tokens=1)
+
+
+def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Record, None, None]:
+    """The records as they are finished, which is in any order. It closes the model."""
+    finished: queue.SimpleQueue[Future[Record]] = queue.SimpleQueue()
+    running: dict[int, None] = {}  # numbers, oldest first
+
+    def take() -> Record:
+        record = finished.get().result()
+        del running[record.number]
+        return record
+
+    # The model closes first, which ends the threads that wait for it.
+    with ThreadPoolExecutor(IN_FLIGHT) as threads, answerer.model:
+        for entry in entries:
+            while running and (
+                len(running) >= IN_FLIGHT or entry.number - next(iter(running)) >= _MOST_AHEAD
+            ):
+                yield take()
+            running[entry.number] = None
+            threads.submit(answerer.answer, entry).add_done_callback(finished.put)
+        while running:
+            yield take()

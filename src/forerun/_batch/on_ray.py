@@ -1,0 +1,127 @@
+"""Answers requests on Ray Data, with one model in each worker of an actor pool.
+
+This process reads the input and writes the output, so the workers need neither. Ray Data holds a
+dataset's input whole and keeps notes on every block, so a long job is a series of datasets.
+"""
+
+import dataclasses
+import logging
+import pickle
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+import ray.data
+
+import forerun
+from forerun import ForerunError, ModelError
+from forerun._batch.answering import IN_FLIGHT, Answerer, Record
+from forerun._batch.cluster import Split
+from forerun._batch.reading import Entry
+from forerun._batch.requests import Recipe
+from forerun._batch.state import fingerprint
+from forerun._formats.source import local_path
+
+_BLOCK_REQUESTS = 16
+# A block stays until its slowest request is done, so it takes more to keep a batch full.
+_BLOCKS_AT_ONCE = 2 * IN_FLIGHT // _BLOCK_REQUESTS
+_DATASET_REQUESTS = 16384  # for each worker, so that loading the model again costs little
+_DATASET_CHARACTERS = 1 << 26
+_RETRIES = 8  # of a block whose worker died: one that kills every worker has to end the job
+
+
+class Worker:
+    """Blocks and errors travel pickled, so that Ray changes nothing in them."""
+
+    def __init__(self, recipe: Recipe, model_fingerprint: str, version: str) -> None:
+        self._answerer: Answerer | ForerunError
+        try:
+            if version != forerun.__version__:
+                raise ForerunError(
+                    f"a worker has Forerun {forerun.__version__}; install {version} everywhere"
+                )
+            if fingerprint(recipe) != model_fingerprint:
+                raise ModelError(f"a worker's {recipe.model} is not the same as the one here")
+            self._answerer = Answerer(recipe)
+        except ForerunError as error:
+            self._answerer = error
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {"outcome": [pickle.dumps(self._answer(pickle.loads(b))) for b in batch["entries"]]}
+
+    def _answer(self, entries: list[Entry]) -> list[Record] | ForerunError:
+        if isinstance(self._answerer, ForerunError):
+            return self._answerer
+        try:
+            with ThreadPoolExecutor(len(entries)) as threads:
+                return list(threads.map(self._answerer.answer, entries))
+        except ForerunError as error:
+            return error
+
+
+def answer_on_ray(
+    recipe: Recipe, model_fingerprint: str, entries: Iterator[Entry], split: Split
+) -> Generator[Record, None, None]:
+    """The records as they are finished, which is in any order."""
+    _configure()
+    options = recipe.options | {"threads": split.threads, "progress": False}
+    options |= {key: _absolute(options[key]) for key in {"tokenizer", "draft_model"} & {*options}}
+    recipe = dataclasses.replace(recipe, model=_absolute(recipe.model), options=options)
+    while blocks := _next_blocks(entries, split.workers):
+        # The first worker to be ready should not take all of a short job.
+        at_once = min(_BLOCKS_AT_ONCE, -(-len(blocks) // split.workers))
+        pool = ray.data.ActorPoolStrategy(
+            size=min(split.workers, len(blocks)),
+            max_tasks_in_flight_per_actor=at_once,
+            max_concurrent_calls_per_actor=at_once,
+            enable_true_multi_threading=True,
+        )
+        try:
+            dataset = ray.data.from_items(blocks, override_num_blocks=len(blocks)).map_batches(
+                Worker,  # type: ignore[arg-type]
+                fn_constructor_args=(recipe, model_fingerprint, forerun.__version__),
+                batch_size=None,
+                compute=pool,
+                num_cpus=split.threads,
+                num_gpus=split.gpus,
+                max_task_retries=_RETRIES,
+            )
+            blocks.clear()
+            # Without prefetching, a block is not held back until the next has come.
+            for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+                for outcome in map(pickle.loads, batch["outcome"]):  # type: ignore[index]
+                    if isinstance(outcome, ForerunError):
+                        raise outcome
+                    yield from outcome
+        except ForerunError:
+            raise
+        except Exception as error:  # Ray raises all kinds, with a traceback in the message
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+            raise ForerunError(f"Ray failed: {reason}") from None
+
+
+def _next_blocks(entries: Iterator[Entry], workers: int) -> list[dict[str, bytes]]:
+    taken, characters = [], 0
+    for entry in entries:
+        taken.append(entry)
+        characters += len(entry.text)
+        if len(taken) == workers * _DATASET_REQUESTS or characters >= _DATASET_CHARACTERS:
+            break
+    size = max(1, min(_BLOCK_REQUESTS, len(taken) // workers))
+    return [{"entries": pickle.dumps(taken[at : at + size])} for at in range(0, len(taken), size)]
+
+
+def _absolute(source: str) -> str:
+    """Workers have another working directory."""
+    path = local_path(source)
+    return str(path.absolute()) if path else source
+
+
+def _configure() -> None:
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = -1  # long answers may take any time
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":  # its log file stays
+            handler.setLevel(logging.CRITICAL)

@@ -1,0 +1,116 @@
+"""The resume state: which job an output belongs to. It is written once, before any record."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from forerun import ForerunError
+from forerun._batch.reading import Input
+from forerun._batch.requests import Recipe
+from forerun._formats.atomic import explaining_writes, replacing
+from forerun._formats.files import open_model_file
+from forerun._formats.source import locate
+from forerun._progress import wanted
+from forerun._settings.options import LoadOptions
+
+_FORMAT, _VERSION = "forerun-batch", 1
+# The other options, and these settings, decide how the answers are computed, not what they are.
+_BINDING_OPTIONS = ("quant", "dtype", "context")
+_FREE_SETTINGS = ("speculate", "lookahead", "accumulate_tokens")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.*")
+_MODEL_FILES = ("*.safetensors", "config.json", "generation_config.json", *_TOKENIZER_FILES)
+_SAMPLES, _SAMPLE_BYTES = 256, 16384  # of each file, so that a large model takes no longer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class State:
+    seed: int
+    input: str
+    model: str
+    flags: dict[str, Any]  # only those given, so that a later release may have more
+
+    def difference(self, other: "State") -> str | None:
+        """How this job, which was started earlier, differs from the other."""
+        if self.input != other.input:
+            return "other input"
+        if self.model != other.model:
+            return "another model or tokenizer"
+        for name in self.flags | other.flags:
+            # As text, since the order of a schema's keys matters.
+            was, now = (json.dumps(state.flags.get(name)) for state in (self, other))
+            if was != now:
+                flag = "--" + name.replace("_", "-")
+                if name not in self.flags:
+                    return f"no {flag}"
+                return f"{flag} {was}" if len(was) < 60 else f"another {flag}"
+        return None if self.seed == other.seed else f"--seed {self.seed}"
+
+
+def describe(recipe: Recipe, source: Input) -> State:
+    assert recipe.seed is not None
+    defaults, options = LoadOptions(), recipe.options
+    flags = {name: value for name, value in recipe.settings.items() if name not in _FREE_SETTINGS}
+    for name in _BINDING_OPTIONS:
+        if name in options and options[name] != getattr(defaults, name):
+            flags[name] = options[name]
+    if recipe.raw:
+        flags["raw"] = True
+    if recipe.system is not None:
+        flags["system"] = recipe.system
+    return State(seed=recipe.seed, input=source.digest, model=fingerprint(recipe), flags=flags)
+
+
+def fingerprint(recipe: Recipe) -> str:
+    """Of the model's content, wherever it lies. It is downloaded if need be."""
+    progress = wanted(recipe.options.get("progress"))
+    files = _files(locate(recipe.model, progress=progress), _MODEL_FILES)
+    if tokenizer := recipe.options.get("tokenizer"):
+        files += _files(locate(tokenizer, progress=progress, weights=False), _TOKENIZER_FILES)
+    digest = hashlib.sha256()
+    for path in files:
+        with open_model_file(path) as (file, size):
+            digest.update(size.to_bytes(8))
+            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _files(path: Path, patterns: tuple[str, ...]) -> list[Path]:
+    if path.is_dir():
+        return [file for pattern in patterns for file in sorted(path.glob(pattern))]
+    weights = path.with_name(f"{path.name}.data")  # where ONNX keeps them
+    return [path, weights] if weights.is_file() else [path]
+
+
+def state_path(output: Path) -> Path:
+    real = Path(os.path.realpath(output))
+    return real.with_name(f"{real.name}.resume")
+
+
+def read_state(path: Path) -> State | None:
+    try:
+        stored = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        stored = None
+    if isinstance(stored, dict) and stored.get("format") == _FORMAT:
+        match stored:
+            case {"version": int(version)} if version > _VERSION:
+                raise ForerunError(f"{path} is from a later release of Forerun; upgrade to go on")
+            case {"seed": int(seed), "input": str(input), "model": str(model), "flags": {**flags}}:
+                return State(seed=seed, input=input, model=model, flags=flags)
+    raise ForerunError(f"{path} is damaged, or is not a job's resume state; name another OUT")
+
+
+def write_state(path: Path, state: State) -> None:
+    stored = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(state)}
+    # Under the output's lock a fixed name will do, and a killed run's remains are overwritten.
+    with explaining_writes(path), replacing(path, path.with_name(f".{path.name}.partial")) as new:
+        new.write_text(json.dumps(stored, indent=2) + "\n")
