@@ -4,8 +4,10 @@ PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 CPP := $(NATIVE) $(shell find tests/native -name '*.cpp' -o -name '*.h')
+INSTALL_EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet \
+	--no-build-isolation --config-settings build-dir=build/native --editable
 
-.PHONY: run test test-all lint format bench bench-gpu clean
+.PHONY: run test test-all lint format dist bench bench-gpu clean
 
 run: .venv/.forerun
 	$(BIN)/forerun generate "$(PROMPT)"
@@ -13,10 +15,10 @@ run: .venv/.forerun
 test: .venv/.forerun .venv/.group-test
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-all: .venv/.forerun .venv/.group-test .venv/.group-slow
+test-all: .venv/.forerun .venv/.extras .venv/.group-slow
 	$(BIN)/pytest $(ARGS)
 
-lint: .venv/.forerun .venv/.group-test .venv/.group-lint
+lint: .venv/.forerun .venv/.extras .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -27,6 +29,11 @@ format: .venv/.group-lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 	$(BIN)/ruff check --fix .
+
+# The wheel is built from the sdist, which shows that the sdist is complete.
+dist: .venv/.group-dist
+	rm -rf dist
+	$(BIN)/python -m build
 
 bench: .venv/.forerun .venv/.group-test .venv/.group-bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -48,7 +55,11 @@ clean:
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@
 
-.venv/.forerun: .venv/.group-build CMakeLists.txt $(NATIVE)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation \
-		--config-settings build-dir=build/native --editable .
+.venv/.forerun: .venv/.group-build CMakeLists.txt native/toolchain.cmake $(NATIVE)
+	$(INSTALL_EDITABLE) .
+	touch $@
+
+# For the slow tests, and for mypy, which reads their types.
+.venv/.extras: .venv/.group-test | .venv/.forerun
+	$(INSTALL_EDITABLE) ".[onnx,executorch,ray]"
 	touch $@
