@@ -85,6 +85,18 @@ def test_choosing_a_gguf_file(hub, gguf_path):
     assert hub.downloaded() == ["m-q4_0.gguf"]
 
 
+def test_a_downloaded_gguf_file_does_not_stand_in_for_safetensors(hub, tiny_folder, gguf_path):
+    gguf = {"m-Q4_0.gguf": gguf_path.read_bytes()}
+    hub.repositories |= {"owner/both": files_of(tiny_folder) | gguf, "owner/only": gguf}
+    for name in hub.repositories:
+        assert hub.run("download", f"{name}:Q4_0").returncode == 0
+    assert generate(hub, "owner/both").returncode == 0
+    assert "model.safetensors" in hub.downloaded()
+
+    hub.requests.clear()
+    assert (generate(hub, "owner/only").returncode, hub.requests) == (0, [])
+
+
 def test_models_that_cannot_be_had(hub, tiny_folder):
     hub.repositories["owner/gated"] = files_of(tiny_folder)
     hub.repositories["owner/pickled"] = {"config.json": b"{}", "pytorch_model.bin": b"x"}

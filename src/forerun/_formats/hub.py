@@ -5,7 +5,7 @@ download code.
 """
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from forerun._errors import ForerunError, ModelError
@@ -31,7 +31,7 @@ def fetch(name: str, selector: str | None, *, progress: bool, weights: bool) -> 
     repository = Repository(name)
     snapshot = repository.newest()
     cached = whole_model(snapshot, selector, weights=weights) if snapshot else None
-    if cached and (cached.is_file() or not weights or _has_optional_files(cached)):
+    if snapshot and cached and (selector or not weights or _is_meant(snapshot, cached)):
         return cached
     try:
         return download(name, selector, progress=progress, weights=weights)
@@ -52,11 +52,22 @@ def _absence_marker(snapshot: Path, file: str) -> Path:
     return snapshot.parent.parent / ".no_exist" / snapshot.name / file
 
 
-def _has_optional_files(snapshot: Path) -> bool:
-    return all(
-        (snapshot / file).exists() or _absence_marker(snapshot, file).exists()
-        for file in _OPTIONAL_FILES
-    )
+def _mark_absent(snapshot: Path, files: Iterable[str]) -> None:
+    for file in files:
+        marker = _absence_marker(snapshot, file)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+
+
+def _is_absent(snapshot: Path, file: str) -> bool:
+    return _absence_marker(snapshot, file).exists()
+
+
+def _is_meant(snapshot: Path, model: Path) -> bool:
+    """Whether this is what a bare name stands for, and the hub has nothing to add to it."""
+    if model.is_file():  # a GGUF file, which comes second to safetensors
+        return _is_absent(snapshot, SINGLE) and _is_absent(snapshot, INDEX)
+    return all((model / file).exists() or _is_absent(snapshot, file) for file in _OPTIONAL_FILES)
 
 
 def _download(repository: Repository, selector: str | None, progress: bool, weights: bool) -> Path:
@@ -89,7 +100,10 @@ def _download(repository: Repository, selector: str | None, progress: bool, weig
     files = set(huggingface_hub.list_repo_files(name))
     has_weights = SINGLE in files or INDEX in files
     if selector is not None or (not has_weights and gguf_models(files)):
-        return large(part_names(_choose_gguf(name, files, selector)))[0]
+        model = _choose_gguf(name, files, selector)
+        path = large(part_names(model))[0]
+        _mark_absent(path.parents[model.count("/")], {SINGLE, INDEX} - files)
+        return path
     if weights and not (has_weights and "config.json" in files):
         raise ModelError(f"{name} has no safetensors or GGUF model; look for a converted copy")
 
@@ -102,10 +116,7 @@ def _download(repository: Repository, selector: str | None, progress: bool, weig
     if not paths:
         raise ModelError(f"{name} has no tokenizer.json; name another source for the tokenizer")
     snapshot = paths[0].parent
-    for file in set(_OPTIONAL_FILES) - files:
-        marker = _absence_marker(snapshot, file)
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+    _mark_absent(snapshot, set(_OPTIONAL_FILES) - files)
     if weights:
         large([SINGLE] if SINGLE in files else shard_names(small(INDEX)))
     return snapshot
