@@ -1,6 +1,10 @@
 """The routes, through the official client. The Python API and transformers are the oracles."""
 
+import json
+import re
+import shutil
 import threading
+import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -15,6 +19,7 @@ from support.server import CHAT, COMPLETIONS, OLD_ROUTE_IS_FINE, error_of, event
 from support.tiny import chain_model, random_model, save_model, spaced_tokenizer, user
 
 import forerun
+from forerun._settings.generation import Speculate
 
 pytestmark = OLD_ROUTE_IS_FINE
 
@@ -223,6 +228,8 @@ def test_tokenize_and_detokenize(site, model):
     ids = model.tokenizer.encode("héllo")
     counted = site.http.post("/tokenize", json={"prompt": "héllo"}).json()
     assert counted == {"tokens": ids, "count": 6, "max_model_len": 600}
+    for name in ("content", "text"):
+        assert site.http.post("/tokenize", json={name: "héllo"}).json() == counted
     assert site.http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": "héllo"}
     assert "999" in error_of(site.http.post("/detokenize", json={"tokens": [999]}), 400)["message"]
     error_of(site.http.post("/tokenize", json={"prompt": "a", "messages": HELLO}), 400)
@@ -235,6 +242,26 @@ def test_the_model_is_listed_without_its_path(site, tiny_folder):
     assert site.openai.models.retrieve(listed.id) == listed
     with pytest.raises(openai.NotFoundError):
         site.openai.models.retrieve("another")
+
+
+@pytest.mark.parametrize("source", ["~draft", "~draft/inner/.."])
+def test_a_folder_is_listed_by_its_own_name(tiny_folder, tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    (shutil.copytree(tiny_folder, tmp_path / "~draft") / "inner").mkdir()
+    with forerun.load(source) as model, serving(model) as site:
+        assert [listed.id for listed in site.openai.models.list()] == ["~draft"]
+
+
+def test_the_pages_controls_keep_within_the_settings(site):
+    """A browser cannot read the declarations, so the page repeats some names and limits."""
+    form = site.http.get("/").text.partition('id="settings-form"')[2].partition("</form>")[0]
+    inputs = [dict(re.findall(r'(\w+)="(.*?)"', tag)) for tag in re.findall("<input.*?>", form)]
+    assert len(inputs) > 8
+    for field in inputs:
+        for limit in (field.get("min", "1"), field.get("max", "1")):
+            body = {"messages": HELLO, "max_tokens": 1, field["name"]: json.loads(limit)}
+            assert site.http.post(CHAT, json=body).status_code == 200, field
+    assert re.findall(r'<option value="(\w+)"', form) == list(typing.get_args(Speculate))
 
 
 def test_metrics_add_up_the_answers(tiny):

@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import os
 import signal
 import socket
 from collections.abc import Callable
@@ -50,8 +49,7 @@ class Address:
         # asyncio turns Nagle's algorithm off only if the protocol is named.
         bound = socket.socket(self.family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         try:
-            if os.name == "posix":
-                bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             bound.bind(self.place)
         except OSError as error:
             bound.close()

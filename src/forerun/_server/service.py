@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from starlette.requests import Request
 
 from forerun._api.model import Model
 from forerun._errors import ForerunError
+from forerun._formats.source import local_path
 from forerun._server import limits
 from forerun._server.bodies import Body, parse_body, read_body
 from forerun._server.errors import Refusal, blame_request
@@ -85,5 +87,5 @@ class Service:
 
 def _public_name(source: str) -> str:
     """Clients have no need to know where a model's files are."""
-    path = Path(source).expanduser()
-    return path.absolute().name if path.exists() else source
+    path = local_path(source)
+    return Path(os.path.normpath(path.absolute())).name if path else source
