@@ -161,6 +161,9 @@ def test_markdown_and_reasoning(visit):
     answer.locator("figure button").click()
     expect(button(page, "Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == "if a:\n    b()"
+    with page.expect_download() as download:
+        button(page, "Export this chat").click()
+    assert json.loads(download.value.path().read_bytes())[1]["reasoning_content"] == "Hmm."
 
 
 def test_text_stays_text(page, url):

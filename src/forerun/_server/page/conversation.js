@@ -5,10 +5,10 @@ import { streamChat } from "./api.js";
 export const titleOf = (chat) => chat.turns[0]?.user.trim().replace(/\s+/g, " ").slice(0, 80) ?? "";
 
 function messagesOf(system, turns) {
-  const said = turns.flatMap(({ user, answer }) => [
-    { role: "user", content: user },
-    ...(answer.content ? [{ role: "assistant", content: answer.content }] : []),
-  ]);
+  const said = turns.flatMap(({ user, answer: { content, reasoning } }) => {
+    const reply = { role: "assistant", content, ...(reasoning && { reasoning_content: reasoning }) };
+    return [{ role: "user", content: user }, ...(content ? [reply] : [])];
+  });
   return system.trim() ? [{ role: "system", content: system }, ...said] : said;
 }
 
