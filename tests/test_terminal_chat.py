@@ -11,11 +11,12 @@ import pytest
 from support.command import FORERUN, assert_one_line_error, forerun_command
 from support.scripted import scripted_model
 from support.terminal import Terminal, seen
-from support.tiny import SMOLLM2, user
+from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model, user
 
 from forerun._cli import chat as command
 from forerun._cli import main
-from forerun._cli.chat import markdown, saved
+from forerun._cli.chat import markdown
+from forerun._formats import atomic
 
 # As the first release writes it. Every later one must open it.
 SAVED = """[
@@ -87,6 +88,17 @@ def test_settings_change_the_answer(chat):
     assert (done.returncode, done.stdout) == (0, "on\none\non\n")
     assert "Cut short by max_tokens" in done.stderr
     assert 'stop = ["e"]\nignore_eos = off' in done.stderr
+
+
+@pytest.mark.parametrize("line", ["/set stop ===", "/set stop = ===", "/set stop===="])
+def test_a_value_may_start_with_an_equals_sign(chat, line):
+    assert chat([line, "a"], answer="x == y === z").stdout == "x == y \n"
+
+
+def test_a_model_with_no_template_is_refused_at_the_start(tmp_path):
+    byte_tokenizer(tmp_path, None)
+    done = forerun_command("chat", "-m", save_model(tmp_path, random_model()), input=b"a\nb\n")
+    assert_one_line_error(done, 1, "no usable chat template", "forerun generate --raw")
 
 
 def test_a_bad_command_names_its_cause_and_the_chat_goes_on(chat):
@@ -168,7 +180,7 @@ def test_a_save_that_fails_halfway_leaves_the_old_file(chat, tmp_path, monkeypat
         raise OSError(28, "No space left on device")
 
     (tmp_path / "chat.json").write_text(SAVED)
-    monkeypatch.setattr(saved, "os", SimpleNamespace(**vars(os) | {"fsync": full_disk}))
+    monkeypatch.setattr(atomic, "os", SimpleNamespace(**vars(os) | {"fsync": full_disk}))
     done = chat(["one", "/save"], "--load", "chat.json")
     assert "cannot write chat.json: No space left" in done.stderr
     assert (tmp_path / "chat.json").read_text() == SAVED

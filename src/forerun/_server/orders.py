@@ -12,8 +12,8 @@ from forerun._results import Chunk, Logprob, Result, Stats
 from forerun._server.errors import Refusal
 from forerun._server.shapes import GenerationRequest, Object
 from forerun._settings.generation import Settings
+from forerun._settings.structure import CONSTRAINTS
 
-_CONSTRAINTS = {"json_schema", "regex", "grammar"}
 _IMPOSSIBLE = -9999.0  # stands for minus infinity, which JSON lacks
 
 
@@ -79,8 +79,8 @@ def settings_of(body: GenerationRequest, defaults: Mapping[str, Any]) -> Object:
         if "json_schema" in given:
             raise Refusal("give response_format or json_schema, not both", "response_format")
         given["json_schema"] = schema
-    if body.response_format or _CONSTRAINTS & given.keys():
-        names -= _CONSTRAINTS  # the request's constraint replaces the server's, of any kind
+    if body.response_format or given.keys() & CONSTRAINTS:
+        names -= {*CONSTRAINTS}  # the request's constraint replaces the server's, of any kind
     kept = {name: value for name, value in defaults.items() if name in names}
     if variables := kept.get("chat_template_kwargs"):
         given["chat_template_kwargs"] = variables | given.get("chat_template_kwargs", {})

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from forerun._errors import SettingError
 from forerun._settings.fields import SWITCH, Kind, checked, declare, need, number, one_of, whole
@@ -141,7 +141,7 @@ class GenerationSettings:
     parallel_tool_calls: bool = declare(True, SWITCH, "allow several calls in one answer")
     speculate: Speculate = declare(
         "auto",
-        one_of("auto", "off", "ngram", "lookahead", "draft"),
+        one_of(*get_args(Speculate)),
         "how to guess ahead; it never changes the text",
     )
     lookahead: tuple[int, int, int] = declare(

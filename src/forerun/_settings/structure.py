@@ -9,6 +9,7 @@ from typing import Any
 from forerun._errors import SettingError
 from forerun._settings.fields import Kind, need
 
+CONSTRAINTS = ("json_schema", "regex", "grammar")  # the settings, of which an answer takes one
 _MODES = ("auto", "none", "required")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # needs no escape in JSON
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun._errors import SettingError
 from forerun._settings.generation import GenerationSettings
-from forerun._settings.structure import ToolUse
+from forerun._settings.structure import CONSTRAINTS, ToolUse
 from forerun._text.calls import CallFormat
 from forerun._text.patterns import SPACE, exactly
 from forerun._text.reasoning import CLOSE, GAP, OPEN, Thinking
@@ -31,7 +31,7 @@ _ANY = "(?s:.*)"
 
 def answer_part(settings: GenerationSettings) -> tuple[str, Part] | None:
     """The setting that constrains the answer, and its grammar."""
-    given = [n for n in ("json_schema", "regex", "grammar") if getattr(settings, n) is not None]
+    given = [name for name in CONSTRAINTS if getattr(settings, name) is not None]
     if len(given) > 1:
         raise SettingError(f"{' and '.join(given)} cannot be used together; give one of them")
     if (schema := settings.json_schema) is not None:

@@ -14,7 +14,7 @@ class TextStream:
         self.stopped = False
 
     def push(self, data: bytes, *, last: bool = False) -> str:
-        """The text that these bytes release. None is held after a stop string or the last bytes."""
+        """The text that these bytes release. After a stop string or `last`, nothing is held."""
         text = self._held + self._decoder.decode(data, last)
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from forerun import ModelError
 from forerun._cli.chat.conversation import Conversation
 from forerun._cli.chat.lines import history_file, piped_lines, typed_lines
 from forerun._cli.chat.saved import read_chat
@@ -36,6 +37,11 @@ def run(arguments: argparse.Namespace) -> int:
     typed = sys.stdin is not None and sys.stdin.isatty()
 
     with load_model(arguments) as model:
+        if model.tokenizer._description()["chat_template"] is None:
+            raise ModelError(
+                f"{model.info.source} has no usable chat template; choose a model made for chat, "
+                "or continue a text with `forerun generate --raw`"
+            )
         screen = open_screen(markdown=not arguments.no_markdown)
         session = Session(model, conversation, settings, screen, typed=typed, quiet=arguments.quiet)
         if not arguments.quiet:

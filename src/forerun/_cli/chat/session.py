@@ -14,11 +14,12 @@ from forerun._cli.chat.screen import Screen, complain, note
 from forerun._cli.chat.settings import SETTINGS, describe_setting, parse_setting, setting_named
 from forerun._cli.report import counted, duration, rate
 from forerun._cli.terminal import say
+from forerun._settings.structure import CONSTRAINTS
 
 # A path such as /etc/hosts, or a comment such as // or /*, starts an ordinary message.
 _COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)
+_NAME_END = re.compile(r"\s+=\s+|=\s*|\s+")  # in `/set stop ===`, the signs are the value
 _ALIASES = {"?": "help", "quit": "exit", "bye": "exit", "clear": "reset"}
-_CONSTRAINTS = {"json_schema", "regex", "grammar"}
 _KEYS = """\
 Enter sends; Alt-Enter starts a new line. A paste of several lines stays one message.
 Up and Down recall what you typed, Ctrl-R searches it, and Tab completes commands.
@@ -102,7 +103,7 @@ class Session:
                     )
                 with (
                     listening_for_stop(stream.close) if self._typed else contextlib.nullcontext(),
-                    self._screen.answer(verbatim=bool(_CONSTRAINTS & set(self._settings))) as show,
+                    self._screen.answer(verbatim=bool(self._settings.keys() & CONSTRAINTS)) as show,
                 ):
                     for chunk in stream:
                         chunks.append(chunk)
@@ -173,7 +174,7 @@ class Session:
         if not text:
             say("\n".join(describe_setting(name, self._settings) for name in SETTINGS))
             return
-        word, *value = re.split(r"\s*=\s*|\s+", text, maxsplit=1)
+        word, *value = _NAME_END.split(text, maxsplit=1)
         name = setting_named(word)
         if value:
             self._settings[name] = parse_setting(name, value[0])
