@@ -58,6 +58,26 @@ def test_wrong_usage_and_absent_models(tiny_folder):
     assert forerun_command("list", "--json").stdout == "[]\n"
 
 
+@pytest.mark.parametrize("command", ["info", "download", "where", "remove"])
+def test_help_names_the_default_model_if_there_is_one(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = "".join(capsys.readouterr().out.split())
+    assert "None" not in text
+    assert text.count("SmolLM2-360M-Instruct") == (command != "remove")
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_a_file_in_a_folder_stands_for_its_model(tiny_folder, cache, capsys, file):
+    source = str(tiny_folder / file)
+    forerun.load(source).close()
+    assert main(["remove", source, "--yes"]) == 0
+    assert not any(cache.iterdir())
+    assert main(["where", source, "--packed"]) == 0
+    out, said = capsys.readouterr()
+    assert (out, "no packed weights" in said) == ("", True)
+
+
 def test_remove_never_deletes_the_users_own_files(tiny_folder, tmp_path, cache):
     folder = shutil.copytree(tiny_folder, tmp_path / "mine")
     files = {path: path.read_bytes() for path in folder.iterdir()}

@@ -1,13 +1,13 @@
 """`forerun download`"""
 
 import argparse
-import sys
 
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.terminal import say, write_text
 from forerun._formats import hub
 from forerun._formats.hub_cache import Repository
 from forerun._formats.source import hub_name, local_model
+from forerun._progress import wanted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
         say(f"{source} is a path on this machine, so there is nothing to download")
     else:
         name, selector = hub_name(source)
-        progress = sys.stderr.isatty() if arguments.progress is None else arguments.progress
         try:
-            path = hub.download(name, selector, progress=progress)
+            path = hub.download(name, selector, progress=wanted(arguments.progress))
         except hub.Unreachable as error:
             if not (path := Repository(name).find(selector, weights=True)):
                 raise

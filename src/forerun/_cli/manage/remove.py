@@ -12,18 +12,19 @@ from forerun._formats.files import shown_bytes
 from forerun._formats.gguf_names import gguf_models
 from forerun._formats.hub_cache import Repository
 from forerun._formats.packed import packed_files, packed_sources
-from forerun._formats.source import hub_name, local_path
+from forerun._formats.source import hub_name, local_model, local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source(parser)
+    add_source(parser, required=True)
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask first")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    source = source_from(arguments, required=True)
+    source = source_from(arguments)
     if path := local_path(source):
-        model = path.parent if path.suffix == ".safetensors" else path
+        # A folder stands for every model in it, where loading would ask for one.
+        model = path if path.is_dir() else local_model(source) or path
         _remove_packed(source, own_files(model), arguments.yes)
     elif gone := [
         file for file in packed_sources().values() if Path(source) in (file, file.parent)

@@ -4,19 +4,21 @@ import argparse
 
 from forerun._cli.manage.holdings import own_files
 from forerun._cli.manage.naming import add_source, source_from
-from forerun._cli.terminal import write_text
+from forerun._cli.terminal import say, write_text
 from forerun._formats.packed import packed_files
 from forerun._formats.source import locate_offline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
-    parser.add_argument("--packed", action="store_true", help="its packed weights, a file a line")
+    parser.add_argument("--packed", action="store_true", help="print its packed weights instead")
 
 
 def run(arguments: argparse.Namespace) -> None:
     paths = [locate_offline(source_from(arguments))]
     if arguments.packed:
         paths = [path for path in packed_files(own_files(paths[0])) if path.suffix == ".packed"]
+        if not paths:
+            say("It has no packed weights; the native backend makes them when it first loads it.")
     for path in paths:
         write_text(f"{path.absolute()}\n")
