@@ -9,21 +9,20 @@ from forerun import Model, SettingError, Stats
 from forerun._backends.native.backend import read_bandwidth
 from forerun._cli.flags import add_model_flags, load_model
 from forerun._cli.report import describe
+from forerun._cli.terminal import say
 from forerun._settings.fields import whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--prompt-tokens", type=int, default=512, metavar="N", help="to prefill (default: 512)")
-    add("--max-tokens", type=int, default=128, metavar="N", help="to decode (default: 128)")
-    add(
-        "--repeats",
-        type=int,
-        default=3,
-        metavar="N",
-        help="runs to take the median of (default: 3)",
-    )
-    add("--json", action="store_true", help="print the figures as JSON")
+    parser.usage = "%(prog)s [options]"
+    for flag, default, about in (
+        ("--prompt-tokens", 512, "tokens to prefill"),
+        ("--max-tokens", 128, "tokens to decode"),
+        ("--repeats", 3, "runs to take the median of"),
+    ):
+        about += " (default: %(default)s)"
+        parser.add_argument(flag, type=int, default=default, metavar="N", help=about)
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     add_model_flags(parser, without=("prefix_cache", "draft_model"))
 
 
@@ -33,8 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
     repeats = range(whole(1).check("--repeats", arguments.repeats))
     with load_model(arguments, prefix_cache=False) as model:
         info = model.info
-        if max_tokens >= info.context:
-            raise SettingError(f"--max-tokens must be below the context, {info.context}")
+        for flag, tokens in (("--prompt-tokens", prompt_tokens), ("--max-tokens", max_tokens)):
+            if tokens >= info.context:
+                raise SettingError(f"{flag} must be below {info.context}, the model's context")
         _run(model, 1, 2)  # brings the weights into memory
         prefill = statistics.median(_run(model, prompt_tokens, 1).prefill_tps or 0 for _ in repeats)
         decode = statistics.median(_run(model, 1, max_tokens).decode_tps or 0 for _ in repeats)
@@ -61,10 +61,18 @@ def run(arguments: argparse.Namespace) -> None:
     if bandwidth:
         share = f"decoding reaches {weights_read / bandwidth:.0%} of it"
         print(f"memory  {bandwidth:8.1f} GB/s      in a plain read; {share}")
+    for note in info.notes:
+        say(f"note: {note}")
 
 
 def _run(model: Model, prompt_tokens: int, max_tokens: int) -> Stats:
     prompt = random.Random(0).choices(range(model.info.vocabulary), k=prompt_tokens)
-    return model.generate(
+    stats = model.generate(
         prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True, speculate="off"
     ).stats
+    if stats.generated_tokens < max_tokens:
+        raise SettingError(
+            f"the KV cache was full after {stats.generated_tokens} tokens; lower --max-tokens, or "
+            "raise --cache-bytes"
+        )
+    return stats
