@@ -6,7 +6,8 @@ import torch
 from support.oracle import distribution, gumbel_noise, penalised
 from support.torch_devices import GPUS
 
-from forerun._backends.torch.sampler import BROKEN, SETTINGS, TensorSampler, noise_key
+from forerun._backends.sampling import BROKEN, SETTINGS, noise_key
+from forerun._backends.torch.sampler import TensorSampler
 
 VOCABULARY = 203
 OFF = dict.fromkeys(SETTINGS, 0.0) | {"top_p": 1.0, "repetition_penalty": 1.0}

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun._backends.protocol import LAST_SAMPLE, Draft, Span
-from forerun._backends.torch.sampler import SETTINGS, noise_key
+from forerun._backends.sampling import SETTINGS, noise_key
 from forerun._backends.torch.slots import IDLE_SLOT, SlotSampler
 
 PAGE_TOKENS = 32

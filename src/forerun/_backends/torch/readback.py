@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun._backends.protocol import Outcome, RawLogprob, Span
+from forerun._backends.sampling import BROKEN
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.runner import Results
-from forerun._backends.torch.sampler import BROKEN
 from forerun._backends.torch.slots import SlotSampler
 
 

@@ -1,4 +1,4 @@
-"""The sampler as tensor operations. It imports nothing of Forerun's, so it can be exported.
+"""The sampler as tensor operations, for the torch backend and for exported programs.
 
 It follows native/sampler.cpp and native/noise.h. No value ever steers Python: an argument that is
 None, or a switch that is off, only leaves out work that would have changed nothing.
@@ -7,48 +7,106 @@ None, or a switch that is off, only leaves out work that would have changed noth
 import torch
 from torch import Tensor, nn
 
-# The columns of a `settings` tensor.
-SETTINGS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
-BROKEN = -1  # as a token: the row had no finite logit
+from forerun._backends.sampling import BROKEN, SETTINGS
 
 _LOW_32 = 0xFFFFFFFF
 _COLDEST = 2.0**-126  # a temperature too small to divide by is greedy
 
 
-def noise_key(stream: int, position: int) -> tuple[int, int]:
-    """The low and high halves of SplitMix64's output for this output position."""
-    x = (stream + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    x ^= x >> 31
-    return x & _LOW_32, x >> 32
+class TensorChooser(nn.Module):
+    """From logits to tokens. Its caller keeps the counts."""
 
-
-class TensorSampler(nn.Module):
-    """Each sequence has a slot in the buffers. A call samples some rows of some sequences."""
-
-    counts: Tensor  # (slots, vocabulary): times generated
-    prompted: Tensor  # (slots, vocabulary): whether in the prompt
-    bias: Tensor  # (slots, vocabulary)
     ids: Tensor
     bits: Tensor
 
-    def __init__(self, vocabulary: int, slots: int) -> None:
+    def __init__(self, vocabulary: int) -> None:
         super().__init__()
-        self.register_buffer("counts", torch.zeros(slots, vocabulary, dtype=torch.float32))
-        self.register_buffer("prompted", torch.zeros(slots, vocabulary, dtype=torch.bool))
-        self.register_buffer("bias", torch.zeros(slots, vocabulary, dtype=torch.float32))
         self.register_buffer("ids", torch.arange(vocabulary))
         bits = [1 << bit for bit in range(31)] + [-(1 << 31)]
         self.register_buffer("bits", torch.tensor(bits, dtype=torch.int32))
+
+    def choose(
+        self,
+        logits: Tensor,
+        counts: Tensor,
+        prompted: Tensor,
+        bias: Tensor,
+        settings: Tensor,
+        keys: Tensor | None,
+        masks: Tensor | None,
+        draft: tuple[Tensor, Tensor] | None = None,
+        filtered: bool = True,
+    ) -> Tensor:
+        """A token for each row, or BROKEN.
+
+        logits    float32 (sequences, rows, vocabulary)
+        counts    float32 (sequences, vocabulary): times generated
+        prompted  bool (sequences, vocabulary): whether in the prompt
+        bias      float32 (sequences, vocabulary)
+        settings  float32 (sequences, len(SETTINGS))
+        keys      int64 (sequences, rows, 2), from noise_key; None if every row is greedy
+        masks     int32 (sequences, rows, words): a bit for each allowed token
+        draft     the rows' guesses, int64 (sequences, rows), and bool (sequences, rows, rows) that
+                  says at [s, i, j] whether guess j is on the path to row i
+        filtered  whether any row has top-k, top-p or min-p
+        """
+        temperature, top_k, top_p, min_p, repetition, frequency, presence = (
+            settings[:, i, None, None] for i in range(len(SETTINGS))
+        )
+        if masks is not None:
+            allowed = (masks[..., None] & self.bits).flatten(2)[..., : self.ids.shape[0]] != 0
+            logits = torch.where(allowed, logits, -torch.inf)
+        logits = logits + bias[:, None]
+
+        counts = counts[:, None]
+        if draft is not None:
+            guesses, paths = draft
+            places = guesses[:, None].expand_as(paths)
+            counts = counts + torch.zeros_like(logits).scatter_add(2, places, paths.float())
+        generated = counts > 0
+        seen = generated | prompted[:, None]
+        scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(seen, scaled, logits) - frequency * counts - presence * generated
+
+        largest = logits.amax(-1, keepdim=True)
+        tokens = logits.argmax(-1, keepdim=True)
+        if keys is not None:
+            cooled = (logits - largest) / temperature.clamp(min=_COLDEST)
+            scores = cooled + self._noise(keys)
+            if filtered:
+                floor = torch.maximum(self._floor(cooled, top_k, top_p), min_p.log())
+                scores = torch.where(cooled >= floor, scores, -torch.inf)
+            tokens = torch.where(temperature < _COLDEST, tokens, scores.argmax(-1, keepdim=True))
+        return torch.where(largest.abs() < torch.inf, tokens, BROKEN)[..., 0]
+
+    def _floor(self, cooled: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        """The lowest value that top-k and then top-p keep. Its ties stay in with it."""
+        vocabulary = self.ids.shape[0]
+        ranked = cooled.topk(vocabulary, -1).values
+        within_k = (self.ids < top_k.long()) | (top_k == 0)
+        k_floor = torch.where(within_k, ranked, 0.0).amin(-1, keepdim=True)
+        mass = torch.where(ranked >= k_floor, ranked.exp(), 0.0)
+        within_p = (mass.cumsum(-1) - mass < top_p * mass.sum(-1, keepdim=True)) | (top_p >= 1)
+        return torch.where(within_k & within_p, ranked, 0.0).amin(-1, keepdim=True)
+
+    def _noise(self, keys: Tensor) -> Tensor:
+        hashes = _scramble(_scramble(self.ids ^ keys[..., :1]) ^ keys[..., 1:])
+        uniform = ((hashes >> 9).float() + 0.5) * 2.0**-23
+        return -(-uniform.log()).log()
+
+
+class TensorSampler(TensorChooser):
+    """Each sequence has a slot in the buffers. A call samples some rows of some sequences."""
+
+    counts: Tensor
+    prompted: Tensor
+    bias: Tensor
+
+    def __init__(self, vocabulary: int, slots: int) -> None:
+        super().__init__(vocabulary)
+        self.register_buffer("counts", torch.zeros(slots, vocabulary, dtype=torch.float32))
+        self.register_buffer("prompted", torch.zeros(slots, vocabulary, dtype=torch.bool))
+        self.register_buffer("bias", torch.zeros(slots, vocabulary, dtype=torch.float32))
 
     def reset(
         self, slot: int, prompt: Tensor, output: Tensor, biased: Tensor, biases: Tensor
@@ -78,61 +136,11 @@ class TensorSampler(nn.Module):
         draft: tuple[Tensor, Tensor] | None = None,
         filtered: bool = True,
     ) -> Tensor:
-        """A token for each row, or BROKEN. It counts nothing.
-
-        logits    float32 (sequences, rows, vocabulary)
-        slots     int64 (sequences,)
-        settings  float32 (sequences, len(SETTINGS))
-        keys      int64 (sequences, rows, 2), from noise_key; None if every row is greedy
-        masks     int32 (sequences, rows, words): a bit for each allowed token
-        draft     the rows' guesses, int64 (sequences, rows), and bool (sequences, rows, rows) that
-                  says at [s, i, j] whether guess j is on the path to row i
-        filtered  whether any row has top-k, top-p or min-p
-        """
-        temperature, top_k, top_p, min_p, repetition, frequency, presence = (
-            settings[:, i, None, None] for i in range(len(SETTINGS))
+        """As `choose`, for the sequences in these slots. It counts nothing."""
+        counts, prompted, bias = (
+            buffer.index_select(0, slots) for buffer in (self.counts, self.prompted, self.bias)
         )
-        if masks is not None:
-            allowed = (masks[..., None] & self.bits).flatten(2)[..., : self.ids.shape[0]] != 0
-            logits = torch.where(allowed, logits, -torch.inf)
-        logits = logits + self.bias.index_select(0, slots)[:, None]
-
-        counts = self.counts.index_select(0, slots)[:, None]
-        if draft is not None:
-            guesses, paths = draft
-            places = guesses[:, None].expand_as(paths)
-            counts = counts + torch.zeros_like(logits).scatter_add(2, places, paths.float())
-        generated = counts > 0
-        seen = generated | self.prompted.index_select(0, slots)[:, None]
-        scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits = torch.where(seen, scaled, logits) - frequency * counts - presence * generated
-
-        largest = logits.amax(-1, keepdim=True)
-        tokens = logits.argmax(-1, keepdim=True)
-        if keys is not None:
-            cooled = (logits - largest) / temperature.clamp(min=_COLDEST)
-            scores = cooled + self._noise(keys)
-            if filtered:
-                floor = torch.maximum(self._floor(cooled, top_k, top_p), min_p.log())
-                scores = torch.where(cooled >= floor, scores, -torch.inf)
-            tokens = torch.where(temperature < _COLDEST, tokens, scores.argmax(-1, keepdim=True))
-        return torch.where(largest.abs() < torch.inf, tokens, BROKEN)[..., 0]
-
-    def _floor(self, cooled: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-        """The lowest value that top-k and then top-p keep. Its ties stay in with it."""
-        vocabulary = self.ids.shape[0]
-        ranked = cooled.topk(vocabulary, -1).values
-        within_k = (self.ids < top_k.long()) | (top_k == 0)
-        k_floor = torch.where(within_k, ranked, 0.0).amin(-1, keepdim=True)
-        mass = torch.where(ranked >= k_floor, ranked.exp(), 0.0)
-        total = mass.cumsum(-1)
-        within_p = (total - mass < top_p * total[..., -1:]) | (top_p >= 1)
-        return torch.where(within_k & within_p, ranked, 0.0).amin(-1, keepdim=True)
-
-    def _noise(self, keys: Tensor) -> Tensor:
-        hashes = _scramble(_scramble(self.ids ^ keys[..., :1]) ^ keys[..., 1:])
-        uniform = ((hashes >> 9).float() + 0.5) * 2.0**-23
-        return -(-uniform.log()).log()
+        return self.choose(logits, counts, prompted, bias, settings, keys, masks, draft, filtered)
 
 
 def _scramble(x: Tensor) -> Tensor:

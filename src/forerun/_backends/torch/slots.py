@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun._backends.protocol import LAST_SAMPLE, Sampling
+from forerun._backends.sampling import SETTINGS
 from forerun._backends.torch.device import Device
-from forerun._backends.torch.sampler import SETTINGS, TensorSampler
+from forerun._backends.torch.sampler import TensorSampler
 
 IDLE_SLOT = 0  # for lines that sample nothing
 

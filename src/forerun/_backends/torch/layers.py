@@ -1,0 +1,179 @@
+"""The forward pass's operations on tensors of shape (lines, rows, width), apart from the cache.
+
+The torch backend and the exported programs differ only in where keys and values are kept.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import assert_never
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun._models.architecture import Activation, Architecture, Rope
+from forerun._models.network import Attention, Linear, Norm
+from forerun._models.weight import Weight
+
+
+class Rotary:
+    """The distinct ropes of a model, as tensors."""
+
+    def __init__(self, a: Architecture, place: torch.device | None = None) -> None:
+        ropes = list(dict.fromkeys(a.ropes))
+        self.of_layer = [ropes.index(rope) for rope in a.ropes]
+        self.turns = [_turns(rope, a.head_dim).to(place) for rope in ropes]
+
+
+class TensorOps(ABC):
+    """One pass. `weights` are by name, with projections of one input stacked under the first's."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        rotary: Rotary,
+        tokens: Tensor,
+        positions: Tensor,
+        dtype: torch.dtype,
+    ) -> None:
+        self._weights, self._rope_of_layer = weights, rotary.of_layer
+        self._tokens, self._positions = tokens, positions
+        self._outputs_only = False  # from the last layer's queries on
+        self._rotations = []  # for each rope: cosines and sines, (lines, rows, 1, head_dim)
+        for turns in rotary.turns:
+            angles = positions[..., None, None] * turns[0]
+            cosines, sines = angles.cos() * turns[1], angles.sin() * turns[2]
+            self._rotations.append((cosines.to(dtype), sines.to(dtype)))
+
+    @abstractmethod
+    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        """Keeps the keys and values, and attends. Each is (lines, rows, its heads, head_dim)."""
+
+    @abstractmethod
+    def _of_outputs(self, x: Tensor) -> Tensor:
+        """The rows whose logits are wanted."""
+
+    def embed(self, table: Weight, scale: float, positions: Weight | None) -> Tensor:
+        x = self._look_up(self._tokens, table)
+        if scale != 1:
+            x = x * scale
+        return x if positions is None else x + self._look_up(self._positions, positions)
+
+    def project(self, x: Tensor, norm: Norm, linears: Sequence[Linear]) -> Sequence[Tensor]:
+        stacked = self._linear(self._norm(x, norm), linears[0])
+        return stacked.split_with_sizes([linear.weight.shape[0] for linear in linears], -1)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        cosines, sines = self._rotations[self._rope_of_layer[attention.layer]]
+        keys = self._heads(keys, attention.key_norm, attention.rope, cosines, sines)
+        if self._outputs_only:
+            cosines = self._of_outputs(cosines.flatten(2))[:, :, None]
+            sines = self._of_outputs(sines.flatten(2))[:, :, None]
+        queries = self._heads(queries, attention.query_norm, attention.rope, cosines, sines)
+        return self._mix(queries, keys, values.reshape(keys.shape), attention)
+
+    def expand(
+        self, x: Tensor, norm: Norm, gate: Linear | None, up: Linear, activation: Activation
+    ) -> Tensor:
+        parts = self.project(x, norm, [up] if gate is None else [gate, up])
+        if activation == "silu":
+            active = functional.silu(parts[0])
+        elif activation == "gelu_tanh":
+            active = functional.gelu(parts[0], approximate="tanh")
+        else:
+            assert_never(activation)
+        return active if gate is None else active * parts[1]
+
+    def add(
+        self, stream: Tensor, x: Tensor, linear: Linear, norm: Norm | None, scale: float
+    ) -> Tensor:
+        x = self._linear(x, linear)
+        if scale != 1:
+            x = x * scale
+        return stream + (x if norm is None else self._norm(x, norm))
+
+    def outputs(self, x: Tensor) -> Tensor:
+        self._outputs_only = True
+        return self._of_outputs(x)
+
+    def head(
+        self, x: Tensor, norm: Norm, linear: Linear, scale: float, cap: float | None
+    ) -> Tensor:
+        logits = self._linear(self._norm(x, norm), linear).float()
+        if scale != 1:
+            logits = logits * scale
+        return logits if cap is None else (logits / cap).tanh() * cap
+
+    def _look_up(self, ids: Tensor, table: Weight) -> Tensor:
+        return functional.embedding(ids, self._weights[table.name])
+
+    def _linear(self, x: Tensor, linear: Linear) -> Tensor:
+        return functional.linear(x, self._weights[linear.weight.name], self._bias(linear))
+
+    def _bias(self, owner: Linear | Norm) -> Tensor | None:
+        return None if owner.bias is None else self._weights[owner.bias.name]
+
+    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+        gain, bias = self._weights[norm.gain.name], self._bias(norm)
+        if norm.centred:
+            return functional.layer_norm(x, gain.shape, gain, bias, norm.epsilon)
+        x = functional.rms_norm(x, list(gain.shape), gain, norm.epsilon)
+        return x if bias is None else x + bias
+
+    def _heads(
+        self, x: Tensor, norm: Norm | None, rope: Rope, cosines: Tensor, sines: Tensor
+    ) -> Tensor:
+        """As (lines, rows, heads, head_dim), normalised and turned."""
+        head_dim = cosines.shape[-1]
+        x = x.reshape(x.shape[0], x.shape[1], x.shape[2] // head_dim, head_dim)
+        if norm is not None:
+            x = self._norm(x, norm)
+        pairs = len(rope.frequencies)
+        if not pairs:
+            return x
+        halves = [x[..., pairs : 2 * pairs], x[..., :pairs]]
+        partners = torch.cat(
+            halves if 2 * pairs == head_dim else [*halves, x[..., 2 * pairs :]], -1
+        )
+        return torch.addcmul(x * cosines, partners, sines)
+
+
+def grouped_mask(visible: Tensor, group: int, dtype: torch.dtype) -> Tensor:
+    """From bool (lines, rows, keys) to what `grouped_attention` adds to its scores."""
+    mask = torch.where(visible, 0.0, -torch.inf).to(dtype)
+    return mask[:, :, None].repeat(1, 1, group, 1).flatten(1, 2)[:, None]
+
+
+def grouped_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attention: Attention, fused: bool
+) -> Tensor:
+    """Queries are (lines, rows, heads, head_dim); the others (lines, kv_heads, keys, head_dim).
+
+    The query heads of a KV head pass as extra rows, which every fused kernel can do.
+    """
+    (lines, rows, heads, head_dim), kv_heads = queries.shape, keys.shape[1]
+    width = heads // kv_heads * head_dim
+    queries = queries.reshape(lines, rows, kv_heads, width).transpose(1, 2)
+    queries = queries.reshape(lines, kv_heads, -1, head_dim)
+    if fused and attention.cap is None:  # no fused kernel has the cap
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=attention.scale
+        )
+    else:
+        scores = (queries @ keys.mT).float() * (attention.scale / (attention.cap or 1))
+        if attention.cap:
+            scores = scores.tanh() * attention.cap
+        mixed = (scores + mask).softmax(-1).to(values.dtype) @ values
+    return mixed.reshape(lines, kv_heads, rows, width).transpose(1, 2).flatten(2)
+
+
+def _turns(rope: Rope, head_dim: int) -> Tensor:
+    """For each dimension of a head: its frequency, and the factors of its cosine and its sine."""
+    pairs, size = len(rope.frequencies), rope.magnitude
+    still = head_dim - 2 * pairs
+    table = [
+        [*rope.frequencies, *rope.frequencies] + [0.0] * still,
+        [size] * 2 * pairs + [1.0] * still,
+        [-size] * pairs + [size] * pairs + [0.0] * still,
+    ]
+    return torch.tensor(table, dtype=torch.float32)
