@@ -1,6 +1,7 @@
 """Each family and each switch from safetensors, against transformers."""
 
 import copy
+import dataclasses
 import json
 import shutil
 
@@ -13,9 +14,10 @@ from hypothesis import given, settings
 from support.families import CASES, FULL, LINEAR, SLIDING, YARN, family_model, longrope
 from support.oracle import PROSE, greedy_loop, mean_kl, reference_logits
 from support.scenarios import SCENARIOS, run_scenario
-from support.tiny import edit_json, save_model
+from support.tiny import edit_json, random_model, save_model
 
 import forerun
+from forerun._models.families import FAMILIES
 from forerun._models.from_folder import open_folder
 
 IDS = np.random.default_rng(0).integers(0, 259, 300).tolist()
@@ -158,6 +160,22 @@ def test_absent_keys_have_the_familys_own_defaults(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": model_type}))
     assert open_folder(tmp_path, None).network.architecture == explicit
     assert_agrees(tmp_path, reference, IDS[:40])
+
+
+def test_a_family_that_only_renames_keys_and_tensors_needs_no_code(tmp_path, monkeypatch):
+    llama = FAMILIES[0]
+    starcoder2 = dataclasses.replace(
+        llama,
+        model_types=("starcoder2",),
+        defaults={},
+        renamed={"rms_norm_eps": "norm_epsilon"}
+        | dict.fromkeys(("attention_bias", "mlp_bias"), "use_bias"),
+        switches={"gated": False, "layer_norm": True},
+        tensors=llama.tensors | {"up": "layers.{}.mlp.c_fc", "down": "layers.{}.mlp.c_proj"},
+    )
+    monkeypatch.setattr("forerun._models.from_config.FAMILIES", [starcoder2])
+    reference = random_model(model_type="starcoder2", norm_epsilon=0.01)
+    assert_agrees(save_model(tmp_path, reference), reference)
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

@@ -2,29 +2,31 @@
 
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from forerun._errors import ModelError, SettingError
 
 
+@dataclass(frozen=True)
 class Config:
     """A key that is null counts as absent. Without a default, an absent key is an error."""
 
-    def __init__(
-        self, path: Path, values: Mapping[str, Any], prefix: str = "", within: str = ""
-    ) -> None:
-        """`prefix` starts each key in `values`; `within` names the object that holds them."""
-        self.path, self.values, self._prefix, self._within = path, values, prefix, within
+    path: Path
+    values: Mapping[str, Any]
+    prefix: str = ""  # starts each key in `values`
+    within: str = ""  # names the object that holds them
+    renamed: Mapping[str, str] = field(default_factory=dict)  # a key as asked for -> as it is here
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
-        return Config(self.path, values, self._prefix, self._within)
+        return replace(self, values=values)
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(self._prefix + key)
+        value = self.values.get(self._spelling(key))
         return default if value is None else value
 
     def count(
@@ -82,7 +84,7 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
-        return Config(self.path, value, within=f"{self._within}{self._prefix}{key}.")
+        return Config(self.path, value, within=f"{self.within}{self._spelling(key)}.")
 
     def token_ids(self, key: str) -> set[int]:
         value = self.get(key, [])
@@ -94,11 +96,14 @@ class Config:
     def invalid(self, key: str, expected: str) -> ModelError:
         value = self.get(key)
         found = "is missing" if value is None else f"is {reprlib.repr(value)}"
-        name = self._within + self._prefix + key
+        name = self.within + self._spelling(key)
         return ModelError(f"{name} in {self.path} {found}; it must be {expected}")
 
     def unsupported(self, what: str) -> ModelError:
         return ModelError(f"{self.path} asks for {what}, which is not supported; use another model")
+
+    def _spelling(self, key: str) -> str:
+        return self.prefix + self.renamed.get(key, key)
 
 
 def is_positive(value: Any) -> bool:

@@ -50,7 +50,8 @@ class GgufForm:
     """A family as llama.cpp knows it."""
 
     architecture: str
-    # What llama.cpp reads for it beyond the sizes, in the words of to_gguf.py.
+    # What llama.cpp reads for it beyond the sizes, out of: untied_head head_dim qkv_bias
+    # output_bias mlp_bias windows attention_cap logit_cap scales rope_factors longrope
     features: frozenset[str]
     tensors: Mapping[str, str] = field(default_factory=lambda: GGUF_TENSORS)
     interleaved: bool = False  # rope's pairs are side by side in the query and key matrices
@@ -64,8 +65,8 @@ class Family:
     name: str
     model_types: tuple[str, ...]  # in config.json
     gguf: GgufForm
-    # What config.json means by leaving a key out. A key that is in OWN_KEYS but not here is
-    # ignored, as the family's code in transformers ignores it.
+    # What config.json means by leaving a key out, where that is not what it means for Llama.
+    # A key of OWN_KEYS counts only if it is here, as transformers reads it only for some families.
     defaults: Mapping[str, Any]
     renamed: Mapping[str, str] = field(default_factory=dict)  # Llama's key -> this family's
     refused: tuple[str, ...] = ()  # keys that must be off

@@ -1,6 +1,7 @@
 """A blueprint from config.json, in the layout of transformers 4 or 5."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,8 @@ def blueprint_from_folder(folder: Path) -> Blueprint:
         raise config.unsupported("attention in both directions (is_causal)")
 
     fields = _fields(config, family)
-    layers = config.count(own_key(family, "num_hidden_layers"), most=4096)
-    length = config.count(own_key(family, "max_position_embeddings"), 2048)
+    layers = config.count("num_hidden_layers", most=4096)
+    length = config.count("max_position_embeddings", 2048)
     rotates = _rotates(config, family, layers)
     rotation, local_rotation = _rotations(config, family, fields["head_dim"], length)
     windowed = config.flag("use_sliding_window", True) and "sliding_window" in config
@@ -51,10 +52,6 @@ def blueprint_from_folder(folder: Path) -> Blueprint:
         slides=_slides(config, family, rotates),
         fields=fields,
     )
-
-
-def own_key(family: Family, key: str) -> str:
-    return family.renamed.get(key, key)
 
 
 def _family(config: Config) -> Family:
@@ -80,14 +77,11 @@ def _text_config(whole: Config, family: Family) -> Config:
     ignored = OWN_KEYS - {*family.defaults, *family.refused}
     given = {key: value for key, value in values.items() if key not in ignored}
     # A null in the file overrides a default: it turns a window or a cap off.
-    return config.with_values({**family.defaults, **given})
+    return replace(config, values={**family.defaults, **given}, renamed=family.renamed)
 
 
 def _fields(config: Config, family: Family) -> dict[str, Any]:
-    def count(key: str, default: int | None = None) -> int:
-        return config.count(own_key(family, key), default)
-
-    width, heads = count("hidden_size"), count("num_attention_heads")
+    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_dim = config.count("head_dim", width // heads, most=4096)
     if head_dim % 2:
         raise config.invalid("head_dim", f"even, not {head_dim}")
@@ -95,14 +89,14 @@ def _fields(config: Config, family: Family) -> dict[str, Any]:
     scale = config.number("attention_multiplier", scale)
     gated = family.switches.get("gated", True)
     fields = {
-        "vocabulary": count("vocab_size"),
+        "vocabulary": config.count("vocab_size"),
         "width": width,
-        "mlp_width": count("intermediate_size", None if gated else 4 * width),
+        "mlp_width": config.count("intermediate_size", None if gated else 4 * width),
         "heads": heads,
-        "kv_heads": count("num_key_value_heads", heads),
+        "kv_heads": config.count("num_key_value_heads", heads),
         "head_dim": head_dim,
         "tied_head": config.flag("tie_word_embeddings"),
-        "norm_epsilon": config.number(own_key(family, "rms_norm_eps"), 1e-6),
+        "norm_epsilon": config.number("rms_norm_eps", 1e-6),
         "attention_scale": scale if config.flag("scale_attn_weights", True) else 1.0,
         "embedding_scale": config.number("embedding_multiplier", 1.0),
         "residual_scale": config.number("residual_multiplier", 1.0),
@@ -114,8 +108,8 @@ def _fields(config: Config, family: Family) -> dict[str, Any]:
         fields |= {"qkv_bias": True, "output_bias": True}
     if config.flag("mlp_bias"):
         fields |= {"mlp_bias": True}
-    if (key := own_key(family, "hidden_act")) in config:
-        if (activation := config.text(key)) not in _ACTIVATIONS:
+    if "hidden_act" in config:
+        if (activation := config.text("hidden_act")) not in _ACTIVATIONS:
             raise config.unsupported(f"the activation {activation!r}")
         return fields | {"activation": _ACTIVATIONS[activation]}
     return fields

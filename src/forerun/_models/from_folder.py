@@ -12,7 +12,7 @@ from forerun._models.blueprint import Blueprint
 from forerun._models.checkpoint import Checkpoint, sampling_defaults
 from forerun._models.config import Config
 from forerun._models.finder import Finder
-from forerun._models.from_config import blueprint_from_folder, own_key
+from forerun._models.from_config import blueprint_from_folder
 from forerun._models.network import Network
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -48,8 +48,7 @@ def _network(folder: Path, blueprint: Blueprint, a: Architecture) -> Network:
     names = {role: prefix + name for role, name in family.tensors.items()}
     names["head"] = _PLACES[prefix]
     if f"{names['query'].format(a.layers)}.weight" in tensors:
-        key = own_key(family, "num_hidden_layers")
-        raise blueprint.config.invalid(key, "the number of layers in the weights")
+        raise blueprint.config.invalid("num_hidden_layers", "the number of layers in the weights")
     if a.tied_head and _differ(tensors, prefix + table, f"{names['head']}.weight"):
         a = replace(a, tied_head=False)  # a fine-tune that trained its head apart
 
