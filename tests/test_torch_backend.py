@@ -125,11 +125,10 @@ def test_tokens_are_those_of_plain_decoding(tiny_folder, device, scenario):
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
-def test_paused_sequences_may_outnumber_the_slots(tiny_folder, tiny_reference, monkeypatch, device):
+def test_paused_sequences_may_outnumber_the_slots(tiny_folder, tiny_reference, device):
     """Three samplers take turns, with room for only two."""
-    monkeypatch.setattr("forerun._backends.torch.backend._MOST_SEQUENCES", 2)
     chosen = GenerationSettings(temperature=0, frequency_penalty=-1.0, logit_bias={9: 3.0})
-    with load_torch(tiny_folder, device) as model:
+    with load_torch(tiny_folder, device, max_batch=2) as model:
         backend, sampling = loop_of(model)._backend, sampling_for(chosen, 0, 0, 259)
         texts = [[10], [11], [12]]
         samplers = [backend.new_sampler(sampling, text) for text in texts]

@@ -175,6 +175,7 @@ class Model:
         A string continuation is tokenized on its own, with no start token or space put before it.
         """
         runtime = self._runtime
+        runtime.require("logits", "score")
         top = min(whole(0).check("logprobs", logprobs), self.info.vocabulary)
         ids = runtime.prompt_ids(prompt)
         if isinstance(continuation, str):
@@ -191,6 +192,7 @@ class Model:
         """Raw logits, of shape (tokens, vocabulary): row i is for the token after token i."""
         import numpy as np
 
+        self._runtime.require("logits", "logits")
         ids = self._fitting_ids(self._runtime.token_ids(token_ids))
         logits, row = np.empty((len(ids), self.info.vocabulary), np.float32), 0
         for outcome in self._read(ids, 0, [], 0):
@@ -236,6 +238,7 @@ class Model:
         top = min(top, self.info.vocabulary)
         for number, ids in enumerate(texts):
             if targets := ids[1:]:
+                self._runtime.require("logits", "logprobs")
                 scope = self._runtime.new_scope()
                 sequence = scheduler.Sequence(ids[:-1], len(targets), scope, read_from=0)
                 receive = _Scores(targets, bundle.receiver(number)).receive

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from forerun._api.loading import describe, open_model
+from forerun._api.loading import describe, program_parts
 from forerun._api.memory import shortage
+from forerun._api.opening import open_checkpoint, open_drafts, open_vocabulary
 from forerun._backends.choose import choose_device
 from forerun._backends.native.backend import plan_traits
 from forerun._backends.protocol import Traits
 from forerun._formats.files import shown_bytes
-from forerun._formats.source import locate_offline
+from forerun._formats.source import is_program, locate_offline
 from forerun._machine import usable_cores, usable_memory
 from forerun._models.network import Network
 from forerun._results import Info
@@ -44,7 +45,11 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
     if options.draft_model:
         draft = locate_offline(options.draft_model)
         options = dataclasses.replace(options, draft_model=str(draft))
-    checkpoint, vocabulary, networks = open_model(str(path), options)
+    if is_program(path):
+        return _of_program(name, path, options)
+    checkpoint = open_checkpoint(path, options.context)
+    vocabulary = open_vocabulary(checkpoint.files, options)
+    networks = [checkpoint.network, *open_drafts(name, vocabulary, options)]
 
     device, notes = choose_device(options)
     if device:
@@ -58,7 +63,7 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
     for weight in networks[0].weights:
         stored[weight.stored.type] += weight.size
     return Preview(
-        info=describe(name, networks[0], dataclasses.replace(traits, notes=notes)),
+        info=describe(name, networks[0].outline, dataclasses.replace(traits, notes=notes)),
         path=path,
         layers=networks[0].architecture.layers,
         stored_formats=dict(stored.most_common()),
@@ -66,6 +71,22 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
         sampling=checkpoint.sampling,
         memory_bytes=memory,
         fits=problem is None,
+    )
+
+
+def _of_program(name: str, path: Path, options: LoadOptions) -> Preview:
+    """Only its runtime can read it, so it is loaded."""
+    parts = program_parts(name, path, dataclasses.replace(options, draft_model=None))
+    traits, memory = parts.backends[0].traits, usable_memory()
+    return Preview(
+        info=describe(name, parts.outline, traits),
+        path=path,
+        layers=parts.outline.layers,
+        stored_formats=traits.weight_formats,
+        chat_template=bool(parts.vocabulary.templates),
+        sampling=dict(parts.sampling),
+        memory_bytes=memory,
+        fits=traits.weight_bytes + traits.page_bytes <= memory,
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
+from forerun._backends.protocol import Feature
 from forerun._engine.clock import Clock
 from forerun._engine.engine import Engine
 from forerun._engine.jobs import Generation, fresh_seed, sampling_for
@@ -32,6 +33,7 @@ class Runtime:
     end_tokens: Set[int]
     defaults: Mapping[str, Any]  # settings from the backend and the model's generation config
     cache_tokens: int
+    lacks: Mapping[Feature, str]
     load_ms: float
 
     def generations(
@@ -63,12 +65,17 @@ class Runtime:
             transcript = Transcript(
                 self.vocabulary, self.end_tokens, settings, shape, seed, clock, deliver
             )
+            scope = object() if "rewinding" in self.lacks else scope
             jobs.append(Generation(ids, limit, scope, settings, sampling, transcript))
         return jobs
 
     def new_scope(self) -> Hashable:
         """Without the prefix cache, only the samples of one prompt share their work."""
-        return None if self.options.prefix_cache else object()
+        return None if self.options.prefix_cache and "rewinding" not in self.lacks else object()
+
+    def require(self, feature: Feature, asked: str) -> None:
+        if feature in self.lacks:
+            raise SettingError(f"{asked} cannot be used: {self.lacks[feature]}")
 
     def prompt_ids(
         self,
@@ -115,6 +122,8 @@ class Runtime:
             return room
         limit = f"the context is {room}"
         remedy = "raise context" if self.options.context else "use a model with a longer context"
+        if self.info.backend in ("onnx", "executorch") and room == self.cache_tokens:
+            remedy = "export the model again with a larger context"
         if room < self.info.context:
             limit, remedy = f"the KV cache holds {room}", "raise cache_bytes"
         full = ", which leaves no room for an answer" if tokens == room else ""
@@ -130,6 +139,12 @@ class Runtime:
         self._require_known(max(settings.logit_bias or [0]), " in logit_bias")
         if settings.speculate == "draft" and not self.options.draft_model:
             raise SettingError('speculate="draft" needs a model loaded with draft_model')
+        if settings.speculate not in ("auto", "off"):
+            self.require("rewinding", f'speculate="{settings.speculate}"')
+        if settings.speculate == "lookahead" or any(layer.get("lookahead") for layer in layers):
+            self.require("trees", "lookahead")
+        if settings.logprobs is not None:
+            self.require("logits", "logprobs")
         if settings.logprobs and settings.logprobs > self.info.vocabulary:
             return replace(settings, logprobs=self.info.vocabulary)
         return settings

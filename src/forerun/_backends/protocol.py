@@ -1,8 +1,8 @@
 """The step, and the one small interface through which the engine runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 LAST_SAMPLE = -1  # as a token: what the span's sampler chose last, which the host has not read
 
 RawLogprob = tuple[float, list[tuple[int, float]]]  # the token's value, then the likeliest tokens
+
+# What an exported program may lack: rows of logits, drafts that branch, and going back to an
+# earlier position, which every draft and the prefix cache need.
+Feature = Literal["logits", "trees", "rewinding"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +106,8 @@ class Traits:
     pages: int
     most_sequences: int  # in one step, and so also the most samplers in use by running sequences
     accumulate_tokens: int  # the default
+    most_draft_rows: int | None = None  # if set, each also takes room in the sequence's pages
+    lacks: Mapping[Feature, str] = field(default_factory=dict)  # and why
 
 
 class Backend(Protocol):

@@ -7,26 +7,59 @@ from pathlib import Path
 from forerun import SettingError
 from forerun._cli.flags import add_model_flags, options_from
 from forerun._cli.terminal import say
+from forerun._export.programs import USUAL_CONTEXT, export_program
 from forerun._progress import wanted
 from forerun._settings.options import LoadOptions, resolve_options
 
-_OPTIONS = ("quant", "threads", "tokenizer", "progress")
+_OPTIONS = ("quant", "threads", "tokenizer", "progress", "context")
+_HELP = {
+    "quant": "weight format (default: for .gguf as when running; for .onnx and .pte none, float32)",
+    "context": f".onnx and .pte: tokens that the KV cache holds (default: at most {USUAL_CONTEXT})",
+    "threads": "threads for quantising (default: the physical cores available)",
+    "progress": "show progress (default: each stage, and on a terminal also bars)",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("out", type=Path, metavar="OUT", help="the file to write, ending in .gguf")
+    add = parser.add_argument
+    add("out", type=Path, metavar="OUT", help="the file to write, ending in .gguf, .onnx or .pte")
+    add(
+        "--include-sampler",
+        action="store_true",
+        help=".onnx and .pte: put penalties, filters and the draw into the program",
+    )
     others = [field.name for field in dataclasses.fields(LoadOptions) if field.name not in _OPTIONS]
-    add_model_flags(parser, without=others)
+    add_model_flags(parser, without=others, helps=_HELP)
 
 
 def run(arguments: argparse.Namespace) -> None:
     target: Path = arguments.out
-    if target.suffix.lower() != ".gguf" or target.is_dir():
-        raise SettingError(f"cannot export to {target}; name a file that ends in .gguf")
+    ending = target.suffix.lower()
+    if ending not in (".gguf", ".onnx", ".pte") or target.is_dir():
+        raise SettingError(
+            f"cannot export to {target}; name a file that ends in .gguf, .onnx or .pte"
+        )
     options = resolve_options(options_from(arguments) | {"progress": wanted(arguments.progress)})
-    from forerun._api.export_gguf import export_gguf
+    if ending == ".gguf":
+        if arguments.include_sampler or options.context:
+            flag = "--include-sampler" if arguments.include_sampler else "--context"
+            raise SettingError(f"{flag} is for .onnx and .pte files; GGUF holds only the weights")
+        from forerun._export.gguf import export_gguf
 
-    parameters = export_gguf(arguments.model, target, options)
+        say(_summary(target, export_gguf(arguments.model, target, options)))
+        return
+    manifest, folder = export_program(
+        arguments.model, target, options, arguments.include_sampler, arguments.progress is not False
+    )
+    say(f"{_summary(target, manifest.weight_formats)}, context {manifest.outline.context}")
+    say(f"Its tokenizer is {folder / 'tokenizer.json'}. Try: forerun generate -m {target} Hello")
+
+
+def _summary(target: Path, parameters: dict[str, int]) -> str:
     total = sum(parameters.values())
     shares = [f"{n / total:.0%} {type}" for type, n in parameters.items() if n >= total / 200]
-    say(f"Wrote {target}: {target.stat().st_size / 1e6:,.1f} MB, weights {', '.join(shares)}")
+    files = [file for file in (target, target.with_name(f"{target.name}.data")) if file.is_file()]
+    size = sum(file.stat().st_size for file in files)
+    return (
+        f"Wrote {' and '.join(map(str, files))}: {size / 1e6:,.1f} MB, weights {', '.join(shares)}"
+    )

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 import forerun
@@ -25,7 +25,12 @@ class Parser(argparse.ArgumentParser):
         raise forerun.SettingError(f"{message} (see `{self.prog} --help`)")
 
 
-def add_model_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+def add_model_flags(
+    parser: argparse.ArgumentParser,
+    without: Collection[str] = (),
+    helps: Mapping[str, str] | None = None,
+) -> None:
+    """`helps` has the help for flags that mean something else to this command."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "-m",
@@ -34,12 +39,12 @@ def add_model_flags(parser: argparse.ArgumentParser, without: Collection[str] = 
         metavar="SOURCE",
         help="a Hugging Face name, NAME:FILE.gguf, a folder or a file (default: %(default)s)",
     )
-    _add_fields(group, LoadOptions, without)
+    _add_fields(group, LoadOptions, without, helps or {})
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     note = "A sampling setting that is left out comes from the model, if the model has one."
-    _add_fields(parser.add_argument_group("settings", note), GenerationSettings, without)
+    _add_fields(parser.add_argument_group("settings", note), GenerationSettings, without, {})
 
 
 def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -91,13 +96,19 @@ def _shown(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def _add_fields(group: argparse._ArgumentGroup, table: type[Any], without: Collection[str]) -> None:
+def _add_fields(
+    group: argparse._ArgumentGroup,
+    table: type[Any],
+    without: Collection[str],
+    helps: Mapping[str, str],
+) -> None:
     for field in dataclasses.fields(table):
         if field.name in without:
             continue
         kind, description = field.metadata["kind"], field.metadata["help"]
         if field.default not in (None, ()):
             description += f" (default: {_shown(field.default)})"
+        description = helps.get(field.name, description)
         flag = "--" + field.name.replace("_", "-")
         if kind.parse is None:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)

@@ -20,9 +20,8 @@ def counted(number: int, one: str, many: str | None = None) -> str:
 def describe(info: Info) -> str:
     formats = "+".join(name for name, n in info.weight_formats.items() if n > info.parameters / 100)
     place = info.instruction_set or f"{info.backend} on {info.device}"
-    return f"{info.parameters / 1e6:.0f}M {info.family}, {formats}, {place}, " + counted(
-        info.threads, "thread"
-    )
+    size = f"{info.parameters / 1e6:.0f}M {info.family}" if info.parameters else ""
+    return ", ".join(filter(None, [size, formats, place, counted(info.threads, "thread")]))
 
 
 def report(info: Info, stats: Stats, finish_reason: str, seed: int) -> str:

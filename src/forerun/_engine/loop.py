@@ -28,6 +28,7 @@ class Loop:
     ) -> None:
         traits = backend.traits
         self._backend, self._speculator, self._context = backend, speculator, context
+        self._most_draft_rows = traits.most_draft_rows
         self.pages = Pages(traits.pages, traits.page_tokens, backend.copy_page)
         self.scheduler = Scheduler(self.pages, prefill_chunk, traits.most_sequences)
         self.jobs: dict[Sequence, Job] = {}
@@ -115,6 +116,8 @@ class Loop:
         # another sequence may need.
         spare = max(0, pages.available - len(self.scheduler.running) + 1)
         room = (len(sequence.pages) + spare) * pages.size - length
+        if self._most_draft_rows is not None:
+            budget.room = room = min(room, self._most_draft_rows)
         budget.depth = min(sequence.limit - length - 1, room)
         budget.reach = self._context - length
         if budget.depth < 1 or not (proposal := job.propose(self._speculator, budget)):

@@ -8,12 +8,18 @@ from forerun._errors import ModelError
 from forerun._formats.gguf_names import gguf_models
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<file>.+))?", re.ASCII)
-_FILE_ENDINGS = (".gguf", ".safetensors", ".json", ".pte", ".onnx")
+_PROGRAM_ENDINGS = (".onnx", ".pte")
+_FILE_ENDINGS = (".gguf", ".safetensors", ".json", *_PROGRAM_ENDINGS)
+
+
+def is_program(path: Path) -> bool:
+    """Whether a file is an export for another runtime."""
+    return path.suffix.lower() in _PROGRAM_ENDINGS and not path.is_dir()
 
 
 def locate(source: str, *, progress: bool, weights: bool = True) -> Path:
     """A model's folder or single file, downloaded if need be. A local path wins over a hub name."""
-    if path := local_model(source):
+    if path := local_model(source, weights=weights):
         return path
     from forerun._formats import hub
 
@@ -24,7 +30,7 @@ def locate_offline(source: str, *, weights: bool = True) -> Path:
     """As `locate`, for a model that is on this machine already."""
     from forerun._formats.hub_cache import Repository
 
-    if path := local_model(source):
+    if path := local_model(source, weights=weights):
         return path
     name, selector = hub_name(source)
     repository = Repository(name)
@@ -45,17 +51,22 @@ def local_path(source: str) -> Path | None:
     return path if os.path.exists(path) else None  # noqa: PTH110 - and this one for a long name
 
 
-def local_model(source: str) -> Path | None:
+def local_model(source: str, *, weights: bool = True) -> Path | None:
     path = local_path(source)
     if path is None:
         return None
     if not path.is_dir():
         return path.parent if path.suffix in (".safetensors", ".json") else path
+    if not weights and (path / "tokenizer.json").exists():
+        return path
     models = gguf_models(file.name for file in path.glob("*"))
+    kind = "GGUF files" if models else "exported programs"
+    if not (path / "config.json").exists():
+        models = models or sorted(file.name for file in path.glob("*") if is_program(file))
     if not models or any(path.glob("*.safetensors")):
         return path
     if len(models) > 1:
-        raise ModelError(f"{path} holds several GGUF files; name one of {', '.join(models)}")
+        raise ModelError(f"{path} holds several {kind}; name one of {', '.join(models)}")
     return path / models[0]
 
 

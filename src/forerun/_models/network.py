@@ -52,6 +52,17 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """What a model's user sees of its shape. An exported program keeps only this."""
+
+    family: str
+    layers: int
+    parameters: int
+    vocabulary: int
+    context: int
+
+
+@dataclass(frozen=True)
 class Network:
     architecture: Architecture
     embedding: Weight
@@ -60,6 +71,11 @@ class Network:
     final_norm: Norm
     head: Linear
     weights: tuple[Weight, ...]  # each once, in the order of use
+
+    @property
+    def outline(self) -> Outline:
+        a, parameters = self.architecture, sum(weight.size for weight in self.weights)
+        return Outline(a.family, a.layers, parameters, a.vocabulary, a.context)
 
 
 def build_network(a: Architecture, find: FindWeight) -> Network:

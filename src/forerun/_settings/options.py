@@ -10,6 +10,7 @@ from forerun._errors import SettingError
 from forerun._settings.fields import SOURCE, SWITCH, checked, declare, one_of, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_USUAL_BATCH = 32  # beyond this a CPU gains nothing
 
 Source = str | os.PathLike[str]
 Quant = Literal["auto", "q8", "q4", "none"]
@@ -27,6 +28,7 @@ class Options(TypedDict, total=False):
     threads: int | None
     context: int | None
     prefill_chunk: int | None
+    max_batch: int | None
     prefix_cache: bool
     cache_bytes: int | None
     tokenizer: Source | None
@@ -80,6 +82,11 @@ class LoadOptions:
         None, whole(2, 2**24), "most tokens in a prompt and its answer (default: the model's own)"
     )
     prefill_chunk: int = declare(256, whole(1), "prompt tokens per pass")
+    max_batch: int | None = declare(
+        None,
+        whole(1, 128),
+        f"requests that share a pass (default: {_USUAL_BATCH}; 1 for an .onnx or .pte file)",
+    )
     prefix_cache: bool = declare(True, SWITCH, "reuse the work on earlier prompts' beginnings")
     cache_bytes: int | None = declare(
         None, _BYTES, "budget of the KV cache, such as 512M (default: by context and memory)"
@@ -91,6 +98,10 @@ class LoadOptions:
     progress: bool | None = declare(
         None, SWITCH, "show progress bars while loading (default: on a terminal)"
     )
+
+    @property
+    def most_sequences(self) -> int:
+        return self.max_batch or _USUAL_BATCH
 
 
 def resolve_options(given: Mapping[str, object]) -> LoadOptions:

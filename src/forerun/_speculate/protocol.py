@@ -1,5 +1,6 @@
 """What a drafter is, and what a draft is worth."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,6 +18,7 @@ class Budget:
     costs: PassCosts
     rows: int  # that the pass has already
     expected: float  # tokens that those rows should yield
+    room: float = math.inf  # the most rows that a draft may have; at least `depth`
 
     def rate(self, rows: int, tokens: float, overhead: float = 0.0) -> float:
         """The pass's tokens per unit of time, with these rows and expected tokens added."""

@@ -1,8 +1,8 @@
 """Makes each request's drafter, and keeps what outlasts a request."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
-from forerun._backends.protocol import Sampling
+from forerun._backends.protocol import Feature, Sampling
 from forerun._settings.generation import GenerationSettings
 from forerun._speculate.auto import AutoDrafter, CostlyDrafter
 from forerun._speculate.costs import PassCosts
@@ -14,8 +14,8 @@ from forerun._speculate.protocol import Drafter
 
 
 class Speculator:
-    def __init__(self, draft_model: DraftModel | None) -> None:
-        self.draft_model = draft_model
+    def __init__(self, draft_model: DraftModel | None, lacks: Container[Feature]) -> None:
+        self.draft_model, self._lacks = draft_model, lacks
         self.costs = PassCosts()
         self._ngram_odds = Odds.for_model(NGRAM_ODDS)
         self._lookahead_odds = Odds.for_model(LOOKAHEAD_ODDS)
@@ -24,12 +24,13 @@ class Speculator:
         self, settings: GenerationSettings, sampling: Sampling, prompt_length: int, scope: Hashable
     ) -> Drafter | None:
         mode = settings.speculate
-        if mode == "off":
+        if mode == "off" or "rewinding" in self._lacks:
             return None
         ngram = NgramDrafter(self._ngram_odds.for_request(), always=mode == "ngram")
-        costly: dict[str, CostlyDrafter] = {
-            "lookahead": LookaheadDrafter(settings.lookahead, self._lookahead_odds.for_request())
-        }
+        costly: dict[str, CostlyDrafter] = {}
+        if "trees" not in self._lacks:
+            odds = self._lookahead_odds.for_request()
+            costly["lookahead"] = LookaheadDrafter(settings.lookahead, odds)
         if self.draft_model:
             costly["draft"] = ModelDrafter(self.draft_model, sampling, prompt_length, scope)
         if mode == "auto":

@@ -21,8 +21,6 @@ from forerun._models.forward import forward
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
-_MOST_SEQUENCES = 32  # beyond this a CPU gains nothing from a larger batch
-
 
 def choose_instruction_set() -> str:
     supported = _native.instruction_sets()
@@ -72,7 +70,7 @@ def plan_traits(network: Network, options: LoadOptions, memory: int) -> Traits:
         page_tokens=_native.PAGE_TOKENS,
         page_bytes=page_bytes,
         pages=page_budget(options, a.context, _native.PAGE_TOKENS, page_bytes, memory),
-        most_sequences=_MOST_SEQUENCES,
+        most_sequences=options.most_sequences,
         accumulate_tokens=1,
     )
 

@@ -33,10 +33,16 @@ class Calibration:
     """Does its work when the first weight is asked for."""
 
     def __init__(
-        self, network: Network, openings: Openings, isa: str, pool: _native.Pool, progress: bool
+        self,
+        network: Network,
+        openings: Openings,
+        isa: str,
+        pool: _native.Pool,
+        progress: bool,
+        positive_scales: bool = False,
     ) -> None:
         self._network, self._openings, self._isa = network, openings, isa
-        self._pool, self._progress = pool, progress
+        self._pool, self._progress, self._positive_scales = pool, progress, positive_scales
         self._packed: dict[Weight, bytearray] = {}
 
     @functools.cached_property
@@ -59,7 +65,7 @@ class Calibration:
         with progress_bar(
             "Fitting 4-bit weights", steps, shown=self._progress, unit="step"
         ) as done:
-            fitter = _Fitter(plan, weights, spans, self._pool, done)
+            fitter = _Fitter(plan, weights, spans, self._pool, done, self._positive_scales)
             forward(fitter, network)
         return fitter.packed
 
@@ -115,9 +121,11 @@ class _Fitter(Recorder):
         spans: list[Span],
         pool: _native.Pool,
         done: Callable[[int], object],
+        positive_scales: bool,
     ) -> None:
         super().__init__(plan, weights)
         self._spans, self._pool, self._done = spans, pool, done
+        self._positive_scales = positive_scales
         self.packed: dict[Weight, bytearray] = {}
 
     def project(self, x: Value, norm: Norm, linears: Sequence[Linear]) -> Sequence[Value]:
@@ -148,14 +156,18 @@ class _Fitter(Recorder):
     def _fit(self, x: Value, norm: Norm | None, linears: Sequence[Linear]) -> None:
         try:
             rounder = _native.Rounder(
-                self._plan, self._spans, x.tensor, self._norm(norm) if norm else None
+                self._plan,
+                self._spans,
+                x.tensor,
+                self._norm(norm) if norm else None,
+                self._positive_scales,
             )
         except ValueError as error:
             raise ModelError(
                 f"cannot fit {linears[0].weight.name}: {error}; use quant q8"
             ) from None
         for linear in linears:
-            if not is_exact(linear.weight, _native.Format.q4):
+            if self._positive_scales or not is_exact(linear.weight, _native.Format.q4):
                 self.packed[linear.weight] = self._round(rounder, linear.weight)
         self._done(1)
 

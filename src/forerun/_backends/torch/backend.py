@@ -20,7 +20,6 @@ from forerun._formats.files import shown_bytes
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
-_MOST_SEQUENCES = 32
 _ACCUMULATE_TOKENS = 8  # on an accelerator
 _CHEAP_ROWS = 128  # on an accelerator, this much padding costs less than another pass
 _SMALLER = 'use a smaller model, or the native backend (backend="native"), which can quantise'
@@ -51,7 +50,7 @@ def plan_traits(network: Network, options: LoadOptions, device: Device, free: in
         page_tokens=PAGE_TOKENS,
         page_bytes=page_bytes,
         pages=page_budget(options, a.context, PAGE_TOKENS, page_bytes, free - weight_bytes),
-        most_sequences=_MOST_SEQUENCES,
+        most_sequences=options.most_sequences,
         accumulate_tokens=_ACCUMULATE_TOKENS if device.asynchronous else 1,
     )
 
@@ -84,7 +83,7 @@ class TorchBackend:
             sizes = a.layers, FIRST_CELL + traits.pages * PAGE_TOKENS, 2 * a.kv_heads, a.head_dim
             self._cache = torch.empty(sizes, dtype=dtype, device=device.place)
             self._cache[:, ZERO_CELL] = 0
-            sampler = TensorSampler(a.vocabulary, 1 + _MOST_SEQUENCES).to(device.place)
+            sampler = TensorSampler(a.vocabulary, 1 + traits.most_sequences).to(device.place)
             self._slots = Slots(device, sampler)
             self._runner = Runner(device, Transformer(network, weights, self._cache), sampler)
         if compiled:

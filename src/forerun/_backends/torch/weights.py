@@ -24,7 +24,9 @@ def load_weights(
     """By name. Projections that share an input are stacked, under the name of the first."""
     total = sum(weight.size for weight in network.weights) * dtype.itemsize
     with progress_bar("loading", total, shown=progress) as advance:
-        return {stack[0].name: _load(stack, place, dtype, advance) for stack in _stacks(network)}
+        return {
+            stack[0].name: load_stack(stack, place, dtype, advance) for stack in stacks(network)
+        }
 
 
 def conversion_notes(network: Network, dtype: torch.dtype) -> list[str]:
@@ -41,24 +43,24 @@ def conversion_notes(network: Network, dtype: torch.dtype) -> list[str]:
     return notes
 
 
-def _stacks(network: Network) -> Iterator[Sequence[Weight]]:
+def stacks(network: Network) -> Iterator[Sequence[Weight]]:
     together: list[Sequence[Linear]] = []
     for layer in network.layers:
         together.append((layer.query, layer.key, layer.value))
         if layer.gate:
             together.append((layer.gate, layer.up))
-    stacks = [[linear.weight for linear in linears] for linears in together]
-    stacks += [[linear.bias for linear in linears if linear.bias] for linears in together]
-    stacked = {weight for stack in stacks for weight in stack}
-    yield from filter(None, stacks)
+    groups = [[linear.weight for linear in linears] for linears in together]
+    groups += [[linear.bias for linear in linears if linear.bias] for linears in together]
+    stacked = {weight for group in groups for weight in group}
+    yield from filter(None, groups)
     yield from ([weight] for weight in network.weights if weight not in stacked)
 
 
-def _load(
+def load_stack(
     stack: Sequence[Weight],
     place: torch.device,
     dtype: torch.dtype,
-    advance: Callable[[int], object],
+    advance: Callable[[int], object] = lambda size: None,
 ) -> Tensor:
     heights = [weight.shape[0] for weight in stack]
     whole = torch.empty((sum(heights), *stack[0].shape[1:]), dtype=dtype, device=place)

@@ -1,7 +1,6 @@
 """Writes a model as a standard GGUF file, with the very weights that the native backend runs."""
 
 import math
-import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,13 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun._api.loading import open_model
+from forerun._api.opening import open_checkpoint, open_vocabulary
 from forerun._backends.native.backend import pack_weights, start_threads
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._backends.native.weights import PackedWeights, choose_formats, is_exact
-from forerun._errors import ForerunError, SettingError
+from forerun._errors import SettingError
+from forerun._formats.atomic import explaining_writes, replacing
+from forerun._formats.source import locate
 from forerun._formats.tensors import stored_bytes
 from forerun._models.to_gguf import GgufTensor, gguf_metadata, gguf_tensors, gguf_vectors
 from forerun._models.weight import Weight
@@ -36,7 +37,8 @@ _FILE_TYPES = {
 
 def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, int]:
     """Returns how many parameters went into each type. The target appears whole or not at all."""
-    checkpoint, vocabulary, _ = open_model(source, options)
+    checkpoint = open_checkpoint(locate(source, progress=bool(options.progress)), None)
+    vocabulary = open_vocabulary(checkpoint.files, options)
     network = checkpoint.network
     if target.exists() and any(target.samefile(weight.stored.path) for weight in network.weights):
         raise SettingError(f"{target} is the model itself; write to another file")
@@ -51,10 +53,9 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
     for weight, type in types.items():
         parameters[type] += weight.size
 
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    writer = gguf.GGUFWriter(partial, architecture)
-    try:
-        partial.touch()  # before minutes of calibration, rather than after
+    # A place that cannot be written shows before minutes of calibration, rather than after.
+    with explaining_writes(target), replacing(target) as partial:
+        writer = gguf.GGUFWriter(partial, architecture)
         packed = None
         if any(types[weight] not in ("F32", weight.stored.type) for weight in types):
             pool = start_threads(options.threads)
@@ -79,12 +80,6 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
                 writer.write_tensor_data(np.ascontiguousarray(rows))
                 done(1)
         writer.close()
-        partial.replace(target)
-    except OSError as error:
-        raise ForerunError(f"cannot write {target}: {error.strerror or error}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
     return dict(parameters.most_common())
 
 

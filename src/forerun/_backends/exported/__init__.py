@@ -1,0 +1,1 @@
+"""Runs programs that were exported for ONNX Runtime or ExecuTorch."""

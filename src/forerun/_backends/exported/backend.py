@@ -1,0 +1,185 @@
+"""Runs each span as one or more passes of an exported program."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun._backends.exported.program import Program, Rows
+from forerun._backends.exported.samplers import Counts, SequenceSampler
+from forerun._backends.native.backend import choose_instruction_set
+from forerun._backends.protocol import (
+    LAST_SAMPLE,
+    Draft,
+    Interrupted,
+    Outcome,
+    Sampler,
+    Sampling,
+    Span,
+    Traits,
+)
+from forerun._backends.sampling import BROKEN
+
+
+class ExportedBackend:
+    """The whole cache is one page, so the engine runs one sequence and reuses its prefix.
+
+    Steps run inside `submit`, so a ticket is simply the step's outcomes.
+    """
+
+    def __init__(self, program: Program, threads: int, notes: list[str]) -> None:
+        outline = program.manifest.outline
+        self._program, self._vocabulary = program, outline.vocabulary
+        self._counts, self._chooser = (
+            Counts(outline.vocabulary),
+            _native.Chooser(choose_instruction_set()),
+        )
+        self._samples_itself = "logits" in program.lacks
+        self._interrupted = False
+        self.traits = Traits(
+            name=program.runtime,
+            device="cpu",
+            instruction_set=None,
+            threads=threads,
+            reproducible=False,
+            weight_formats=program.manifest.weight_formats,
+            weight_bytes=program.file_bytes,
+            notes=notes,
+            page_tokens=outline.context,
+            page_bytes=program.cache_bytes,
+            pages=1,
+            most_sequences=1,
+            accumulate_tokens=1,
+            most_draft_rows=program.most_outputs - 1,
+            lacks=program.lacks,
+        )
+
+    def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
+        return SequenceSampler(self._vocabulary, sampling, prompt)
+
+    def copy_page(self, source: int, target: int) -> None:
+        """The only page is where it is wanted already."""
+
+    def submit(self, spans: list[Span]) -> list[Outcome]:
+        self._give_up_if_interrupted()
+        try:
+            return [self._sampled(span) if span.sampler else self._read(span) for span in spans]
+        except BaseException:
+            self._counts.forget()
+            raise
+
+    def read(self, tickets: list[list[Outcome]]) -> list[list[Outcome]]:
+        return tickets
+
+    def set_interrupted(self, interrupted: bool) -> None:
+        self._interrupted = interrupted
+        self._program.set_interrupted(interrupted)
+
+    def _give_up_if_interrupted(self) -> None:
+        if self._interrupted:
+            raise Interrupted
+
+    def _chain(self, start: int, tokens: list[int], wanted: int) -> list[NDArray[np.float32]]:
+        """Runs known tokens, and gives the logits of the last `wanted`."""
+        program, first, at = self._program, len(tokens) - wanted, 0
+        logits: list[NDArray[np.float32]] = []
+        while at < len(tokens):
+            self._give_up_if_interrupted()
+            stop = min(len(tokens), at + program.most_rows, max(at, first) + program.most_outputs)
+            outputs = stop - max(at, first)
+            rows = Rows(start + at, tokens[at:stop], _chained(stop - at), max(1, outputs))
+            idle = self._counts.inputs(None, [0], None) if self._samples_itself else None
+            results = program.run(rows, idle)
+            logits += list(results) if outputs > 0 else []
+            at = stop
+        return logits
+
+    def _read(self, span: Span) -> Outcome:
+        outcome, logits = (
+            Outcome([], [], [], 0.0),
+            self._chain(span.start, span.tokens, span.read_rows),
+        )
+        if span.targets:
+            pairs, top = zip(logits, span.targets, strict=True), span.top_logprobs or 0
+            outcome.logprobs = [self._chooser.logprob(row, token, top) for row, token in pairs]
+        elif logits:
+            outcome.logits = np.stack(logits)
+        return outcome
+
+    def _sampled(self, span: Span) -> Outcome:
+        sampler, draft, program = span.sampler, span.draft or Draft([], []), self._program
+        assert isinstance(sampler, SequenceSampler)
+        chain = [sampler.output[-1] if token == LAST_SAMPLE else token for token in span.tokens]
+        # The chain's last row and the draft have to share a pass.
+        ahead = max(0, len(chain) + len(draft.tokens) - program.most_rows)
+        self._chain(span.start, chain[:ahead], 0)
+        start, chain = span.start + ahead, chain[ahead:]
+
+        parents = _chained(len(chain)) + [len(chain) + parent for parent in draft.parents]
+        rows = Rows(start, chain + draft.tokens, parents, 1 + len(draft.tokens))
+        masks = None
+        if span.masks:
+            masks = np.frombuffer(span.masks, np.int32).reshape(1 + draft.guesses, -1)
+        inputs = (
+            self._counts.inputs(sampler, _depths(draft), masks) if self._samples_itself else None
+        )
+        results = program.run(rows, inputs)
+
+        outcome, path = self._follow(sampler, draft, results, masks, span.top_logprobs)
+        if path != list(range(len(path))):
+            end = start + len(chain)
+            program.move([end + guess for guess in path], end)
+        probes = results[1 + draft.guesses :]
+        outcome.probed = (probes.clip(0) if self._samples_itself else probes.argmax(-1)).tolist()
+        return outcome
+
+    def _follow(
+        self,
+        sampler: SequenceSampler,
+        draft: Draft,
+        results: NDArray[Any],
+        masks: NDArray[np.int32] | None,
+        top_logprobs: int | None,
+    ) -> tuple[Outcome, list[int]]:
+        """Samples for as long as each token turns out to have been guessed; also those guesses."""
+        branches = list(zip(draft.parents[: draft.guesses], draft.tokens, strict=False))
+        outcome, path, node = Outcome([], [], [], 0.0), list[int](), -1
+        while True:
+            began, result = time.perf_counter(), results[1 + node]
+            token = self._choose(sampler, result, None if masks is None else masks[1 + node])
+            outcome.broken, token = token == BROKEN, max(0, token)
+            sampler.push(token)
+            outcome.tokens.append(token)
+            if top_logprobs is not None:
+                outcome.logprobs.append(self._chooser.logprob(result, token, top_logprobs))
+            if not self._samples_itself:
+                outcome.sample_seconds += time.perf_counter() - began
+            if outcome.broken or (node, token) not in branches:
+                return outcome, path
+            path.append(node := branches.index((node, token)))
+
+    def _choose(
+        self, sampler: SequenceSampler, result: NDArray[Any], mask: NDArray[np.int32] | None
+    ) -> int:
+        if self._samples_itself:
+            return int(result)
+        if self._program.sample:
+            masks = None if mask is None else mask[None]
+            return self._program.sample(result, self._counts.inputs(sampler, [0], masks))
+        words = None if mask is None else mask.view(np.uint32)
+        return self._chooser.choose(sampler.native, result, words)
+
+
+def _chained(rows: int) -> list[int]:
+    return list(range(-1, rows - 1))
+
+
+def _depths(draft: Draft) -> list[int]:
+    """Of the chain's last row, which is 0, and of each row of the draft."""
+    depths = [0]
+    for parent in draft.parents:
+        depths.append(depths[parent + 1] + 1)
+    return depths

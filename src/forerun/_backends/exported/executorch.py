@@ -1,0 +1,150 @@
+"""A .pte file in ExecuTorch: one that `forerun export` wrote, or one from its own export_llm."""
+
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun._backends.exported.manifest import Manifest, read_manifest
+from forerun._backends.exported.program import Rows, SamplerInputs
+from forerun._backends.protocol import Feature
+from forerun._errors import ModelError
+from forerun._extras import import_extra
+from forerun._formats.files import damaged, open_model_file, truncated
+from forerun._models.network import Outline
+
+MANIFEST_METHOD = "get_forerun_manifest"
+SAMPLE_METHOD = "sample"
+
+# Importing each of the later ones registers operations that language models use.
+_MODULES = (
+    "extension.pybindings.portable_lib",
+    "extension.llm.custom_ops.custom_ops",
+    "kernels.quantized",
+)
+_TOKEN_TYPES = {3: np.int32, 4: np.int64}  # by ExecuTorch's number for each
+
+
+def import_executorch(purpose: str) -> Any:
+    """The runtime's bindings."""
+    bindings, *_ = (import_extra(f"executorch.{name}", "executorch", purpose) for name in _MODULES)
+    return bindings
+
+
+class ExecuTorchProgram:
+    runtime = "executorch"
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self._path, self.file_bytes = path, _checked_size(path)
+        bindings = import_executorch(f"running {path.name}")
+        self._tensor = import_extra("torch", "executorch", f"running {path.name}").from_numpy
+        try:
+            if bindings._threadpool_get_thread_count() != threads:
+                bindings._unsafe_reset_threadpool(threads)
+            verification = bindings.Verification.InternalConsistency
+            self._program = bindings._load_program(str(path), program_verification=verification)
+            self._describe()
+            self._forward = self._program.load_method("forward")
+            self.sample = None
+            if self._ours and SAMPLE_METHOD in self._methods:
+                self._sampler, self.sample = self._program.load_method(SAMPLE_METHOD), self._sample
+        except RuntimeError as error:
+            raise ModelError(
+                f"ExecuTorch cannot load {path} ({error}); it may be damaged, or made for another "
+                "backend than XNNPACK"
+            ) from None
+        self._text: list[int] = []  # what a program without a cache has to read again
+
+    def run(self, rows: Rows, sampler: SamplerInputs | None) -> NDArray[np.float32]:
+        if self._position_rows:
+            count = len(rows.tokens) if self._position_rows > 1 else 1
+            arrays = [[rows.tokens], range(rows.start, rows.start + count)]
+        else:
+            self._text[rows.start :] = rows.tokens
+            arrays = [[self._text]]
+        typed = (np.array(x, kind) for x, kind in zip(arrays, self._types, strict=True))
+        logits = self._forward([*map(self._tensor, typed)])[0]
+        return np.asarray(logits.reshape(-1, logits.shape[-1])[-rows.outputs :].float())
+
+    def move(self, sources: Sequence[int], start: int) -> None:
+        raise ModelError(self.lacks["trees"])
+
+    def set_interrupted(self, interrupted: bool) -> None:
+        """A pass cannot be given up."""
+
+    def _sample(self, logits: NDArray[np.float32], inputs: SamplerInputs) -> int:
+        return int(self._sampler([*map(self._tensor, (logits[None], *inputs))])[0])
+
+    def _describe(self) -> None:
+        program, name = self._program, self._path.name
+        self._methods = {program.get_method_name(i) for i in range(program.num_methods())}
+        self._ours = MANIFEST_METHOD in self._methods
+        if not {"forward", "get_max_seq_len"} <= self._methods:
+            raise self._foreign("it has no forward and get_max_seq_len methods")
+        meta = program.method_meta("forward")
+        inputs = [meta.input_tensor_meta(i) for i in range(meta.num_inputs())]
+        shapes, logits = [each.sizes() for each in inputs], meta.output_tensor_meta(0).sizes()
+        if (
+            [len(shape) for shape in shapes] not in ([2], [2, 1])
+            or len(logits) not in (2, 3)
+            or any(each.dtype() not in _TOKEN_TYPES for each in inputs)
+        ):
+            raise self._foreign("its forward method does not take tokens and a position")
+        self._types = [_TOKEN_TYPES[each.dtype()] for each in inputs]
+        self._position_rows = shapes[1][0] if len(shapes) == 2 else 0
+        self.most_rows = shapes[0][1]
+        self.most_outputs = logits[1] if len(logits) == 3 else 1
+        self.cache_bytes = 0  # part of the program's own memory, and not told apart
+        self.lacks: dict[Feature, str] = {
+            "trees": f"{name} takes no attention mask, so it cannot check a tree of guesses"
+        }
+        if self._ours:
+            self.manifest = read_manifest(self._path, self._constant(MANIFEST_METHOD)[0])
+            return
+        self.manifest = self._manifest_of_export_llm(logits[-1])
+        # It may keep a ring buffer or a recurrent state, which nothing in the file would show.
+        self.lacks["rewinding"] = f"{name} is not Forerun's own, so its cache cannot be rewound"
+
+    def _manifest_of_export_llm(self, vocabulary: int) -> Manifest:
+        context = self.most_rows
+        if self._position_rows:
+            context = (self._constant("get_max_context_len") or self._constant("get_max_seq_len"))[
+                0
+            ]
+        layers = (self._constant("get_n_layers") or [0])[0]
+        return Manifest(
+            outline=Outline(
+                "unknown", layers, parameters=0, vocabulary=vocabulary, context=context
+            ),
+            quant=None,
+            weight_formats={},
+            end_tokens=frozenset(self._constant("get_eos_ids")),
+            sampling={},
+            tokenizer=None,
+        )
+
+    def _constant(self, method: str) -> list[Any]:
+        return list(self._program.load_method(method)([])) if method in self._methods else []
+
+    def _foreign(self, problem: str) -> ModelError:
+        return ModelError(
+            f"{self._path} is not a language model for ExecuTorch's text runner: {problem}; "
+            "export one with `forerun export` or export_llm"
+        )
+
+
+def _checked_size(path: Path) -> int:
+    """The runtime answers some damage by ending the process, so the header is checked first."""
+    with open_model_file(path) as (file, size):
+        header = file.read(40).ljust(40, b"\0")
+    if header[4:6] != b"ET":
+        raise damaged(path, "it does not start as an ExecuTorch program does")
+    if header[8:10] == b"eh":
+        length, program, segments, segment_bytes = struct.unpack_from("<IQQQ", header, 12)
+        needed = max(program, segments + (segment_bytes if length >= 32 else 0))
+        if size < needed:
+            raise truncated(path, size, needed)
+    return size

@@ -1,0 +1,52 @@
+"""What an exported file says about itself. Users keep these files: every version must open."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from forerun._errors import ModelError
+from forerun._formats.files import damaged
+from forerun._models.checkpoint import sampling_defaults
+from forerun._models.config import Config
+from forerun._models.network import Outline
+
+_VERSION = 1  # of this record, and of the programs' inputs and outputs
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    outline: Outline
+    quant: str | None  # as asked for at export
+    weight_formats: dict[str, int]
+    end_tokens: frozenset[int]
+    sampling: dict[str, Any]  # the generation settings that the model's makers chose
+    tokenizer: str | None  # a fingerprint of its tokens
+
+    def to_json(self) -> str:
+        fields = dataclasses.asdict(self) | {"end_tokens": sorted(self.end_tokens)}
+        return json.dumps({"version": _VERSION, **fields.pop("outline"), **fields})
+
+
+def read_manifest(path: Path, text: str) -> Manifest:
+    try:
+        config = Config(path, dict(json.loads(text)))
+    except (TypeError, ValueError):
+        raise damaged(path, "its description is not a JSON object") from None
+    if config.count("version") > _VERSION:
+        raise ModelError(f"{path} was exported by a later release of Forerun; upgrade to run it")
+    formats, sampling = config.section("weight_formats"), config.section("sampling")
+    return Manifest(
+        outline=Outline(
+            family=config.text("family"),
+            layers=config.count("layers"),
+            parameters=config.count("parameters", most=1 << 48),
+            vocabulary=config.count("vocabulary"),
+            context=config.count("context"),
+        ),
+        quant=config.text("quant"),
+        weight_formats={name: formats.count(name, most=1 << 48) for name in formats.values},
+        end_tokens=frozenset(config.token_ids("end_tokens")),
+        sampling=sampling_defaults(sampling, {key: key for key in sampling.values}),
+        tokenizer=config.text("tokenizer"),
+    )

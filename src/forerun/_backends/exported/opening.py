@@ -1,0 +1,62 @@
+"""Opens an exported file, and holds the options of `load` against what was fixed at export."""
+
+import dataclasses
+from pathlib import Path
+
+from forerun._backends.exported.backend import ExportedBackend
+from forerun._backends.exported.executorch import ExecuTorchProgram
+from forerun._backends.exported.manifest import Manifest
+from forerun._backends.exported.onnx import OnnxProgram
+from forerun._backends.exported.program import Program
+from forerun._errors import SettingError
+from forerun._machine import usable_cores
+from forerun._settings.options import LoadOptions, torch_only
+
+
+def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBackend]:
+    """The manifest has the context that this load will use."""
+    asked = torch_only(options) + ['backend="native"'] * (options.backend == "native")
+    if asked:
+        raise SettingError(
+            f"{asked[0]} does not apply to {path.name}, which runs on the CPU in its own runtime; "
+            "leave it out"
+        )
+    if options.cache_bytes is not None:
+        raise SettingError(f"the cache of {path.name} was sized at export; leave cache_bytes out")
+    if (options.max_batch or 1) > 1:
+        raise SettingError(
+            f"max_batch is {options.max_batch}, but {path.name} holds one sequence and cannot do "
+            "batching; leave it out, and requests take turns"
+        )
+    threads = options.threads or usable_cores()
+    kind = OnnxProgram if path.suffix.lower() == ".onnx" else ExecuTorchProgram
+    program: Program = kind(path, threads)
+
+    manifest, outline = program.manifest, program.manifest.outline
+    if options.quant not in ("auto", manifest.quant):
+        raise SettingError(
+            f"the weights of {path.name} were fixed at export; leave quant out, or export it again "
+            f"with --quant {options.quant}"
+        )
+    if (options.context or 0) > outline.context:
+        raise SettingError(
+            f"context is {options.context}, but {path.name} was exported for {outline.context} "
+            "tokens; ask for at most that, or export it again with a larger --context"
+        )
+    outline = dataclasses.replace(outline, context=options.context or outline.context)
+    backend = ExportedBackend(program, threads, _notes(program, options))
+    return dataclasses.replace(manifest, outline=outline), backend
+
+
+def _notes(program: Program, options: LoadOptions) -> list[str]:
+    off = ["batching (requests take turns)"]
+    if "rewinding" in program.lacks:
+        off += ["guessing ahead", "the prefix cache"]
+    elif "trees" in program.lacks:
+        off.append("lookahead")
+    notes = [f"off for this file: {', '.join(off)}"]
+    if program.most_rows < min(options.prefill_chunk, program.manifest.outline.context):
+        notes.append(f"prefill_chunk is cut to the {program.most_rows} that this file takes")
+    if "logits" in program.lacks:
+        notes.append("sampling is inside the graph, so its time counts as prefill and decode")
+    return notes

@@ -1,0 +1,75 @@
+"""A sequence's sampling, for a program with a sampler of its own or without."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun._backends.exported.program import NO_TOKEN, SamplerInputs
+from forerun._backends.protocol import Sampling
+from forerun._backends.sampling import SETTINGS, noise_key
+
+
+class SequenceSampler:
+    """The host's record of a sequence, from which a program's counts can be made at any time."""
+
+    def __init__(self, vocabulary: int, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self.native = _native.Sampler(vocabulary, sampling, prompt)
+        self.stream, self.prompt = sampling.stream, list(prompt)
+        self.settings = np.array([getattr(sampling, name) for name in SETTINGS], np.float32)
+        self.bias = np.zeros(vocabulary, np.float32)
+        for token, bias in sampling.logit_bias:
+            self.bias[token] += bias
+        self.output: list[int] = []
+
+    def push(self, token: int, /) -> None:
+        self.native.push(token)
+        self.output.append(token)
+
+    def rewind(self, length: int, /) -> None:
+        self.native.rewind(length)
+        del self.output[length:]
+
+
+class Counts:
+    """Knows whose tokens a program has counted, and gives it those that it is missing."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self._words = -(-vocabulary // 32)
+        self._idle = SequenceSampler(vocabulary, Sampling(0, 0, 1, 0, 1, 0, 0, [], 0), [])
+        self._owner: SequenceSampler | None = None
+        self._counted: list[int] = []  # of the owner's output
+
+    def inputs(
+        self,
+        sampler: SequenceSampler | None,
+        depths: Sequence[int],
+        masks: NDArray[np.int32] | None,
+    ) -> SamplerInputs:
+        """For rows this far beyond the next token. Call `forget` if the program then fails."""
+        sampler = sampler or self._idle
+        counted = len(self._counted)
+        reset = sampler is not self._owner or sampler.output[:counted] != self._counted
+        prompt, output = (
+            (sampler.prompt, sampler.output) if reset else ([], sampler.output[counted:])
+        )
+        self._owner, self._counted = sampler, sampler.output[:]
+
+        history = np.array(prompt + output or [NO_TOKEN], np.int64)
+        keys = [noise_key(sampler.stream, len(sampler.output) + depth) for depth in depths]
+        allowed = np.full((len(depths), self._words), -1, np.int32)
+        if masks is not None:
+            allowed[: len(masks)] = masks
+        return SamplerInputs(
+            settings=sampler.settings,
+            logit_bias=sampler.bias,
+            noise_keys=np.array(keys, np.int64),
+            token_mask=allowed,
+            reset=np.array([reset]),
+            history=history,
+            is_prompt=np.arange(len(history)) < len(prompt),
+        )
+
+    def forget(self) -> None:
+        self._owner = None

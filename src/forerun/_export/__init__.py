@@ -1,0 +1,1 @@
+"""Writes a model for other runtimes: llama.cpp, ONNX Runtime and ExecuTorch."""

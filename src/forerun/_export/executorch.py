@@ -1,0 +1,130 @@
+"""Writes a model as an ExecuTorch program, lowered to XNNPACK."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
+from torch import Tensor
+from torch.export import Dim
+
+from forerun._backends.exported.executorch import MANIFEST_METHOD, SAMPLE_METHOD
+from forerun._backends.native.backend import choose_instruction_set, start_threads
+from forerun._backends.native.calibration import Calibration, Openings
+from forerun._backends.native.unpacking import ggml_rows
+from forerun._backends.torch.weights import load_stack
+from forerun._export.executorch_methods import Forward, Sample
+from forerun._export.sampler import example_inputs
+from forerun._export.stages import stage
+from forerun._export.weights import GROUP, Quantise, Weights, split_blocks
+from forerun._formats.atomic import replacing
+from forerun._models.network import Network
+from forerun._models.weight import Weight
+from forerun._native import Format
+from forerun._settings.options import LoadOptions
+
+_LEAST_SCALE = 2.0**-100  # XNNPACK refuses a scale of zero
+
+
+def quantiser(network: Network, options: LoadOptions, openings: Openings) -> Quantise:
+    """4 bits in calibrated groups; or 8 bits with a scale a row: XNNPACK has no 8-bit groups."""
+
+    @functools.cache
+    def calibration() -> Calibration:
+        isa, pool = choose_instruction_set(), start_threads(options.threads)
+        return Calibration(
+            network, openings, isa, pool, bool(options.progress), positive_scales=True
+        )
+
+    def quantise(weight: Weight, format: Format) -> dict[str, Tensor]:
+        if format is Format.q4:
+            packed = memoryview(calibration().packed(weight))
+            codes, scales = split_blocks(ggml_rows(packed, format, *weight.shape), format)
+            codes *= (scales > 0).repeat_interleave(GROUP, 1)
+            zeros = torch.zeros_like(scales, dtype=torch.int8)
+            return {"codes": codes, "scales": scales.clamp(min=_LEAST_SCALE), "zeros": zeros}
+        floats, tensors = load_stack([weight], torch.device("cpu"), torch.float32), {}
+        if weight is network.embedding:
+            tensors["table"], tensors["table_scales"] = _rounded(floats, GROUP)
+        if weight is not network.embedding or weight is network.head.weight:
+            codes, scales = _rounded(floats, floats.shape[1])
+            zeros = torch.zeros(len(codes), dtype=torch.int64)
+            tensors |= {"codes": codes, "scales": scales[:, 0].contiguous(), "zeros": zeros}
+        return tensors
+
+    return quantise
+
+
+def _rounded(floats: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    groups = floats.view(len(floats), -1, group)
+    scales = (groups.abs().amax(-1) / 127).clamp(min=_LEAST_SCALE)
+    return (groups / scales[..., None]).round().to(torch.int8).flatten(1), scales
+
+
+def build(
+    network: Network, weights: Weights, manifest: str, include_sampler: bool, shown: bool
+) -> Callable[[Path], None]:
+    """Returns what writes the file."""
+    a = network.architecture
+    most_rows = min(128, a.context - 1)
+    with stage("1/4 Tracing the forward pass", shown):
+        example = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
+        varying: Any = {1: Dim("rows", min=1, max=most_rows)}, {}
+        methods = {
+            "forward": torch.export.export(
+                Forward(network, weights), example, dynamic_shapes=varying
+            )
+        }
+        if include_sampler:
+            inputs, varying = zip(
+                *example_inputs(a.vocabulary, a.context, 1, None).values(), strict=True
+            )
+            methods[SAMPLE_METHOD] = torch.export.export(
+                Sample(a.vocabulary),
+                (torch.zeros(1, a.vocabulary), *inputs),
+                dynamic_shapes=({}, varying),
+            )
+    with stage("2/4 Lowering to XNNPACK", shown):
+        lowered = to_edge_transform_and_lower(
+            methods,
+            partitioner={
+                name: [XnnpackPartitioner()] if name == "forward" else [] for name in methods
+            },
+            constant_methods=_runner_metadata(network, manifest, most_rows),
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
+    with stage("3/4 Planning memory", shown):
+        config = ExecutorchBackendConfig(
+            passes=[InitializedMutableBufferPass(["counts", "prompted"])],
+            memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False),
+            sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
+        )
+        program = lowered.to_executorch(config)
+
+    def write(target: Path) -> None:
+        with stage("4/4 Writing", shown), replacing(target) as partial, partial.open("wb") as file:
+            program.write_to_file(file)
+
+    return write
+
+
+def _runner_metadata(network: Network, manifest: str, most_rows: int) -> dict[str, Any]:
+    """The methods that ExecuTorch's TextLLMRunner asks for, and our own."""
+    a, ends = network.architecture, json.loads(manifest)["end_tokens"]
+    return {
+        "get_max_seq_len": most_rows,
+        "get_max_context_len": a.context,
+        "get_vocab_size": a.vocabulary,
+        "get_n_layers": a.layers,
+        "use_kv_cache": True,
+        "use_sdpa_with_kv_cache": True,
+        "enable_dynamic_shape": True,
+        MANIFEST_METHOD: manifest,
+    } | ({"get_eos_ids": ends} if ends else {})

@@ -1,0 +1,134 @@
+"""The methods of a .pte export, as modules. docs/export.md describes their inputs and outputs."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from forerun._backends.exported.program import SamplerInputs
+from forerun._backends.torch.layers import Rotary, TensorOps, grouped_attention, grouped_mask
+from forerun._export.sampler import CountingSampler
+from forerun._export.weights import GROUP, Weights
+from forerun._models.forward import forward
+from forerun._models.network import Attention, Linear, Network
+from forerun._models.weight import Weight
+from forerun._native import Format
+
+# The last rows of a pass that get logits: enough for a chain of guesses, and few beside a prefill.
+_OUTPUT_ROWS = 24
+
+
+class Forward(nn.Module):
+    def __init__(self, network: Network, weights: Weights) -> None:
+        super().__init__()
+        a = network.architecture
+        self.network, self.weights, self.rotary = network, weights, Rotary(a)
+        for layer in range(a.layers):
+            for kind in "keys", "values":
+                cache = torch.zeros(1, a.context, a.kv_heads, a.head_dim)
+                self.register_buffer(f"{kind}_{layer}", cache)
+
+    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        return forward(_Pass(self, tokens, input_pos), self.network)
+
+
+class Sample(CountingSampler):
+    counts: Tensor
+    prompted: Tensor
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__(vocabulary)
+        self.register_buffer("counts", torch.zeros(vocabulary))
+        self.register_buffer("prompted", torch.zeros(vocabulary))
+
+    def forward(self, logits: Tensor, *tensors: Tensor) -> Tensor:
+        inputs = dict(zip(SamplerInputs._fields, tensors, strict=True))
+        token, counts, prompted = self.step(logits, self.counts, self.prompted, inputs)
+        self.counts.copy_(counts)
+        self.prompted.copy_(prompted)
+        return token
+
+
+class _Pass(TensorOps):
+    """ExecuTorch's own operations write the cache in place, and attend to its filled part only."""
+
+    def __init__(self, model: Forward, tokens: Tensor, input_pos: Tensor) -> None:
+        rows, context = tokens.shape[1], model.network.architecture.context
+        positions = (input_pos + torch.arange(rows))[None]
+        super().__init__(model.weights.by_name(), model.rotary, tokens, positions, torch.float32)
+        self._model, self._formats = model, model.weights.formats
+        self._start = input_pos[0].item()
+        self._end = self._start + rows
+        torch._check(self._start >= 0)
+        torch._check(self._start < context)
+        torch._check(self._end <= context)
+        # Read from a tensor, since the tracer cannot reason about a minimum of sizes.
+        outputs = (positions[0, -1] - input_pos[0] + 1).clamp(max=_OUTPUT_ROWS).item()
+        torch._check(outputs >= 1)
+        torch._check(outputs <= _OUTPUT_ROWS)
+        self._output_rows = torch.arange(outputs) + (rows - outputs)
+        self._masks: dict[tuple[int | None, bool, bool], Tensor] = {}
+
+    def _of_outputs(self, x: Tensor) -> Tensor:
+        return x.index_select(1, self._output_rows)
+
+    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        caches = [
+            self._model.get_buffer(f"{kind}_{attention.layer}") for kind in ("keys", "values")
+        ]
+        for fresh, cache in zip((keys, values), caches, strict=True):
+            torch.ops.llama.update_cache(fresh, cache, self._start)
+        context, window = caches[0].shape[1], attention.window
+        if attention.cap is not None:  # the fused operation has no cap
+            group = queries.shape[2] // keys.shape[2]
+            keys, values = (cache.transpose(1, 2) for cache in caches)
+            mask = self._mask(window, context, group)
+            return grouped_attention(queries, keys, values, mask, attention, fused=False)
+        if window is None or window >= context:
+            place = self._end - queries.shape[1], None, 0.0, True
+        else:
+            place = 0, self._mask(window, context, 0), 0.0, False
+        mixed: Tensor = torch.ops.llama.custom_sdpa(queries, *caches, *place, attention.scale)
+        return mixed.flatten(2)
+
+    def _mask(self, window: int | None, context: int, group: int) -> Tensor:
+        """For `grouped_attention`; or with no group, (rows, context)."""
+        key = window, self._outputs_only, bool(group)
+        if key not in self._masks:
+            positions = self._of_outputs(self._positions) if self._outputs_only else self._positions
+            distances = positions[..., None] - torch.arange(context)
+            visible = (distances >= 0) & (distances < (window or context))
+            mask = grouped_mask(visible, group or 1, torch.float32)
+            self._masks[key] = mask if group else mask[0, 0]
+        return self._masks[key]
+
+    def _look_up(self, ids: Tensor, table: Weight) -> Tensor:
+        if self._formats[table.name] is Format.f32:
+            return super()._look_up(ids, table)
+        codes, scales = (self._weights[f"{table.name}.{key}"] for key in ("table", "table_scales"))
+        rows: Tensor = torch.ops.quantized_decomposed.embedding_byte.dtype(
+            codes, scales, None, -128, 127, ids, dtype=torch.float32
+        )
+        return rows
+
+    def _linear(self, x: Tensor, linear: Linear) -> Tensor:
+        """XNNPACK fuses this pattern into one product of integers."""
+        name, ops = linear.weight.name, torch.ops.quantized_decomposed
+        if self._formats[name] is Format.f32:
+            return super()._linear(x, linear)
+        held = [self._weights[f"{name}.{key}"] for key in ("codes", "scales", "zeros")]
+        if self._formats[name] is Format.q4:
+            matrix = ops.dequantize_per_channel_group(
+                *held, -8, 7, torch.int8, GROUP, torch.float32
+            )
+        else:
+            matrix = ops.dequantize_per_channel(*held, 0, -127, 127, torch.int8)
+        rounding = (
+            *ops.choose_qparams.tensor(x, -128, 127, 2.0**-23, torch.int8),
+            -128,
+            127,
+            torch.int8,
+        )
+        x = ops.dequantize_per_tensor.tensor(
+            ops.quantize_per_tensor.tensor(x, *rounding), *rounding
+        )
+        return functional.linear(x, matrix, self._bias(linear))

@@ -1,0 +1,83 @@
+"""The tokenizer and chat template that lie beside an exported file.
+
+They have their usual names, which other runtimes look for. Where another model's files have those
+names, they go in a folder named after the export.
+"""
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+
+from forerun._errors import ModelError
+from forerun._formats.atomic import replacing
+from forerun._text.from_folder import vocabulary_from_folder
+from forerun._text.vocabulary import BrokenTemplate, Vocabulary
+
+# All that vocabulary_from_folder reads.
+_NAMES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates",
+)
+
+
+def fingerprint(vocabulary: Vocabulary) -> str:
+    tokens = sorted(vocabulary.tokenizer.get_vocab().items())
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
+
+
+def write_beside(export: Path, vocabulary: Vocabulary) -> Path:
+    """Returns the folder. No file of another model's is touched."""
+    files, folder = _files(vocabulary), export.parent
+    if not _own_folder(export).exists():
+        with contextlib.suppress(ModelError):
+            if _files(vocabulary_from_folder(folder)) == files:
+                return folder
+    if _own_folder(export).exists() or any((folder / name).exists() for name in _NAMES):
+        folder = _own_folder(export)
+        folder.mkdir(exist_ok=True)
+    for name, text in files.items():
+        if text is None:
+            (folder / name).unlink(missing_ok=True)
+        else:
+            with replacing(folder / name) as partial:
+                partial.write_text(text, encoding="utf-8")
+    return folder
+
+
+def read_beside(export: Path, expected: str | None) -> Vocabulary:
+    """`expected` is the fingerprint that the export has, if it has one."""
+    folder = _own_folder(export) if _own_folder(export).is_dir() else export.parent
+    remedy = "name the model that it came from with the tokenizer option (--tokenizer)"
+    if not (folder / "tokenizer.json").exists():
+        raise ModelError(f"there is no tokenizer.json beside {export}; put it there, or {remedy}")
+    vocabulary = vocabulary_from_folder(folder)
+    if expected and fingerprint(vocabulary) != expected:
+        raise ModelError(
+            f"the tokenizer.json in {folder} is not the one that {export.name} was exported with; "
+            + remedy
+        )
+    return vocabulary
+
+
+def _own_folder(export: Path) -> Path:
+    return export.with_name(f"{export.name}.tokenizer")
+
+
+def _files(vocabulary: Vocabulary) -> dict[str, str | None]:
+    """By name; None for a file that it has no use for."""
+    config: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config |= sorted(vocabulary.named_tokens.items())
+    templates = {k: v for k, v in vocabulary.templates.items() if not isinstance(v, BrokenTemplate)}
+    only = templates.pop("default") if list(templates) == ["default"] else None
+    if templates:
+        config["chat_template"] = [{"name": k, "template": v} for k, v in templates.items()]
+    return {
+        "tokenizer.json": vocabulary.tokenizer.to_str(),
+        "tokenizer_config.json": json.dumps(config, indent=2) + "\n",
+        "chat_template.jinja": only,
+    }
