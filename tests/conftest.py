@@ -1,4 +1,8 @@
 import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +26,22 @@ transformers.logging.disable_progress_bar()
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # or device="auto" would leave the native backend untested
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if sys.platform == "darwin" and platform.machine() == "arm64":
+            _hide_apple_gpu(config)
+
+
+def _hide_apple_gpu(config):
+    """No variable does this. Forerun goes by the processor's name, so it gets its other name."""
+    platform.machine = lambda: "aarch64"
+    torch.backends.mps.is_available = torch.mps.is_available = lambda: False
+
+    folder = tempfile.TemporaryDirectory()  # for the processes that tests start
+    config.add_cleanup(folder.cleanup)
+    Path(folder.name, "sitecustomize.py").write_text(
+        'import platform\nplatform.machine = lambda: "aarch64"\n'
+    )
+    paths = folder.name, os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture(scope="session", autouse=True)
