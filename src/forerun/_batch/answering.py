@@ -57,7 +57,7 @@ class Answerer:
 
     def _try_out(self) -> None:
         """What is wrong with the flags or the model should not be blamed on every request."""
-        settings = self._recipe.settings | {"max_tokens": 1}
+        settings: dict[str, Any] = self._recipe.settings | {"max_tokens": 1}
         if "tools" not in settings:
             settings.pop("tool_choice", None)  # the requests may bring their own
         try:

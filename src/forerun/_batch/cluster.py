@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import re
+import secrets
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -49,6 +50,7 @@ def require_ray() -> None:
 @contextlib.contextmanager
 def connected(address: str, workers: int | None, options: Mapping[str, Any]) -> Iterator[Split]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # every actor pool raises a false alarm
     if address == LOCAL:
         keep_to_this_machine()
     elif match := _HOST_AND_PORT.fullmatch(address):
@@ -64,15 +66,17 @@ def connected(address: str, workers: int | None, options: Mapping[str, Any]) -> 
         except Exception as error:  # Ray raises all kinds
             verb = "start Ray" if address == LOCAL else f"join Ray at {address}"
             raise ForerunError(f"cannot {verb}: {error}") from None
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield divide(nodes, workers, options)
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        yield divide([node["Resources"] for node in nodes if node["Alive"]], workers, options)
     finally:
         ray.shutdown()
 
 
 def keep_to_this_machine() -> None:
-    """Before Ray is imported. The name is odd, but it makes Ray use loopback on Linux too."""
+    """Before Ray is imported."""
+    # The name is odd, but it makes Ray use loopback on Linux too.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or it saves one in ~/.ray
 
 
 def start_instance(cores: int) -> None:

@@ -28,18 +28,37 @@ _BLOCK_REQUESTS = 16
 _BLOCKS_AT_ONCE = 2 * IN_FLIGHT // _BLOCK_REQUESTS
 _DATASET_REQUESTS = 16384  # for each worker, so that loading the model again costs little
 _DATASET_CHARACTERS = 1 << 26
-_RETRIES = 8  # of a block whose worker died: one that kills every worker has to end the job
+_MOST_STARTS = 5  # for each worker, with no block finished meanwhile
+
+
+class Starts:
+    """An actor. Ray restarts workers without end, also when the work is what kills them."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._count = most, 0
+
+    def allow(self) -> bool:
+        self._count += 1
+        return self._count <= self._most
+
+    def reset(self) -> None:
+        self._count = 0
 
 
 class Worker:
     """Blocks and errors travel pickled, so that Ray changes nothing in them."""
 
-    def __init__(self, recipe: Recipe, model_fingerprint: str, version: str) -> None:
+    def __init__(self, recipe: Recipe, model_fingerprint: str, version: str, starts: Any) -> None:
         self._answerer: Answerer | ForerunError
         try:
             if version != forerun.__version__:
                 raise ForerunError(
                     f"a worker has Forerun {forerun.__version__}; install {version} everywhere"
+                )
+            if not ray.get(starts.allow.remote()):
+                raise ForerunError(
+                    "Ray's workers keep dying, perhaps for lack of memory; try fewer --workers or "
+                    "a lower --cache-bytes"
                 )
             if fingerprint(recipe) != model_fingerprint:
                 raise ModelError(f"a worker's {recipe.model} is not the same as the one here")
@@ -64,8 +83,10 @@ def answer_on_ray(
     recipe: Recipe, model_fingerprint: str, entries: Iterator[Entry], split: Split
 ) -> Generator[Record, None, None]:
     """The records as they are finished, which is in any order."""
-    _configure()
-    options = recipe.options | {"threads": split.threads, "progress": False}
+    _configure(split.workers)
+    counter = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Starts)
+    starts: Any = counter.remote(_MOST_STARTS * split.workers)
+    options: dict[str, Any] = recipe.options | {"threads": split.threads, "progress": False}
     options |= {key: _absolute(options[key]) for key in {"tokenizer", "draft_model"} & {*options}}
     recipe = dataclasses.replace(recipe, model=_absolute(recipe.model), options=options)
     while blocks := _next_blocks(entries, split.workers):
@@ -79,20 +100,20 @@ def answer_on_ray(
         )
         try:
             dataset = ray.data.from_items(blocks, override_num_blocks=len(blocks)).map_batches(
-                Worker,  # type: ignore[arg-type]
-                fn_constructor_args=(recipe, model_fingerprint, forerun.__version__),
+                Worker,
+                fn_constructor_args=(recipe, model_fingerprint, forerun.__version__, starts),
                 batch_size=None,
                 compute=pool,
                 num_cpus=split.threads,
                 num_gpus=split.gpus,
-                max_task_retries=_RETRIES,
             )
             blocks.clear()
             # Without prefetching, a block is not held back until the next has come.
             for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-                for outcome in map(pickle.loads, batch["outcome"]):  # type: ignore[index]
+                for outcome in map(pickle.loads, batch["outcome"]):
                     if isinstance(outcome, ForerunError):
                         raise outcome
+                    starts.reset.remote()
                     yield from outcome
         except ForerunError:
             raise
@@ -118,10 +139,11 @@ def _absolute(source: str) -> str:
     return str(path.absolute()) if path else source
 
 
-def _configure() -> None:
+def _configure(workers: int) -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_no_progress_timeout_s = -1  # long answers may take any time
+    context.max_consecutive_actor_init_deaths = _MOST_STARTS * workers
     for handler in logging.getLogger("ray.data").handlers:
         if handler.name == "console":  # its log file stays
             handler.setLevel(logging.CRITICAL)

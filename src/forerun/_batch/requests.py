@@ -86,9 +86,7 @@ def parse(entry: Entry) -> dict[str, Any]:
     try:
         fields = _decoder.decode(entry.text)
     except json.JSONDecodeError as error:
-        problem = error.msg.removesuffix(" at")
-        place = f"character {error.pos + 1} of the request"
-        raise SettingError(f"not valid JSON: {problem} at {place}") from None
+        raise SettingError(f"not valid JSON: {_explained(error)}") from None
     except SettingError:
         raise
     except (ValueError, RecursionError):
@@ -100,6 +98,16 @@ def parse(entry: Entry) -> dict[str, Any]:
     if not _can_be_copied(fields["id"]):
         raise SettingError("the id has a number that JSON cannot hold, or is nested too deeply")
     return fields
+
+
+def _explained(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    problem = error.msg.removesuffix(" at")
+    if after.startswith(("#", "//", "/*", "```")):
+        problem = "delete the comment or code fence"
+    elif before.endswith(",") and after.startswith(("}", "]")):
+        problem = "delete the comma before the closing bracket"
+    return f"{problem} at character {error.pos + 1} of the request"
 
 
 def _can_be_copied(value: Any, depth: int = 32) -> bool:

@@ -104,7 +104,12 @@ def read_state(path: Path) -> State | None:
         match stored:
             case {"version": int(version)} if version > _VERSION:
                 raise ForerunError(f"{path} is from a later release of Forerun; upgrade to go on")
-            case {"seed": int(seed), "input": str(input), "model": str(model), "flags": {**flags}}:
+            case {
+                "seed": int(seed),
+                "input": str(input),
+                "model": str(model),
+                "flags": dict(flags),
+            }:
                 return State(seed=seed, input=input, model=model, flags=flags)
     raise ForerunError(f"{path} is damaged, or is not a job's resume state; name another OUT")
 

@@ -1,0 +1,207 @@
+"""`forerun batch --ray`. The slow tests use a real Ray, which stays on loopback."""
+
+import contextlib
+import importlib.util
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from support.batch import batch_here, numbered, records, running, wait_for_lines, write_requests
+from support.command import assert_one_line_error, forerun_command
+from support.tiny import user
+
+from forerun import SettingError
+from forerun._batch.cluster import divide
+
+WORKER = "ray::MapWorker"
+# `ray start --head` would also start the process that looks for a cloud's metadata service.
+HEAD = """
+import sys
+from forerun._batch import cluster
+cluster.keep_to_this_machine()
+cluster.start_instance(2)
+import ray
+print(ray.get_runtime_context().gcs_address, flush=True)
+sys.stdin.read()
+"""
+
+
+def real_ray(test):
+    only_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+    return pytest.mark.slow(only_linux(test))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "workers", "options", "expected"),
+    [
+        ([{"CPU": 2}], None, {}, (1, 2, 0)),
+        ([{"CPU": 12}], None, {}, (2, 6, 0)),
+        ([{}, {"CPU": 16}, {"CPU": 32}], None, {}, (6, 8, 0)),
+        ([{"CPU": 16}, {"CPU": 32}], 2, {}, (2, 16, 0)),
+        ([{"CPU": 5}, {"CPU": 5}], None, {"threads": 2}, (4, 2, 0)),
+        ([{"CPU": 8}], 2, {"threads": 1}, (2, 1, 0)),
+        ([{"CPU": 64}, {"CPU": 16, "GPU": 4}], None, {}, (4, 4, 1)),
+        ([{"CPU": 16, "GPU": 4}], None, {"quant": "q4"}, (2, 8, 0)),
+        ([{"CPU": 16, "GPU": 4}], None, {"device": "cpu"}, (2, 8, 0)),
+    ],
+)
+def test_machines_are_divided_among_workers(nodes, workers, options, expected):
+    assert divide(nodes, workers, options) == expected
+
+
+@pytest.mark.parametrize(
+    ("workers", "options"), [(5, {}), (None, {"threads": 5}), (None, {"device": "cuda"})]
+)
+def test_workers_that_could_never_start_are_refused(workers, options):
+    with pytest.raises(SettingError, match="has room for"):
+        divide([{"CPU": 4}], workers, options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--ray", "in.jsonl", "out.jsonl"], ["'in.jsonl' for its ADDRESS", "after IN and OUT"]),
+        (["in.jsonl", "--ray", "out.jsonl"], ["'out.jsonl' for its ADDRESS"]),
+        (["in", "out", "--ray", "ray://127.0.0.1:10001"], ["Ray Client"]),
+        (["in", "out", "--ray", "--workers=0"], ["--workers must be"]),
+    ],
+)
+def test_wrong_usage(capfd, arguments, words):
+    assert_one_line_error(batch_here(capfd, *arguments), 2, *words)
+
+
+def test_without_the_extra(capfd, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "ray" and find(name))
+    assert_one_line_error(batch_here(capfd, "in", "out", "--ray"), 2, "forerun[ray]")
+
+
+@pytest.fixture
+def job(tiny_folder, tmp_path, monkeypatch):
+    """The arguments, with paths that mean nothing in a worker's own directory."""
+    (tmp_path / "job").mkdir()
+    monkeypatch.chdir(tmp_path / "job")
+    shutil.copytree(tiny_folder, "model")
+    odd = [{"oops": 1}, {"messages": user("é\0"), "logprobs": 2, "seed": 1}, {"prompt": "a" * 700}]
+    write_requests(Path("in"), odd + numbered(400))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # it holds sockets
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        monkeypatch.setenv("RAY_AUTH_MODE", "token")
+        monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        yield "in", "out", "-m", "model", "--max-tokens=24", "--ignore-eos", "--seed=1"
+
+
+def assert_as_without_ray(capfd, job):
+    assert batch_here(capfd, "in", "local", *job[2:]).returncode == 0
+    assert len(records(Path("out"))) == 403
+    assert records(Path("out")) == records(Path("local"))
+
+
+def descendants(root):
+    """The command line of each, by process id."""
+    found = {}
+    for listing in Path(f"/proc/{root}").glob("task/*/children"):
+        with contextlib.suppress(OSError):
+            for child in map(int, listing.read_text().split()):
+                found |= {child: command_of(child)} | descendants(child)
+    return found
+
+
+def command_of(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_text()
+    return ""
+
+
+def workers_of(process):
+    return [pid for pid, line in descendants(process.pid).items() if line.startswith(WORKER)]
+
+
+def kill_all(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+@real_ray
+def test_a_killed_worker_changes_nothing(job, capfd):
+    with running(*job, "--ray", "--workers=2", "--no-progress") as process:
+        wait_for_lines(Path("out"), 1, process)
+        commands, workers = descendants(process.pid).values(), workers_of(process)
+        kill_all(workers)
+        assert len(workers) == 2 and Path("out").read_bytes().count(b"\n") < 403
+        assert not any("dashboard.py" in line for line in commands)
+        assert any("--node_ip_address=127.0.0.1" in line for line in commands)
+        said = process.stderr.read().splitlines()
+        assert (process.wait(), len(said)) == (0, 3), said
+    assert "2 workers" in said[0] and "401 answers and 2 errors" in said[1]
+    assert_as_without_ray(capfd, job)
+
+
+@real_ray
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_job_stopped_on_ray_leaves_nothing_running_and_goes_on_without(job, capfd, sent, status):
+    with running(*job, "--ray") as process:
+        wait_for_lines(Path("out"), 1, process)
+        started = descendants(process.pid)
+        process.send_signal(sent)
+        assert process.wait() == status
+    while any(map(command_of, started)):
+        time.sleep(0.1)
+    assert "records already" in batch_here(capfd, *job).stderr
+    assert_as_without_ray(capfd, job)
+
+
+@pytest.fixture
+def head(job, tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HEAD], cwd=tmp_path, **pipes) as process:
+        process.address = process.stdout.readline().strip()
+        assert process.address.startswith("127.0.0.1:")
+        yield process
+
+
+@real_ray
+def test_a_local_job_goes_on_at_an_address_in_several_datasets(job, head, capfd):
+    batch_here(capfd, *job)
+    Path("out").write_bytes(Path("out").read_bytes()[:100_000])
+    script = (
+        "import sys, forerun._cli, forerun._batch.on_ray as r; r._DATASET_REQUESTS = 70; "
+        "sys.exit(forerun._cli.main(sys.argv[1:]))"
+    )
+    command = [sys.executable, "-c", script, "batch", *job, "--threads=1", "--ray", head.address]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "2 workers with 1 thread" in done.stderr, done.stderr
+    assert_as_without_ray(capfd, job)
+
+
+@real_ray
+def test_failures_on_workers_end_the_job_in_one_line(job, head):
+    done = forerun_command("batch", *job, "--ray", head.address, "--regex=(", "-q")
+    assert_one_line_error(done, 2, "regex")
+    with running(*job, "--ray", head.address, "-q") as process:
+        while process.poll() is None:  # as if each ran out of memory once it had the model
+            for pid in workers_of(head):
+                with contextlib.suppress(OSError):
+                    kill_all([pid] if ".packed" in Path(f"/proc/{pid}/maps").read_text() else [])
+            time.sleep(0.01)
+        (line,) = process.stderr.read().splitlines()
+    assert process.returncode == 1 and "keep dying" in line
+    assert not Path("out").exists()
+
+
+def test_an_address_where_nothing_listens(job):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{ours.getsockname()[1]}"
+        done = forerun_command("batch", *job, "--ray", address)
+    assert_one_line_error(done, 1, f"no Ray answers at {address}")
