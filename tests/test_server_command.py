@@ -13,8 +13,8 @@ import torch
 import transformers
 from support.command import assert_one_line_error, forerun_command
 from support.engine import wait_until
-from support.server import error_of, serve_command
-from support.tiny import SMOLLM2, user
+from support.server import COMPLETIONS, error_of, serve_command
+from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model, user
 
 from forerun import ForerunError
 from forerun._cli import main
@@ -49,6 +49,13 @@ def test_ctrl_c_ends_it_quietly(tiny_folder):
         assert site.http.get("/health").json() == {"status": "ok"}
         site.process.send_signal(signal.SIGINT)
         assert (site.process.wait(60), site.process.stderr.read()) == (130, "")
+
+
+def test_it_says_at_the_start_that_a_model_cannot_chat(tmp_path):
+    byte_tokenizer(tmp_path, None)
+    with serve_command(save_model(tmp_path, random_model())) as site:
+        assert "no usable chat template; use /v1/completions" in site.said
+        assert site.http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 200
 
 
 def test_a_port_in_use_is_found_before_the_model_is_loaded(tmp_path):

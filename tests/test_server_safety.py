@@ -98,6 +98,14 @@ def test_a_field_that_cannot_be_honoured_is_named(site, fields, param):
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
 
 
+def test_an_unknown_field_gets_a_hint_only_from_its_own_level(site):
+    def complaint(**fields):
+        return error_of(site.http.post(CHAT, json=HELLO | fields), 400)["message"]
+
+    assert "did you mean 'temperature'" in complaint(temprature=1)
+    assert "did you mean" not in complaint(response_format={"type": "json_object", "schema": {}})
+
+
 def test_fields_that_change_no_answer_are_accepted(site):
     idle = {"user": "u", "store": False, "metadata": {"a": "b"}, "modalities": ["text"]}
     idle |= {"audio": None, "tools": [], "stop": [], "service_tier": "auto"}

@@ -3,12 +3,10 @@
 import contextlib
 import os
 import shutil
-import threading
 
 import pytest
 
-from forerun._server.listening import Address, Server, url_of
-from forerun._server.service import Service
+from support.server import serving
 
 _OFFLINE = [
     "--disable-background-networking",
@@ -33,15 +31,6 @@ def chromium():
 
 @contextlib.contextmanager
 def served(model, key=None):
-    """The URL of the real server, on a thread of this process so that the model can be scripted."""
-    address, ready = Address.resolve("127.0.0.1", 0), threading.Event()
-    server = Server(Service(model, {}), address.access(key), ready.set, lambda requests: None)
-    with address.bind() as bound:
-        thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
-        thread.start()
-        assert ready.wait(60)
-        try:
-            yield url_of(bound)
-        finally:
-            server.should_exit = True
-            thread.join()
+    """The server's URL."""
+    with serving(model, key) as site:
+        yield site.url

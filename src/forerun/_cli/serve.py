@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         def ready() -> None:
             for note in model.info.notes:
                 say(f"note: {note}")
+            if model.tokenizer._description()["chat_template"] is None:
+                say("note: the model has no usable chat template; use /v1/completions, not chat")
             say(f"Serving {service.name} ({describe(model.info)}) at {url}")
             if arguments.open:
                 threading.Thread(target=_open_page, args=[url], daemon=True).start()

@@ -82,8 +82,8 @@ def _explain(error: ValidationError, given: dict[str, Any], shape: type[BaseMode
     here = [problem for problem, place in zip(problems, places, strict=True) if place == first]
     param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:100]}" for s in first)[1:]
     if here[0]["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(param, shape.model_fields, 1)
-        hint = f"did you mean {close[0]!r}?" if close else "leave it out"
+        close = difflib.get_close_matches(param, shape.model_fields, 1) if len(first) == 1 else []
+        hint = f"did you mean {close[0]!r}?" if close else "/openapi.json lists the fields"
         return Refusal(f"unknown field {param!r}; {hint}", param, code="unknown_parameter")
     if here[0]["type"] == "missing":
         return Refusal(f"{param} is required", param, code="missing_required_parameter")
