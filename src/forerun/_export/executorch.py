@@ -10,10 +10,10 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from torch import Tensor
 from torch.export import Dim
+from torch.utils._pytree import tree_leaves
 
 from forerun._backends.exported.executorch import MANIFEST_METHOD, SAMPLE_METHOD
 from forerun._backends.native.backend import choose_instruction_set, start_threads
@@ -76,7 +76,7 @@ def build(
     most_rows = min(128, a.context - 1)
     with stage("1/4 Tracing the forward pass", shown):
         example = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
-        varying: Any = {1: Dim("rows", min=1, max=most_rows)}, {}
+        varying: Any = {1: Dim.DYNAMIC(min=1, max=most_rows)}, {}
         methods = {
             "forward": torch.export.export(
                 Forward(network, weights), example, dynamic_shapes=varying
@@ -102,8 +102,7 @@ def build(
         )
     with stage("3/4 Planning memory", shown):
         config = ExecutorchBackendConfig(
-            passes=[InitializedMutableBufferPass(["counts", "prompted"])],
-            memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False),
+            memory_planning_pass={name: _InArena(arena) for arena, name in enumerate(methods, 1)},
             sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
         )
         program = lowered.to_executorch(config)
@@ -113,6 +112,21 @@ def build(
             program.write_to_file(file)
 
     return write
+
+
+class _InArena(MemoryPlanningPass):  # type: ignore[misc]
+    """Some runtimes give all methods the same arenas, so the sampler must not use the cache's."""
+
+    def __init__(self, arena: int) -> None:
+        super().__init__(alloc_graph_input=False)
+        self._arena = arena
+
+    def run(self, graph_module: Any, graph_signature: Any = None) -> Any:
+        for node in graph_module.graph.nodes:
+            for spec in tree_leaves(node.meta.get("spec")):
+                if hasattr(spec, "mem_id") and not hasattr(spec, "_base"):  # not a view
+                    spec.mem_id = self._arena
+        return super().run(graph_module, graph_signature)
 
 
 def _runner_metadata(network: Network, manifest: str, most_rows: int) -> dict[str, Any]:

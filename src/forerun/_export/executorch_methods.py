@@ -61,10 +61,7 @@ class _Pass(TensorOps):
         torch._check(self._start >= 0)
         torch._check(self._start < context)
         torch._check(self._end <= context)
-        # Read from a tensor, since the tracer cannot reason about a minimum of sizes.
-        outputs = (positions[0, -1] - input_pos[0] + 1).clamp(max=_OUTPUT_ROWS).item()
-        torch._check(outputs >= 1)
-        torch._check(outputs <= _OUTPUT_ROWS)
+        outputs = torch.sym_min(rows, _OUTPUT_ROWS)
         self._output_rows = torch.arange(outputs) + (rows - outputs)
         self._masks: dict[tuple[int | None, bool, bool], Tensor] = {}
 

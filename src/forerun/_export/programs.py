@@ -49,10 +49,12 @@ def export_program(
     weights = Weights(
         network, export_formats(network, options.quant), quantise, bool(options.progress)
     )
+    a = network.architecture
     manifest = Manifest(
         outline=network.outline,
         quant=options.quant,
         weight_formats=weights.parameters_by_format,
+        cache_bytes=4 * 2 * a.layers * a.kv_heads * a.context * a.head_dim,
         end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
         sampling=checkpoint.sampling,
         tokenizer=fingerprint(vocabulary),

@@ -49,7 +49,7 @@ class ExportedBackend:
             weight_bytes=program.file_bytes,
             notes=notes,
             page_tokens=outline.context,
-            page_bytes=program.cache_bytes,
+            page_bytes=program.manifest.cache_bytes,
             pages=1,
             most_sequences=1,
             accumulate_tokens=1,

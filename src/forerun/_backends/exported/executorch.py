@@ -1,7 +1,10 @@
 """A .pte file in ExecuTorch: one that `forerun export` wrote, or one from its own export_llm."""
 
+import contextlib
+import os
 import struct
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,26 +39,20 @@ def import_executorch(purpose: str) -> Any:
 
 class ExecuTorchProgram:
     runtime = "executorch"
+    sample: Callable[[NDArray[np.float32], SamplerInputs], int] | None = None
 
     def __init__(self, path: Path, threads: int) -> None:
         self._path, self.file_bytes = path, _checked_size(path)
         bindings = import_executorch(f"running {path.name}")
         self._tensor = import_extra("torch", "executorch", f"running {path.name}").from_numpy
-        try:
-            if bindings._threadpool_get_thread_count() != threads:
-                bindings._unsafe_reset_threadpool(threads)
-            verification = bindings.Verification.InternalConsistency
-            self._program = bindings._load_program(str(path), program_verification=verification)
-            self._describe()
-            self._forward = self._program.load_method("forward")
-            self.sample = None
-            if self._ours and SAMPLE_METHOD in self._methods:
-                self._sampler, self.sample = self._program.load_method(SAMPLE_METHOD), self._sample
-        except RuntimeError as error:
-            raise ModelError(
-                f"ExecuTorch cannot load {path} ({error}); it may be damaged, or made for another "
-                "backend than XNNPACK"
-            ) from None
+        with _runtime_log() as last_line:
+            try:
+                self._load(bindings, threads)
+            except RuntimeError as error:
+                raise ModelError(
+                    f"ExecuTorch cannot load {path} ({last_line() or error}); it may be damaged, "
+                    "or made for another backend than XNNPACK"
+                ) from None
         self._text: list[int] = []  # what a program without a cache has to read again
 
     def run(self, rows: Rows, sampler: SamplerInputs | None) -> NDArray[np.float32]:
@@ -78,6 +75,16 @@ class ExecuTorchProgram:
     def _sample(self, logits: NDArray[np.float32], inputs: SamplerInputs) -> int:
         return int(self._sampler([*map(self._tensor, (logits[None], *inputs))])[0])
 
+    def _load(self, bindings: Any, threads: int) -> None:
+        if bindings._threadpool_get_thread_count() != threads:
+            bindings._unsafe_reset_threadpool(threads)
+        verification = bindings.Verification.InternalConsistency
+        self._program = bindings._load_program(str(self._path), program_verification=verification)
+        self._describe()
+        self._forward = self._program.load_method("forward")
+        if self._ours and SAMPLE_METHOD in self._methods:
+            self._sampler, self.sample = self._program.load_method(SAMPLE_METHOD), self._sample
+
     def _describe(self) -> None:
         program, name = self._program, self._path.name
         self._methods = {program.get_method_name(i) for i in range(program.num_methods())}
@@ -97,7 +104,6 @@ class ExecuTorchProgram:
         self._position_rows = shapes[1][0] if len(shapes) == 2 else 0
         self.most_rows = shapes[0][1]
         self.most_outputs = logits[1] if len(logits) == 3 else 1
-        self.cache_bytes = 0  # part of the program's own memory, and not told apart
         self.lacks: dict[Feature, str] = {
             "trees": f"{name} takes no attention mask, so it cannot check a tree of guesses"
         }
@@ -121,6 +127,7 @@ class ExecuTorchProgram:
             ),
             quant=None,
             weight_formats={},
+            cache_bytes=0,
             end_tokens=frozenset(self._constant("get_eos_ids")),
             sampling={},
             tokenizer=None,
@@ -134,6 +141,26 @@ class ExecuTorchProgram:
             f"{self._path} is not a language model for ExecuTorch's text runner: {problem}; "
             "export one with `forerun export` or export_llm"
         )
+
+
+@contextlib.contextmanager
+def _runtime_log() -> Iterator[Callable[[], str]]:
+    """Keeps what the runtime prints to standard error: chatter, and the causes of its errors."""
+
+    def last_line() -> str:
+        log.seek(0)
+        lines = log.read().decode(errors="replace").splitlines()
+        causes = [line.partition("] ")[2] for line in lines if not line.startswith("[cpuinfo")]
+        return next((cause for cause in reversed(causes) if "See logs" not in cause), "")
+
+    with tempfile.TemporaryFile() as log:
+        saved = os.dup(2)
+        try:
+            os.dup2(log.fileno(), 2)
+            yield last_line
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
 def _checked_size(path: Path) -> int:

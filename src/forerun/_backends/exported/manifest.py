@@ -19,6 +19,7 @@ class Manifest:
     outline: Outline
     quant: str | None  # as asked for at export
     weight_formats: dict[str, int]
+    cache_bytes: int
     end_tokens: frozenset[int]
     sampling: dict[str, Any]  # the generation settings that the model's makers chose
     tokenizer: str | None  # a fingerprint of its tokens
@@ -46,6 +47,7 @@ def read_manifest(path: Path, text: str) -> Manifest:
         ),
         quant=config.text("quant"),
         weight_formats={name: formats.count(name, most=1 << 48) for name in formats.values},
+        cache_bytes=config.count("cache_bytes", most=1 << 48),
         end_tokens=frozenset(config.token_ids("end_tokens")),
         sampling=sampling_defaults(sampling, {key: key for key in sampling.values}),
         tokenizer=config.text("tokenizer"),

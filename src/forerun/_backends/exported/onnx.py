@@ -61,7 +61,6 @@ class OnnxProgram:
                 self._binding.bind_ortvalue_input(given.name, value)
                 self._binding.bind_ortvalue_output(NEXT + given.name, value)
         self._cache = [array for array in self._state.values() if array.ndim == 3]
-        self.cache_bytes = sum(array.nbytes for array in self._cache)
 
     def run(self, rows: Rows, sampler: SamplerInputs | None) -> NDArray[Any]:
         start, count = rows.start, len(rows.tokens)

@@ -38,7 +38,6 @@ class Program(Protocol):
     manifest: Manifest
     lacks: Mapping[Feature, str]
     file_bytes: int
-    cache_bytes: int
     most_rows: int  # in a pass,
     most_outputs: int  # and of those with results
     # Its sampler, if that is a call of its own: from one row of logits to a token.

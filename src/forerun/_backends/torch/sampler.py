@@ -91,7 +91,7 @@ class TensorChooser(nn.Module):
 
     def _noise(self, keys: Tensor) -> Tensor:
         hashes = _scramble(_scramble(self.ids ^ keys[..., :1]) ^ keys[..., 1:])
-        uniform = ((hashes >> 9).float() + 0.5) * 2.0**-23
+        uniform = (_shifted(hashes, 9).float() + 0.5) * 2.0**-23
         return -(-uniform.log()).log()
 
 
@@ -144,6 +144,11 @@ class TensorSampler(TensorChooser):
 
 
 def _scramble(x: Tensor) -> Tensor:
-    x = (x ^ (x >> 16)) * 0x21F0AAAD & _LOW_32
-    x = (x ^ (x >> 15)) * 0x735A2D97 & _LOW_32
-    return x ^ (x >> 15)
+    x = (x ^ _shifted(x, 16)) * 0x21F0AAAD & _LOW_32
+    x = (x ^ _shifted(x, 15)) * 0x735A2D97 & _LOW_32
+    return x ^ _shifted(x, 15)
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    """`>>` traces as an operation that ExecuTorch does not have."""
+    return x.bitwise_right_shift(bits)
