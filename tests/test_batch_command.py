@@ -235,7 +235,7 @@ def test_a_terminal_gets_a_bar(tiny_folder, tmp_path):
     termios.tcsetwinsize(theirs, (24, 100))
     command = [*FORERUN, "batch", source, tmp_path / "out", "-m", tiny_folder]
     subprocess.run(command, stderr=theirs, check=True)
-    assert re.search(r"\| \d of 5 requests, .* left", os.read(ours, 1 << 16).decode())
+    assert re.search(r"%\|.*\| \d of 5 requests", os.read(ours, 1 << 16).decode())
     os.close(ours)
     os.close(theirs)
 
@@ -245,10 +245,10 @@ def test_a_log_gets_ever_fewer_lines_with_the_time_left(monkeypatch, capsys):
     monkeypatch.setattr(_progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     with _progress.job_progress("requests", 400, 1000, None) as advance:
         for _ in range(600):
-            advance(1)
+            advance()
     lines = capsys.readouterr().err.splitlines()
-    assert lines[0] == "402 of 1000 requests, 00:01 so far, 04:59 left"
-    assert (len(lines), lines[-1]) == (10, "888 of 1000 requests, 04:04 so far, 00:56 left")
+    assert lines[0] == "403 of 1000 requests, 04:58 left"
+    assert (len(lines), lines[-1]) == (10, "889 of 1000 requests, 00:55 left")
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ def kill_all(pids):
 
 @real_ray
 def test_a_killed_worker_changes_nothing(job, capfd):
-    with running(*job, "--ray", "--workers=2", "--no-progress") as process:
+    with running(*job, "--ray", "--workers=2", "--no-progress", stdout=subprocess.PIPE) as process:
         wait_for_lines(Path("out"), 1, process)
         commands, workers = descendants(process.pid).values(), workers_of(process)
         kill_all(workers)
@@ -142,7 +142,7 @@ def test_a_killed_worker_changes_nothing(job, capfd):
         assert not any("dashboard.py" in line for line in commands)
         assert any("--node_ip_address=127.0.0.1" in line for line in commands)
         said = process.stderr.read().splitlines()
-        assert (process.wait(), len(said)) == (0, 3), said
+        assert (process.wait(), process.stdout.read(), len(said)) == (0, "", 3), said
     assert "2 workers" in said[0] and "401 answers and 2 errors" in said[1]
     assert_as_without_ray(capfd, job)
 
@@ -155,6 +155,8 @@ def test_a_job_stopped_on_ray_leaves_nothing_running_and_goes_on_without(job, ca
         started = descendants(process.pid)
         process.send_signal(sent)
         assert process.wait() == status
+    if sent == signal.SIGKILL:  # Ray's two agents take a minute to notice
+        kill_all(pid for pid in started if command_of(pid).rstrip("\0").endswith("Agent"))
     while any(map(command_of, started)):
         time.sleep(0.1)
     assert "records already" in batch_here(capfd, *job).stderr
@@ -186,8 +188,8 @@ def test_a_local_job_goes_on_at_an_address_in_several_datasets(job, head, capfd)
 
 @real_ray
 def test_failures_on_workers_end_the_job_in_one_line(job, head):
-    done = forerun_command("batch", *job, "--ray", head.address, "--regex=(", "-q")
-    assert_one_line_error(done, 2, "regex")
+    done = forerun_command("batch", *job, "--ray", head.address, "--speculate=draft", "-q")
+    assert_one_line_error(done, 2, "draft_model")
     with running(*job, "--ray", head.address, "-q") as process:
         while process.poll() is None:  # as if each ran out of memory once it had the model
             for pid in workers_of(head):

@@ -5,7 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-_FIRST_LOG_SECONDS, _LONGEST_LOG_SECONDS = 1.0, 60.0  # each wait is twice the last
+_SECONDS_TO_ESTIMATE = 1.0
+_LONGEST_LOG_SECONDS = 60.0  # between lines; up to that, each wait is twice the last
 
 
 def wanted(choice: bool | None) -> bool:
@@ -30,33 +31,43 @@ def progress_bar(
 @contextlib.contextmanager
 def job_progress(
     noun: str, done: int, total: int, choice: bool | None
-) -> Iterator[Callable[[int], object]]:
-    """For long work, with the time left: a bar on a terminal, and else a line now and then."""
+) -> Iterator[Callable[[], None]]:
+    """For long work, with the time left: a bar on a terminal, and else a line now and then.
+
+    Yields a function to call for each item done. The rate counts from the first, since the wait
+    for that one also holds start-up and work on others.
+    """
     if choice is False or sys.stderr is None:
-        yield lambda amount: None
+        yield lambda: None
         return
     from tqdm import tqdm
 
-    if sys.stderr.isatty():
-        layout = (
-            f"{{l_bar}}{{bar}}| {{n}} of {total} {noun}, {{elapsed}} so far, {{remaining}} left"
-        )
-        # Answers come in bursts, so only the mean since the start says much.
-        with tqdm(
-            total=total, initial=done, bar_format=layout, smoothing=0, miniters=1, leave=False
-        ) as bar:
-            yield bar.update
-        return
-    began, count, due = time.monotonic(), done, _FIRST_LOG_SECONDS
+    bar = tqdm(
+        desc=f"{done} of {total} {noun}",
+        total=total,
+        initial=done,
+        bar_format="{percentage:3.0f}%|{bar}| {desc}",
+        miniters=1,
+        leave=False,
+        disable=not sys.stderr.isatty(),
+    )
+    count, first, due = done, 0.0, _SECONDS_TO_ESTIMATE
 
-    def log(amount: int) -> None:
-        nonlocal count, due
-        count += amount
-        if (spent := time.monotonic() - began) >= due and count < total:
+    def advance() -> None:
+        nonlocal count, first, due
+        count, now = count + 1, time.monotonic()
+        if count == done + 1:
+            first = now
+        line, spent = f"{count} of {total} {noun}", now - first
+        if spent >= _SECONDS_TO_ESTIMATE:
+            line += f", {tqdm.format_interval(spent * (total - count) / (count - done - 1))} left"
+        if not bar.disable:
+            bar.set_description_str(line, refresh=False)
+            bar.update()
+        elif spent >= due and count < total:
             due = spent + min(spent, _LONGEST_LOG_SECONDS)
-            times = map(tqdm.format_interval, (spent, spent * (total - count) / (count - done)))
-            line = "{} of {} {}, {} so far, {} left".format(count, total, noun, *times)
             with contextlib.suppress(OSError):
                 print(line, file=sys.stderr, flush=True)
 
-    yield log
+    with bar:
+        yield advance

@@ -8,6 +8,7 @@ import re
 import secrets
 import socket
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -50,14 +51,17 @@ def require_ray() -> None:
 @contextlib.contextmanager
 def connected(address: str, workers: int | None, options: Mapping[str, Any]) -> Iterator[Split]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # every actor pool raises a false alarm
     if address == LOCAL:
         keep_to_this_machine()
     elif match := _HOST_AND_PORT.fullmatch(address):
         _require_listener(match["host"].strip("[]"), int(match["port"]), address)
     import ray
 
-    try:
+    with contextlib.ExitStack() as stack:
+        # Ray prints news to standard output, where the records may be going. Its logs have it too.
+        nowhere = stack.enter_context(Path(os.devnull).open("w"))
+        stack.enter_context(contextlib.redirect_stdout(nowhere))
+        stack.callback(ray.shutdown)
         try:
             if address == LOCAL:
                 start_instance(max(usable_cores(), (workers or 1) * options.get("threads", 1)))
@@ -68,8 +72,6 @@ def connected(address: str, workers: int | None, options: Mapping[str, Any]) -> 
             raise ForerunError(f"cannot {verb}: {error}") from None
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
         yield divide([node["Resources"] for node in nodes if node["Alive"]], workers, options)
-    finally:
-        ray.shutdown()
 
 
 def keep_to_this_machine() -> None:

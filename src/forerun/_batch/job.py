@@ -44,7 +44,7 @@ class Job:
         else:
             self._skip_what_is_done()
 
-    def write(self, records: Iterable[Record], advance: Callable[[int], object]) -> None:
+    def write(self, records: Iterable[Record], advance: Callable[[], None]) -> None:
         """They may come in any order."""
         early: dict[int, Record] = {}
         for record in records:
@@ -52,7 +52,7 @@ class Job:
             while ready := early.pop(self.done + 1, None):
                 self.output.append(ready.text)
                 self._count(ready.error)
-            advance(1)
+            advance()
         if self.done != self.total:
             raise ForerunError(f"request {self.done + 1} got no answer")
         self.output.sync()
