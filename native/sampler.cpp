@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <limits>
 
 #include "support.h"
 
 namespace forerun {
 namespace {
+
+// Not the macro, which is missing when Clang 19 reads the headers of a recent macOS.
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Lists, in scratch.tokens, at least the `wanted` largest finite logits, and few more if it can.
 int select_largest(const Kernels& kernels, const float* logits, int vocabulary, float largest,
@@ -116,7 +120,7 @@ int Sampler::draw(const Kernels& kernels, const float* logits, int likeliest,
     }
     if (s.top_p >= 1 || logits[winner] >= largest) return winner;
     if (nucleus < 0) nucleus = s.top_p * mass_from(k_floor);
-    floor = std::nextafter(logits[winner], INFINITY);
+    floor = std::nextafter(logits[winner], kInfinity);
     if (mass_from(floor) < nucleus) return winner;
   }
 }
@@ -125,7 +129,7 @@ int Sampler::choose(const Kernels& kernels, float* logits, const uint32_t* mask,
                     SamplerScratch& scratch) const {
   if (mask) {
     for (int token = 0; token < vocabulary_; ++token) {
-      scratch.logits[token] = mask[token / 32] >> token % 32 & 1 ? logits[token] : -INFINITY;
+      scratch.logits[token] = mask[token / 32] >> token % 32 & 1 ? logits[token] : -kInfinity;
     }
     logits = scratch.logits.data();
   }
@@ -155,7 +159,7 @@ int greedy_token(const Kernels& kernels, const float* logits, int vocabulary,
 Logprob logprob_of(const Kernels& kernels, const float* logits, int vocabulary, int token, int top,
                    SamplerScratch& scratch) {
   const float largest = kernels.maximum(logits, vocabulary);
-  const double log_total = std::log(kernels.exp_sum(logits, vocabulary, largest, 1.0f, -INFINITY));
+  const double log_total = std::log(kernels.exp_sum(logits, vocabulary, largest, 1.0f, -kInfinity));
   const auto logprob = [&](int of) { return float(double(logits[of]) - largest - log_total); };
   Logprob result{logprob(token), {}};
   if (top == 0) return result;
