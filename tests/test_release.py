@@ -140,13 +140,13 @@ def test_the_wheel_runs_with_no_compiler(from_wheel):
 
 def test_the_sdist_installs_and_runs(dist, offline, tmp_path):
     environment = Environment(tmp_path)
-    environment.install(dist["sdist"], offline)
+    # The wheel was built from the same files with full optimisation, which is slow.
+    environment.install(dist["sdist"], offline | {"CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O1"})
     environment.assert_works()
 
 
-def test_a_git_url_installs_and_runs_with_the_compiler_and_library_of_a_mac(
-    clone, offline, tmp_path
-):
+def test_a_git_url_installs_and_runs(clone, offline, tmp_path):
+    """Built with Clang and libc++, as on a Mac."""
     chosen = {"CXX": f"{tool('clang++-19')} -stdlib=libc++"} if sys.platform == "linux" else {}
     environment = Environment(tmp_path)
     environment.install(f"git+{clone.as_uri()}", offline | chosen)
@@ -198,26 +198,27 @@ def test_the_wheel_runs_on_a_processor_without_avx(from_wheel, tiny_folder):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "cause"),
+    ("lacking", "cause"),
     [
-        (None, "needs a C++ compiler, and none that works was found"),
-        ('exec c++ "$@" -std=c++17', "or its library is too old"),
+        ("compiler", "needs a C++ compiler, and none that works was found"),
+        ("C++20", "or its library is too old"),
+        ("headers", "needs the headers of this Python"),
     ],
-    ids=["none", "old"],
 )
-def test_a_source_install_without_a_fit_compiler_says_what_to_install(
-    clone, offline, tmp_path, compiler, cause
-):
-    environment = Environment(tmp_path / "venv")
-    if compiler:
-        script = tmp_path / "old-c++"
-        script.write_text(f"#!/bin/sh\n{compiler}\n")
-        script.chmod(0o755)
-        variables = offline | {"CXX": str(script)}
-    else:  # CMake also looks in the usual folders unless it is told not to
-        hidden = "-DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF"
-        variables = offline | {"PATH": environment.alone["PATH"], "CXX": "", "CMAKE_ARGS": hidden}
-    done = attempt(*environment.pip, "install", "--no-deps", clone, env=variables)
+def test_a_source_install_says_what_to_install(clone, offline, tmp_path, lacking, cause):
+    environment, old = Environment(tmp_path / "venv"), tmp_path / "old-compiler"
+    old.write_text('#!/bin/sh\nexec c++ "$@" -std=c++17\n')
+    old.chmod(0o755)
+    variables = {
+        "compiler": {
+            "CXX": "",
+            "PATH": environment.alone["PATH"],
+            "CMAKE_ARGS": "-DCMAKE_FIND_USE_CMAKE_SYSTEM_PATH=OFF",  # or it looks beyond PATH
+        },
+        "C++20": {"CXX": str(old)},
+        "headers": {"CMAKE_ARGS": f"-DPython_INCLUDE_DIR={tmp_path / 'absent'}"},
+    }[lacking]
+    done = attempt(*environment.pip, "install", "--no-deps", clone, env=offline | variables)
     assert done.returncode == 1
     ending = "\n".join(done.stderr.splitlines()[-30:])  # still on the screen
     assert all(words in ending for words in (cause, *REMEDIES)), done.stderr
