@@ -11,6 +11,7 @@ import subprocess
 import sys
 import termios
 import threading
+import time
 import types
 
 import pytest
@@ -191,12 +192,19 @@ def test_requests_share_passes_and_come_out_in_order(batch, monkeypatch):
     from forerun._backends.native.backend import NativeBackend
 
     submit, sizes = NativeBackend.submit, []
-    monkeypatch.setattr(
-        NativeBackend, "submit", lambda self, spans: sizes.append(len(spans)) or submit(self, spans)
-    )
-    requests = [{"prompt": "slow", "max_tokens": 400}, *numbered(150, max_tokens=30)]
+    idle = threading.active_count()
+
+    def counted(backend, spans):
+        # A tiny model would answer as fast as requests come. The first step is the try-out.
+        while len(sizes) == 1 and threading.active_count() < idle + 50:
+            time.sleep(0.001)
+        sizes.append(len(spans))
+        return submit(backend, spans)
+
+    monkeypatch.setattr(NativeBackend, "submit", counted)
+    requests = [{"prompt": "slow", "max_tokens": 400}, *numbered(99, max_tokens=60)]
     done = batch(requests, "--ignore-eos", "--quiet")
-    assert [record["line"] for record in done.records] == list(range(1, 152))
+    assert [record["line"] for record in done.records] == list(range(1, 101))
     assert max(sizes) >= 16 and done.stderr == ""
 
 

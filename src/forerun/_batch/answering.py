@@ -2,8 +2,8 @@
 
 import json
 import queue
+import threading
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import forerun
@@ -68,22 +68,29 @@ class Answerer:
 
 def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Record, None, None]:
     """The records as they are finished, which is in any order. It closes the model."""
-    finished: queue.SimpleQueue[Future[Record]] = queue.SimpleQueue()
-    running: dict[int, None] = {}  # numbers, oldest first
+    finished: queue.SimpleQueue[Record | BaseException] = queue.SimpleQueue()
+    # A new thread for each: the tokenizer keeps a cache for every thread, which a pool would fill.
+    running: dict[int, threading.Thread] = {}  # by number, oldest first
+
+    def answer(entry: Entry) -> None:
+        try:
+            finished.put(answerer.answer(entry))
+        except BaseException as error:
+            finished.put(error)
 
     def take() -> Record:
-        record = finished.get().result()
-        del running[record.number]
-        return record
+        if isinstance(outcome := finished.get(), BaseException):
+            raise outcome
+        del running[outcome.number]
+        return outcome
 
-    # The model closes first, which ends the threads that wait for it.
-    with ThreadPoolExecutor(IN_FLIGHT) as threads, answerer.model:
+    with answerer.model:  # closing it ends the threads that still wait for it
         for entry in entries:
             while running and (
                 len(running) >= IN_FLIGHT or entry.number - next(iter(running)) >= _MOST_AHEAD
             ):
                 yield take()
-            running[entry.number] = None
-            threads.submit(answerer.answer, entry).add_done_callback(finished.put)
+            running[entry.number] = threading.Thread(target=answer, args=[entry])
+            running[entry.number].start()
         while running:
             yield take()
