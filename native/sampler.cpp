@@ -1,7 +1,6 @@
 #include "sampler.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <limits>
 
@@ -10,8 +9,8 @@
 namespace forerun {
 namespace {
 
-// Not the macro, which is missing when Clang 19 reads the headers of a recent macOS.
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+// C's macros for these go missing in some pairings of Clang with macOS's headers.
+using Float = std::numeric_limits<float>;
 
 // Lists, in scratch.tokens, at least the `wanted` largest finite logits, and few more if it can.
 int select_largest(const Kernels& kernels, const float* logits, int vocabulary, float largest,
@@ -20,7 +19,7 @@ int select_largest(const Kernels& kernels, const float* logits, int vocabulary, 
     const int found = kernels.select(logits, vocabulary, largest - reach, scratch.tokens.data());
     if (found >= wanted) return found;
   }
-  return kernels.select(logits, vocabulary, -FLT_MAX, scratch.tokens.data());
+  return kernels.select(logits, vocabulary, Float::lowest(), scratch.tokens.data());
 }
 
 }  // namespace
@@ -79,7 +78,7 @@ void Sampler::penalize(float* logits) const {
 float Sampler::top_k_floor(const Kernels& kernels, const float* logits, float largest,
                            SamplerScratch& scratch) const {
   const int k = settings_.top_k;
-  if (k == 0 || k >= vocabulary_) return -FLT_MAX;
+  if (k == 0 || k >= vocabulary_) return Float::lowest();
   const int found = select_largest(kernels, logits, vocabulary_, largest, k, scratch);
   float* values = scratch.scores.data();
   for (int i = 0; i < found; ++i) values[i] = logits[scratch.tokens[i]];
@@ -120,7 +119,7 @@ int Sampler::draw(const Kernels& kernels, const float* logits, int likeliest,
     }
     if (s.top_p >= 1 || logits[winner] >= largest) return winner;
     if (nucleus < 0) nucleus = s.top_p * mass_from(k_floor);
-    floor = std::nextafter(logits[winner], kInfinity);
+    floor = std::nextafter(logits[winner], Float::infinity());
     if (mass_from(floor) < nucleus) return winner;
   }
 }
@@ -129,7 +128,8 @@ int Sampler::choose(const Kernels& kernels, float* logits, const uint32_t* mask,
                     SamplerScratch& scratch) const {
   if (mask) {
     for (int token = 0; token < vocabulary_; ++token) {
-      scratch.logits[token] = mask[token / 32] >> token % 32 & 1 ? logits[token] : -kInfinity;
+      scratch.logits[token] =
+          mask[token / 32] >> token % 32 & 1 ? logits[token] : -Float::infinity();
     }
     logits = scratch.logits.data();
   }
@@ -142,7 +142,7 @@ int Sampler::choose(const Kernels& kernels, float* logits, const uint32_t* mask,
   penalize(logits);
   int chosen = greedy_token(kernels, logits, vocabulary_, scratch);
   // A temperature too small to divide by is greedy.
-  if (chosen >= 0 && settings_.temperature >= FLT_MIN)
+  if (chosen >= 0 && settings_.temperature >= Float::min())
     chosen = draw(kernels, logits, chosen, scratch);
   for_each_changed([&](int token) { logits[token] = scratch.saved[token]; });
   return chosen;
@@ -159,7 +159,8 @@ int greedy_token(const Kernels& kernels, const float* logits, int vocabulary,
 Logprob logprob_of(const Kernels& kernels, const float* logits, int vocabulary, int token, int top,
                    SamplerScratch& scratch) {
   const float largest = kernels.maximum(logits, vocabulary);
-  const double log_total = std::log(kernels.exp_sum(logits, vocabulary, largest, 1.0f, -kInfinity));
+  const double log_total =
+      std::log(kernels.exp_sum(logits, vocabulary, largest, 1.0f, -Float::infinity()));
   const auto logprob = [&](int of) { return float(double(logits[of]) - largest - log_total); };
   Logprob result{logprob(token), {}};
   if (top == 0) return result;
