@@ -135,7 +135,9 @@ class Generation(Job):
                 self._drafter = ConstrainedDrafter(self._drafter, self._guide)
         if self._drafter:
             reads = speculator.reads
-            self._proposal = self._drafter.propose(sequence.tokens, budget)
+            proposal = self._drafter.propose(sequence.tokens, budget)
+            if proposal and len(proposal.draft.tokens) <= budget.room:
+                self._proposal = proposal
             self._transcript.clock.device_syncs += speculator.reads - reads
         return self._proposal
 

@@ -74,8 +74,6 @@ class LookaheadDrafter:
         self._window_ran = self._width > 0 and self._width + self._ngram - 3 <= budget.reach
         if self._window_ran:
             self._add_window(draft, tokens)
-        if len(draft.tokens) > budget.room:
-            return None
         return Proposal(draft, self._odds[0]) if draft.tokens or self._window_ran else None
 
     def observe(self, outcome: Outcome) -> None:

@@ -18,7 +18,7 @@ class Budget:
     costs: PassCosts
     rows: int  # that the pass has already
     expected: float  # tokens that those rows should yield
-    room: float = math.inf  # the most rows that a draft may have; at least `depth`
+    room: float = math.inf  # a draft with more rows is dropped; at least `depth`
 
     def rate(self, rows: int, tokens: float, overhead: float = 0.0) -> float:
         """The pass's tokens per unit of time, with these rows and expected tokens added."""
