@@ -93,6 +93,7 @@ def test_a_manifest_of_version_1_opens_and_a_later_one_says_to_upgrade(tmp_path)
         (["out.gguf", "--include-sampler"], 2, ["--include-sampler", ".onnx"]),
         (["out.gguf", "--context", "64"], 2, ["--context", ".pte"]),
         (["out.onnx", "--context", "601"], 2, ["context is 601", "600"]),
+        (["out.pte", "--context", "7"], 2, ["context is 7", "at least 8"]),
         (["absent/out.onnx"], 1, ["cannot write", "No such file"]),
     ],
 )

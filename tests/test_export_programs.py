@@ -128,9 +128,15 @@ def test_large_weights_go_in_a_second_file(tmp_path, tiny_folder, tiny_reference
         np.testing.assert_allclose(
             model.logits(TEXT), reference_logits(tiny_reference, TEXT), atol=2e-3
         )
-    data.unlink()
-    with pytest.raises(forerun.ModelError, match=r"model\.onnx\.data"):
+    data.write_bytes(b"cut short")
+    with pytest.raises(forerun.ModelError, match="cannot load"):
         forerun.load(file)
+    monkeypatch.undo()
+    export(file, tiny_folder, "--context=8")
+    assert not data.exists()
+    with forerun.load(file) as model:
+        tokens = model.generate([5], temperature=0, ignore_eos=True).tokens
+    assert tokens == greedy_loop(tiny_reference, [5], 7)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -171,7 +171,13 @@ def test_what_was_fixed_at_export(files, model, tiny, kind):
     for options in {"context": CONTEXT + 1}, {"quant": "q4"}:
         with pytest.raises(forerun.SettingError, match="export it again"):
             forerun.load(files(kind), **options)
-    with forerun.load(files(kind), context=20, quant="none", prefill_chunk=3, threads=1) as short:
+    if kind.endswith("pte"):
+        with pytest.raises(forerun.SettingError, match="close that first"):
+            forerun.load(files(kind), threads=info.threads + 1)
+    model.close()
+    options = {"context": 20, "quant": "none", "prefill_chunk": 3, "threads": info.threads + 1}
+    with forerun.load(files(kind), **options) as short:
+        assert short.info.threads == info.threads + 1
         assert (
             short.generate(TEXT[:8], **GREEDY).tokens
             == tiny.generate(TEXT[:8], **GREEDY).tokens[:12]

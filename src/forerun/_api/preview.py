@@ -77,6 +77,7 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
 def _of_program(name: str, path: Path, options: LoadOptions) -> Preview:
     """Only its runtime can read it, so it is loaded."""
     parts = program_parts(name, path, dataclasses.replace(options, draft_model=None))
+    open_drafts(name, parts.vocabulary, options)  # checked, but not packed
     traits, memory = parts.backends[0].traits, usable_memory()
     return Preview(
         info=describe(name, parts.outline, traits),

@@ -8,6 +8,7 @@ from forerun import SettingError
 from forerun._cli.flags import add_model_flags, options_from
 from forerun._cli.terminal import say
 from forerun._export.programs import USUAL_CONTEXT, export_program
+from forerun._formats.source import weights_beside
 from forerun._progress import wanted
 from forerun._settings.options import LoadOptions, resolve_options
 
@@ -48,17 +49,16 @@ def run(arguments: argparse.Namespace) -> None:
 
         say(_summary(target, export_gguf(arguments.model, target, options)))
         return
-    manifest, folder = export_program(
-        arguments.model, target, options, arguments.include_sampler, arguments.progress is not False
-    )
-    say(f"{_summary(target, manifest.weight_formats)}, context {manifest.outline.context}")
-    say(f"Its tokenizer is {folder / 'tokenizer.json'}. Try: forerun generate -m {target} Hello")
+    stages = arguments.progress is not False  # also in a log: a line each, and minutes apart
+    written = export_program(arguments.model, target, options, arguments.include_sampler, stages)
+    say(f"{_summary(target, written.parameters)}, context {written.context}")
+    say(f"Its tokenizer is {written.tokenizer}; keep them together")
 
 
 def _summary(target: Path, parameters: dict[str, int]) -> str:
     total = sum(parameters.values())
     shares = [f"{n / total:.0%} {type}" for type, n in parameters.items() if n >= total / 200]
-    files = [file for file in (target, target.with_name(f"{target.name}.data")) if file.is_file()]
+    files = [file for file in (target, weights_beside(target)) if file.is_file()]
     size = sum(file.stat().st_size for file in files)
     return (
         f"Wrote {' and '.join(map(str, files))}: {size / 1e6:,.1f} MB, weights {', '.join(shares)}"

@@ -1,9 +1,6 @@
 """Writes a model as an ExecuTorch program, lowered to XNNPACK."""
 
 import functools
-import json
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +9,7 @@ from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from torch import Tensor
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from forerun._backends.exported.executorch import MANIFEST_METHOD, SAMPLE_METHOD
@@ -21,15 +18,16 @@ from forerun._backends.native.calibration import Calibration, Openings
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._backends.torch.weights import load_stack
 from forerun._export.executorch_methods import Forward, Sample
+from forerun._export.order import Order
 from forerun._export.sampler import example_inputs
 from forerun._export.stages import stage
-from forerun._export.weights import GROUP, Quantise, Weights, split_blocks
-from forerun._formats.atomic import replacing
+from forerun._export.weights import GROUP, Quantise, split_blocks
 from forerun._models.network import Network
 from forerun._models.weight import Weight
 from forerun._native import Format
 from forerun._settings.options import LoadOptions
 
+_MOST_ROWS = 128  # in a pass; memory is planned for that many
 _LEAST_SCALE = 2.0**-100  # XNNPACK refuses a scale of zero
 
 
@@ -68,50 +66,45 @@ def _rounded(floats: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return (groups / scales[..., None]).round().to(torch.int8).flatten(1), scales
 
 
-def build(
-    network: Network, weights: Weights, manifest: str, include_sampler: bool, shown: bool
-) -> Callable[[Path], None]:
-    """Returns what writes the file."""
-    a = network.architecture
-    most_rows = min(128, a.context - 1)
-    with stage("1/4 Tracing the forward pass", shown):
-        example = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
-        varying: Any = {1: Dim.DYNAMIC(min=1, max=most_rows)}, {}
-        methods = {
-            "forward": torch.export.export(
-                Forward(network, weights), example, dynamic_shapes=varying
-            )
-        }
-        if include_sampler:
-            inputs, varying = zip(
-                *example_inputs(a.vocabulary, a.context, 1, None).values(), strict=True
-            )
-            methods[SAMPLE_METHOD] = torch.export.export(
-                Sample(a.vocabulary),
-                (torch.zeros(1, a.vocabulary), *inputs),
-                dynamic_shapes=({}, varying),
-            )
-    with stage("2/4 Lowering to XNNPACK", shown):
+def write(order: Order) -> None:
+    with stage("1/4 Tracing the forward pass", order.stages_shown):
+        methods = {"forward": _trace_forward(order)}
+        if order.include_sampler:
+            methods[SAMPLE_METHOD] = _trace_sample(order)
+    with stage("2/4 Lowering to XNNPACK, which takes minutes", order.stages_shown):
         lowered = to_edge_transform_and_lower(
             methods,
-            partitioner={
-                name: [XnnpackPartitioner()] if name == "forward" else [] for name in methods
-            },
-            constant_methods=_runner_metadata(network, manifest, most_rows),
+            partitioner={"forward": [XnnpackPartitioner()]},
+            constant_methods=_runner_metadata(order),
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
-    with stage("3/4 Planning memory", shown):
+    with stage("3/4 Planning memory", order.stages_shown):
         config = ExecutorchBackendConfig(
             memory_planning_pass={name: _InArena(arena) for arena, name in enumerate(methods, 1)},
             sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
         )
         program = lowered.to_executorch(config)
+    with stage("4/4 Writing", order.stages_shown), order.stand_in(order.target).open("wb") as file:
+        program.write_to_file(file)
 
-    def write(target: Path) -> None:
-        with stage("4/4 Writing", shown), replacing(target) as partial, partial.open("wb") as file:
-            program.write_to_file(file)
 
-    return write
+def _most_rows(order: Order) -> int:
+    return min(_MOST_ROWS, order.network.architecture.context - 1)
+
+
+def _trace_forward(order: Order) -> ExportedProgram:
+    examples = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
+    # A named Dim would fail on the tracer's assumption that no size is 1, which is harmless here.
+    varying: Any = {1: Dim.DYNAMIC(min=1, max=_most_rows(order))}, {}
+    module = Forward(order.network, order.weights)
+    return torch.export.export(module, examples, dynamic_shapes=varying)
+
+
+def _trace_sample(order: Order) -> ExportedProgram:
+    a = order.network.architecture
+    inputs, varying = zip(*example_inputs(a.vocabulary, a.context, 1, None).values(), strict=True)
+    examples = torch.zeros(1, a.vocabulary), *inputs
+    return torch.export.export(Sample(a.vocabulary), examples, dynamic_shapes=({}, varying))
 
 
 class _InArena(MemoryPlanningPass):  # type: ignore[misc]
@@ -129,16 +122,19 @@ class _InArena(MemoryPlanningPass):  # type: ignore[misc]
         return super().run(graph_module, graph_signature)
 
 
-def _runner_metadata(network: Network, manifest: str, most_rows: int) -> dict[str, Any]:
+def _runner_metadata(order: Order) -> dict[str, Any]:
     """The methods that ExecuTorch's TextLLMRunner asks for, and our own."""
-    a, ends = network.architecture, json.loads(manifest)["end_tokens"]
-    return {
-        "get_max_seq_len": most_rows,
+    a = order.network.architecture
+    values = {
+        "get_max_seq_len": _most_rows(order),
         "get_max_context_len": a.context,
         "get_vocab_size": a.vocabulary,
         "get_n_layers": a.layers,
+        "get_bos_id": order.start_token,
+        "get_eos_ids": sorted(order.manifest.end_tokens) or None,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
-        MANIFEST_METHOD: manifest,
-    } | ({"get_eos_ids": ends} if ends else {})
+        MANIFEST_METHOD: order.manifest.to_json(),
+    }
+    return {name: value for name, value in values.items() if value is not None}

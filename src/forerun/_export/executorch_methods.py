@@ -58,10 +58,9 @@ class _Pass(TensorOps):
         self._model, self._formats = model, model.weights.formats
         self._start = input_pos[0].item()
         self._end = self._start + rows
-        torch._check(self._start >= 0)
-        torch._check(self._start < context)
-        torch._check(self._end <= context)
-        outputs = torch.sym_min(rows, _OUTPUT_ROWS)
+        for promise in self._start >= 0, self._start < context, self._end <= context:
+            torch._check(promise)  # type: ignore[no-untyped-call]
+        outputs = torch.sym_min(rows, _OUTPUT_ROWS)  # type: ignore[no-untyped-call]
         self._output_rows = torch.arange(outputs) + (rows - outputs)
         self._masks: dict[tuple[int | None, bool, bool], Tensor] = {}
 
@@ -80,11 +79,12 @@ class _Pass(TensorOps):
             keys, values = (cache.transpose(1, 2) for cache in caches)
             mask = self._mask(window, context, group)
             return grouped_attention(queries, keys, values, mask, attention, fused=False)
-        if window is None or window >= context:
-            place = self._end - queries.shape[1], None, 0.0, True
-        else:
-            place = 0, self._mask(window, context, 0), 0.0, False
-        mixed: Tensor = torch.ops.llama.custom_sdpa(queries, *caches, *place, attention.scale)
+        causal = window is None or window >= context
+        start = self._end - queries.shape[1] if causal else 0
+        visible = None if causal else self._mask(window, context, 0)
+        mixed: Tensor = torch.ops.llama.custom_sdpa(
+            queries, *caches, start, visible, is_causal=causal, scale=attention.scale
+        )
         return mixed.flatten(2)
 
     def _mask(self, window: int | None, context: int, group: int) -> Tensor:

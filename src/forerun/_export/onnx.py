@@ -1,12 +1,10 @@
 """Writes a model as an ONNX graph."""
 
-import contextlib
 import functools
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
+from onnxscript import ir
 from torch import Tensor
 
 from forerun._backends.exported.onnx import MANIFEST_KEY
@@ -14,9 +12,10 @@ from forerun._backends.native.backend import pack_weights, start_threads
 from forerun._backends.native.calibration import Openings
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._export.onnx_graph import Graph
+from forerun._export.order import Order
 from forerun._export.stages import stage
-from forerun._export.weights import GROUP, Quantise, Weights, split_blocks
-from forerun._formats.atomic import replacing
+from forerun._export.weights import GROUP, Quantise, split_blocks
+from forerun._formats.source import weights_beside
 from forerun._models.network import Network
 from forerun._models.weight import Weight
 from forerun._native import Format
@@ -24,6 +23,7 @@ from forerun._settings.options import LoadOptions
 
 _OPSET = 18
 _MOST_INSIDE = 1_900_000_000  # bytes of weights: one file of ONNX ends at 2 GiB
+_ALIGNMENT = 1 << 16  # so that a runtime can map each tensor
 _LEAST_OUTSIDE = 4096  # bytes of a tensor; smaller ones may be shapes, which loaders read first
 
 
@@ -46,15 +46,12 @@ def quantiser(network: Network, options: LoadOptions, openings: Openings) -> Qua
     return quantise
 
 
-def build(
-    network: Network, weights: Weights, manifest: str, include_sampler: bool, shown: bool
-) -> Callable[[Path], None]:
-    """Returns what writes the file."""
-    graph = Graph(network, weights, include_sampler).eval()
+def write(order: Order) -> None:
+    graph = Graph(order.network, order.weights, order.include_sampler).eval()
     examples, varying = zip(*graph.examples.values(), strict=True)
-    with stage("1/3 Tracing the forward pass", shown):
+    with stage("1/3 Tracing the forward pass", order.stages_shown):
         traced = torch.export.export(graph, examples, dynamic_shapes=(varying,))
-    with stage("2/3 Translating to ONNX", shown):
+    with stage("2/3 Translating to ONNX", order.stages_shown):
         program = torch.onnx.export(
             traced,
             input_names=list(graph.examples),
@@ -63,41 +60,28 @@ def build(
             opset_version=_OPSET,
             verbose=False,
         )
-        assert program
-        model = program.model
-        for node in model.graph.all_nodes():  # stack traces, with this machine's paths
-            node.metadata_props.clear()
-        model.graph.metadata_props.clear()
-        model.metadata_props[MANIFEST_KEY] = manifest
+    assert program
+    model = program.model
+    for part in model.graph, *model.graph.all_nodes():  # stack traces, with the user's paths
+        part.metadata_props.clear()
+    model.metadata_props[MANIFEST_KEY] = order.manifest.to_json()
+    with stage("3/3 Writing", order.stages_shown):
+        file, values = order.stand_in(order.target), list(model.graph.initializers.values())
+        if (
+            sum(tensor.nbytes for value in values if (tensor := value.const_value) is not None)
+            > _MOST_INSIDE
+        ):
+            _move_outside(values, order)
+        file.write_bytes(ir.to_proto(model).SerializeToString())
 
-    def write(target: Path) -> None:
-        with stage("3/3 Writing", shown):
-            _save(model, target)
 
-    return write
-
-
-def _save(model: Any, target: Path) -> None:
-    """Large weights go in a second file, which takes its name just before the graph does."""
-    import onnx_ir as ir
-
-    data = target.with_name(f"{target.name}.data")
-    values = list(model.graph.initializers.values())
-    with contextlib.ExitStack() as files:
-        graph_file = files.enter_context(replacing(target))
-        outside = sum(value.const_value.nbytes for value in values) > _MOST_INSIDE
-        if outside:
-            with files.enter_context(replacing(data)).open("wb") as file:
-                for value in values:
-                    if (tensor := value.const_value).nbytes >= _LEAST_OUTSIDE:
-                        offset = file.seek(-(-file.tell() // 65536) * 65536)  # so it can be mapped
-                        size = file.write(tensor.tobytes())
-                        value.const_value = ir.ExternalTensor(
-                            data.name,
-                            offset,
-                            size,
-                            tensor.dtype,
-                            shape=tensor.shape,
-                            name=value.name,
-                        )
-        graph_file.write_bytes(ir.to_proto(model).SerializeToString())
+def _move_outside(values: list[ir.Value], order: Order) -> None:
+    data = weights_beside(order.target)
+    with order.stand_in(data).open("wb") as file:
+        for value in values:
+            if (tensor := value.const_value) is not None and tensor.nbytes >= _LEAST_OUTSIDE:
+                offset = file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT)
+                size, shape = file.write(tensor.tobytes()), ir.Shape(tensor.shape.numpy())
+                value.const_value = ir.ExternalTensor(
+                    data.name, offset, size, tensor.dtype, shape=shape, name=str(value.name)
+                )

@@ -1,55 +1,52 @@
 """From a source to an .onnx or .pte file, with its tokenizer beside it."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from forerun._api.opening import open_checkpoint, open_vocabulary
-from forerun._backends.exported.executorch import import_executorch
-from forerun._backends.exported.manifest import Manifest
+from forerun._errors import ForerunError, SettingError
 from forerun._extras import hushed, import_extra
-from forerun._formats.atomic import explaining_writes
-from forerun._formats.source import locate
+from forerun._formats.atomic import explaining_writes, replacing
+from forerun._formats.source import locate, weights_beside
+from forerun._models.checkpoint import Checkpoint
 from forerun._settings.options import LoadOptions
 from forerun._text.beside import fingerprint, write_beside
 from forerun._text.openings import openings
 
 USUAL_CONTEXT = 2048  # the cache has this size whatever the text, so not the model's whole length
+_LEAST_CONTEXT = 8  # room for the examples that are traced
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    parameters: dict[str, int]  # in each format
+    context: int
+    tokenizer: Path
 
 
 def export_program(
     source: str, target: Path, options: LoadOptions, include_sampler: bool, stages_shown: bool
-) -> tuple[Manifest, Path]:
-    """Also returns the tokenizer's folder. The target appears last, whole or not at all."""
+) -> Written:
+    """The target appears last, whole or not at all."""
     with explaining_writes(target):  # before minutes of work, rather than after
         tempfile.TemporaryFile(dir=target.parent).close()
-    path = locate(source, progress=bool(options.progress))
-    checkpoint = open_checkpoint(path, options.context)
-    if not options.context and checkpoint.network.architecture.context > USUAL_CONTEXT:
-        checkpoint = open_checkpoint(path, USUAL_CONTEXT)
+    checkpoint = _open(source, options)
     network, vocabulary = checkpoint.network, open_vocabulary(checkpoint.files, options)
     if options.quant == "auto":
         options = dataclasses.replace(options, quant="none")
-
-    purpose = f"exporting to {target.suffix}"
-    if target.suffix.lower() == ".pte":
-        runtime = "executorch"
-        import_executorch(purpose)
-    else:
-        runtime = "onnx"
-        for module in "torch", "onnx", "onnxscript":
-            import_extra(module, "onnx,torch", purpose)
-    with hushed():
-        writer = importlib.import_module(f"forerun._export.{runtime}")
+    writer = _import_writer(target.suffix.lower())
+    from forerun._backends.exported.manifest import Manifest
+    from forerun._export.order import Order
     from forerun._export.weights import Weights, export_formats
 
     quantise = writer.quantiser(network, options, functools.partial(openings, vocabulary))
-    weights = Weights(
-        network, export_formats(network, options.quant), quantise, bool(options.progress)
-    )
-    a = network.architecture
+    formats, a = export_formats(network, options.quant), network.architecture
+    weights = Weights(network, formats, quantise, bool(options.progress))
     manifest = Manifest(
         outline=network.outline,
         quant=options.quant,
@@ -59,8 +56,67 @@ def export_program(
         sampling=checkpoint.sampling,
         tokenizer=fingerprint(vocabulary),
     )
-    write = writer.build(network, weights, manifest.to_json(), include_sampler, stages_shown)
+    start = vocabulary.named_tokens.get("bos_token")
+    replaced = {weights_beside(target)} if target.exists() else set()  # the older export's
+
+    def stand_in(name: Path) -> Path:
+        replaced.discard(name)
+        return files.enter_context(replacing(name))
+
+    order = Order(
+        target=target,
+        network=network,
+        weights=weights,
+        manifest=manifest,
+        start_token=vocabulary.tokenizer.token_to_id(start) if start else None,
+        include_sampler=include_sampler,
+        stages_shown=stages_shown,
+        stand_in=stand_in,
+    )
     with explaining_writes(target):
-        folder = write_beside(target, vocabulary)
-        write(target)
-    return manifest, folder
+        with contextlib.ExitStack() as files:
+            _write(writer, order)
+            folder = write_beside(target, vocabulary)
+        for path in replaced:
+            path.unlink(missing_ok=True)
+    return Written(manifest.weight_formats, a.context, folder / "tokenizer.json")
+
+
+def _open(source: str, options: LoadOptions) -> Checkpoint:
+    if (options.context or _LEAST_CONTEXT) < _LEAST_CONTEXT:
+        raise SettingError(
+            f"context is {options.context}; an export needs at least {_LEAST_CONTEXT}"
+        )
+    path = locate(source, progress=bool(options.progress))
+    checkpoint = open_checkpoint(path, options.context)
+    if not options.context and checkpoint.network.architecture.context > USUAL_CONTEXT:
+        return open_checkpoint(path, USUAL_CONTEXT)
+    return checkpoint
+
+
+def _import_writer(ending: str) -> Any:
+    """A module with `quantiser` and `write`."""
+    from forerun._backends.exported.executorch import import_executorch
+
+    purpose = f"exporting to {ending}"
+    if ending == ".pte":
+        import_executorch(purpose)
+    else:
+        for module in "torch", "onnx", "onnxscript":
+            import_extra(module, "onnx,torch", purpose)
+    with hushed():
+        return importlib.import_module(
+            f"forerun._export.{'executorch' if ending == '.pte' else 'onnx'}"
+        )
+
+
+def _write(writer: Any, order: Any) -> None:
+    try:
+        writer.write(order)
+    except (ForerunError, OSError, MemoryError):
+        raise
+    except Exception as error:  # the tracers' own, which run to pages
+        cause = next(iter(str(error).strip().splitlines()), "")
+        raise ForerunError(
+            f"cannot export to {order.target}: {type(error).__name__}: {cause}"
+        ) from error

@@ -17,6 +17,11 @@ def is_program(path: Path) -> bool:
     return path.suffix.lower() in _PROGRAM_ENDINGS and not path.is_dir()
 
 
+def weights_beside(program: Path) -> Path:
+    """Where an ONNX graph keeps weights that are too large for it."""
+    return program.with_name(f"{program.name}.data")
+
+
 def locate(source: str, *, progress: bool, weights: bool = True) -> Path:
     """A model's folder or single file, downloaded if need be. A local path wins over a hub name."""
     if path := local_model(source, weights=weights):

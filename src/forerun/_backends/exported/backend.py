@@ -30,7 +30,7 @@ class ExportedBackend:
     Steps run inside `submit`, so a ticket is simply the step's outcomes.
     """
 
-    def __init__(self, program: Program, threads: int, notes: list[str]) -> None:
+    def __init__(self, program: Program, notes: list[str]) -> None:
         outline = program.manifest.outline
         self._program, self._vocabulary = program, outline.vocabulary
         self._counts, self._chooser = (
@@ -43,7 +43,7 @@ class ExportedBackend:
             name=program.runtime,
             device="cpu",
             instruction_set=None,
-            threads=threads,
+            threads=program.threads,
             reproducible=False,
             weight_formats=program.manifest.weight_formats,
             weight_bytes=program.file_bytes,

@@ -1,9 +1,11 @@
 """A .pte file in ExecuTorch: one that `forerun export` wrote, or one from its own export_llm."""
 
 import contextlib
+import gc
 import os
 import struct
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun._backends.exported.manifest import Manifest, read_manifest
-from forerun._backends.exported.program import Rows, SamplerInputs
+from forerun._backends.exported.program import Rows, Sample, SamplerInputs
 from forerun._backends.protocol import Feature
-from forerun._errors import ModelError
+from forerun._errors import ModelError, SettingError
 from forerun._extras import import_extra
 from forerun._formats.files import damaged, open_model_file, truncated
+from forerun._machine import usable_cores
 from forerun._models.network import Outline
 
 MANIFEST_METHOD = "get_forerun_manifest"
@@ -29,6 +32,7 @@ _MODULES = (
     "kernels.quantized",
 )
 _TOKEN_TYPES = {3: np.int32, 4: np.int64}  # by ExecuTorch's number for each
+_loaded: "weakref.WeakSet[ExecuTorchProgram]" = weakref.WeakSet()
 
 
 def import_executorch(purpose: str) -> Any:
@@ -39,9 +43,9 @@ def import_executorch(purpose: str) -> Any:
 
 class ExecuTorchProgram:
     runtime = "executorch"
-    sample: Callable[[NDArray[np.float32], SamplerInputs], int] | None = None
+    sample: Sample | None = None
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int | None) -> None:
         self._path, self.file_bytes = path, _checked_size(path)
         bindings = import_executorch(f"running {path.name}")
         self._tensor = import_extra("torch", "executorch", f"running {path.name}").from_numpy
@@ -75,9 +79,9 @@ class ExecuTorchProgram:
     def _sample(self, logits: NDArray[np.float32], inputs: SamplerInputs) -> int:
         return int(self._sampler([*map(self._tensor, (logits[None], *inputs))])[0])
 
-    def _load(self, bindings: Any, threads: int) -> None:
-        if bindings._threadpool_get_thread_count() != threads:
-            bindings._unsafe_reset_threadpool(threads)
+    def _load(self, bindings: Any, threads: int | None) -> None:
+        self.threads = _size_pool(bindings, threads)
+        _loaded.add(self)
         verification = bindings.Verification.InternalConsistency
         self._program = bindings._load_program(str(self._path), program_verification=verification)
         self._describe()
@@ -141,6 +145,22 @@ class ExecuTorchProgram:
             f"{self._path} is not a language model for ExecuTorch's text runner: {problem}; "
             "export one with `forerun export` or export_llm"
         )
+
+
+def _size_pool(bindings: Any, asked: int | None) -> int:
+    """The process has one pool of threads, and loaded programs point to it."""
+    present, wanted = int(bindings._threadpool_get_thread_count()), asked or usable_cores()
+    if present != wanted:
+        gc.collect()  # closed models may linger in cycles
+        if not _loaded:
+            bindings._unsafe_reset_threadpool(wanted)
+            return wanted
+        if asked:
+            raise SettingError(
+                f"threads is {asked}, but ExecuTorch is running another model on {present}; "
+                "close that first, or leave threads out"
+            )
+    return present
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ class Manifest:
     tokenizer: str | None  # a fingerprint of its tokens
 
     def to_json(self) -> str:
-        fields = dataclasses.asdict(self) | {"end_tokens": sorted(self.end_tokens)}
+        fields: dict[str, Any] = dataclasses.asdict(self) | {"end_tokens": sorted(self.end_tokens)}
         return json.dumps({"version": _VERSION, **fields.pop("outline"), **fields})
 
 

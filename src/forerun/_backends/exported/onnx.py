@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun._backends.exported.manifest import read_manifest
-from forerun._backends.exported.program import Rows, SamplerInputs
+from forerun._backends.exported.program import Rows, Sample, SamplerInputs
 from forerun._backends.protocol import Feature, Interrupted
 from forerun._errors import ModelError
 from forerun._extras import import_extra
 from forerun._formats.files import open_model_file
+from forerun._formats.source import weights_beside
+from forerun._machine import usable_cores
 
 MANIFEST_KEY = "forerun"  # in the model's metadata
 NEXT = "next_"  # state that comes in as `name` goes out as `next_name`
@@ -24,15 +26,16 @@ _ONLY_FATAL = 4  # errors come as exceptions too
 
 class OnnxProgram:
     runtime = "onnx"
-    sample = None
+    sample: Sample | None = None
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int | None) -> None:
+        self.threads = threads or usable_cores()
         # ONNX Runtime reports its use to its makers unless it is told not to, before its import.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         ort = import_extra("onnxruntime", "onnx", f"running {path.name}")
         with open_model_file(path) as (_, self.file_bytes):
-            self._session = _open_session(ort, path, threads)
-        if (data := path.with_name(f"{path.name}.data")).is_file():
+            self._session = _open_session(ort, path, self.threads)
+        if (data := weights_beside(path)).is_file():
             self.file_bytes += data.stat().st_size
         described = self._session.get_modelmeta().custom_metadata_map.get(MANIFEST_KEY)
         if described is None:

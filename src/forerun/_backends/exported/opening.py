@@ -9,7 +9,6 @@ from forerun._backends.exported.manifest import Manifest
 from forerun._backends.exported.onnx import OnnxProgram
 from forerun._backends.exported.program import Program
 from forerun._errors import SettingError
-from forerun._machine import usable_cores
 from forerun._settings.options import LoadOptions, torch_only
 
 
@@ -28,9 +27,8 @@ def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBa
             f"max_batch is {options.max_batch}, but {path.name} holds one sequence and cannot do "
             "batching; leave it out, and requests take turns"
         )
-    threads = options.threads or usable_cores()
     kind = OnnxProgram if path.suffix.lower() == ".onnx" else ExecuTorchProgram
-    program: Program = kind(path, threads)
+    program: Program = kind(path, options.threads)
 
     manifest, outline = program.manifest, program.manifest.outline
     if options.quant not in ("auto", manifest.quant):
@@ -44,7 +42,7 @@ def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBa
             "tokens; ask for at most that, or export it again with a larger --context"
         )
     outline = dataclasses.replace(outline, context=options.context or outline.context)
-    backend = ExportedBackend(program, threads, _notes(program, options))
+    backend = ExportedBackend(program, _notes(program, options))
     return dataclasses.replace(manifest, outline=outline), backend
 
 

@@ -1,6 +1,6 @@
 """An exported program: one sequence at a time, in one contiguous cache."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -33,15 +33,18 @@ class Rows(NamedTuple):
     outputs: int  # results are wanted for this many at the end; at least 1
 
 
+Sample = Callable[[NDArray[np.float32], SamplerInputs], int]  # from one row of logits to a token
+
+
 class Program(Protocol):
     runtime: str
     manifest: Manifest
-    lacks: Mapping[Feature, str]
+    lacks: dict[Feature, str]
+    threads: int
     file_bytes: int
     most_rows: int  # in a pass,
     most_outputs: int  # and of those with results
-    # Its sampler, if that is a call of its own: from one row of logits to a token.
-    sample: Callable[[NDArray[np.float32], SamplerInputs], int] | None
+    sample: Sample | None  # its sampler, if that is a call of its own
 
     def run(self, rows: Rows, sampler: SamplerInputs | None) -> NDArray[Any]:
         """A row of logits for each output; or, if it lacks logits, the token that it samples."""

@@ -22,7 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(facts.to_dict()))
         return
     for label, text in _lines(facts):
-        write_text(f"{label:<15}{text}\n")
+        if text:  # a program from another exporter says little about itself
+            write_text(f"{label:<15}{text}\n")
 
 
 def _lines(facts: Preview) -> list[tuple[str, str]]:
@@ -32,20 +33,22 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
         info.instruction_set,
         counted(info.threads, "thread"),
     ]
-    taken = "taken as it is used" if info.device == "cpu" else "reserved while loading"
+    lazy = info.device == "cpu" and info.backend != "executorch"
+    taken = "taken as it is used" if lazy else "reserved while loading"
+    run_as = _shares(info.weight_formats), shown_bytes(info.weight_bytes)
     sampling = ", ".join(f"{name} {value:g}" for name, value in facts.sampling.items())
     return [
         ("model", info.source),
         ("path", str(facts.path)),
-        ("family", f"{info.family}, {counted(facts.layers, 'layer')}"),
-        ("parameters", f"{info.parameters:,}"),
+        ("family", info.family + (f", {counted(facts.layers, 'layer')}" if facts.layers else "")),
+        ("parameters", f"{info.parameters:,}" if info.parameters else ""),
         ("vocabulary", f"{info.vocabulary:,} tokens"),
         ("context", f"{info.context:,} tokens"),
         ("chat template", "yes" if facts.chat_template else "none; use --raw"),
         ("sampling", sampling or "the model sets no defaults"),
         ("stored as", _shares(facts.stored_formats)),
-        ("run as", f"{_shares(info.weight_formats)}; {shown_bytes(info.weight_bytes)}"),
-        ("KV cache", f"up to {shown_bytes(info.cache_bytes)}, {taken}"),
+        ("run as", "; ".join(filter(None, run_as))),
+        ("KV cache", f"up to {shown_bytes(info.cache_bytes)}, {taken}" if info.cache_bytes else ""),
         (
             "memory",
             f"{shown_bytes(facts.memory_bytes)}: {'enough' if facts.fits else 'too little'}",
