@@ -62,8 +62,9 @@ def write(order: Order) -> None:
         )
     assert program
     model = program.model
-    for part in model.graph, *model.graph.all_nodes():  # stack traces, with the user's paths
-        part.metadata_props.clear()
+    model.graph.metadata_props.clear()
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the user's paths
     model.metadata_props[MANIFEST_KEY] = order.manifest.to_json()
     with stage("3/3 Writing", order.stages_shown):
         file, values = order.stand_in(order.target), list(model.graph.initializers.values())

@@ -25,19 +25,21 @@ from forerun._models.network import Outline
 MANIFEST_METHOD = "get_forerun_manifest"
 SAMPLE_METHOD = "sample"
 
-# Importing each of the later ones registers operations that language models use.
-_MODULES = (
-    "extension.pybindings.portable_lib",
-    "extension.llm.custom_ops.custom_ops",
-    "kernels.quantized",
-)
 _TOKEN_TYPES = {3: np.int32, 4: np.int64}  # by ExecuTorch's number for each
 _loaded: "weakref.WeakSet[ExecuTorchProgram]" = weakref.WeakSet()
 
 
 def import_executorch(purpose: str) -> Any:
-    """The runtime's bindings."""
-    bindings, *_ = (import_extra(f"executorch.{name}", "executorch", purpose) for name in _MODULES)
+    """The runtime's bindings, with the kernels that language models use.
+
+    Their public wrappers also import the whole compiler, which takes several seconds more.
+    """
+    import_extra("executorch", "executorch", purpose)
+    torch = import_extra("torch", "executorch", purpose)
+    bindings = import_extra("executorch.extension.pybindings._portable_lib", "executorch", purpose)
+    for library in Path(bindings.__file__).parents[1].glob("llm/custom_ops/*custom_ops_aot_lib.*"):
+        torch.ops.load_library(library)
+    import_extra("executorch.kernels.quantized", "executorch", purpose)
     return bindings
 
 
