@@ -164,7 +164,7 @@ def test_a_failure_while_generating(batch, monkeypatch, error, lasts, is_the_lin
 
 
 def test_a_slow_request_holds_up_no_other_and_the_window_is_bounded():
-    slow_may_end, crowd = threading.Event(), threading.Barrier(answering.IN_FLIGHT - 1, timeout=60)
+    slow_may_end, crowd = threading.Event(), threading.Barrier(63, timeout=60)
     read = []
 
     def entries():
@@ -179,7 +179,7 @@ def test_a_slow_request_holds_up_no_other_and_the_window_is_bounded():
             crowd.wait()  # passes only if every other place is in use
         return answering.Record(entry.number, "", None)
 
-    answerer = types.SimpleNamespace(answer=answer, model=contextlib.nullcontext())
+    answerer = types.SimpleNamespace(answer=answer, in_flight=64, model=contextlib.nullcontext())
     finished = answering.answer_here(answerer, entries())
     early = [record.number for record in itertools.islice(finished, 4095)]
     assert (sorted(early), len(read)) == (list(range(2, 4097)), 4097)
@@ -188,7 +188,8 @@ def test_a_slow_request_holds_up_no_other_and_the_window_is_bounded():
     assert sorted(record.number for record in finished) == list(range(4097, 5001))
 
 
-def test_requests_share_passes_and_come_out_in_order(batch, monkeypatch):
+@pytest.mark.parametrize(("flags", "most"), [([], 32), (["--max-batch=80"], 80)])
+def test_requests_share_passes_and_come_out_in_order(batch, monkeypatch, flags, most):
     from forerun._backends.native.backend import NativeBackend
 
     submit, sizes = NativeBackend.submit, []
@@ -196,16 +197,16 @@ def test_requests_share_passes_and_come_out_in_order(batch, monkeypatch):
 
     def counted(backend, spans):
         # A tiny model would answer as fast as requests come. The first step is the try-out.
-        while len(sizes) == 1 and threading.active_count() < idle + 50:
+        while len(sizes) == 1 and threading.active_count() < idle + most + 15:
             time.sleep(0.001)
         sizes.append(len(spans))
         return submit(backend, spans)
 
     monkeypatch.setattr(NativeBackend, "submit", counted)
     requests = [{"prompt": "slow", "max_tokens": 400}, *numbered(99, max_tokens=60)]
-    done = batch(requests, "--ignore-eos", "--quiet")
+    done = batch(requests, "--ignore-eos", "--quiet", *flags)
     assert [record["line"] for record in done.records] == list(range(1, 101))
-    assert max(sizes) >= 16 and done.stderr == ""
+    assert max(sizes) == most and done.stderr == ""
 
 
 def test_pipes(tiny_folder, tmp_path, batch):

@@ -81,6 +81,11 @@ def test_a_bad_line_harms_no_other(read, bad, word):
     assert word in first[1] and word in second[1]
 
 
+def test_lines_that_start_like_an_array(read):
+    found = read(f"[1, 2]\n[]\noops\n{ONE}")
+    assert [line for line, _ in found] == [1, 2, 3, 4] and found[-1] == (4, A)
+
+
 def test_a_bad_element_harms_no_other(read):
     found = read(f'[\n{ONE},\n{{oops: 1}},\n42, "a, b]",\n{TWO}, null]')
     assert [line for line, _ in found] == [2, 3, 4, 4, 5, 5]

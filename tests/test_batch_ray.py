@@ -201,6 +201,7 @@ def test_failures_on_workers_end_the_job_in_one_line(job, head):
     assert not Path("out").exists()
 
 
+@real_ray
 def test_an_address_where_nothing_listens(job):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))

@@ -11,7 +11,6 @@ from forerun import ContextLengthError, ModelError, Request, SettingError
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe, parse
 
-IN_FLIGHT = 64  # twice what a step holds, so that a place that falls free is taken at once
 _MOST_AHEAD = 4096  # of the oldest unanswered request; their records wait in memory
 
 
@@ -25,7 +24,7 @@ class Answerer:
     """Threads may share it. It raises only when the job as a whole cannot go on."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self._recipe, self.in_flight = recipe, recipe.in_flight
         self.model = forerun.load(recipe.model, **recipe.options)
         try:
             self._try_out()
@@ -87,7 +86,8 @@ def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Recor
     with answerer.model:  # closing it ends the threads that still wait for it
         for entry in entries:
             while running and (
-                len(running) >= IN_FLIGHT or entry.number - next(iter(running)) >= _MOST_AHEAD
+                len(running) >= answerer.in_flight
+                or entry.number - next(iter(running)) >= _MOST_AHEAD
             ):
                 yield take()
             running[entry.number] = threading.Thread(target=answer, args=[entry])

@@ -10,7 +10,6 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 from forerun import ForerunError, SettingError
 from forerun._machine import usable_cores
@@ -82,6 +81,8 @@ def keep_to_this_machine() -> None:
 
 
 def start_instance(cores: int) -> None:
+    from unittest import mock
+
     import ray
     from ray._private.node import Node
 

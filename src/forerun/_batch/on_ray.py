@@ -19,7 +19,7 @@ import ray.data
 
 import forerun
 from forerun import ForerunError, ModelError
-from forerun._batch.answering import IN_FLIGHT, Answerer, Record
+from forerun._batch.answering import Answerer, Record
 from forerun._batch.cluster import Split
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe
@@ -27,8 +27,6 @@ from forerun._batch.state import fingerprint
 from forerun._formats.source import local_path
 
 _BLOCK_REQUESTS = 16
-# A block stays until its slowest request is done, so it takes more to keep a batch full.
-_BLOCKS_AT_ONCE = 2 * IN_FLIGHT // _BLOCK_REQUESTS
 _DATASET_REQUESTS = 16384  # for each worker, so that loading the model again costs little
 _DATASET_CHARACTERS = 1 << 26
 _MOST_STARTS = 5  # for each worker, with no block finished meanwhile
@@ -96,9 +94,11 @@ def answer_on_ray(
     options: dict[str, Any] = recipe.options | {"threads": split.threads, "progress": False}
     options |= {key: _absolute(options[key]) for key in {"tokenizer", "draft_model"} & {*options}}
     recipe = dataclasses.replace(recipe, model=_absolute(recipe.model), options=options)
+    # A block stays until its slowest request is done, so it takes more to keep a batch full.
+    most_blocks = max(2, 2 * recipe.in_flight // _BLOCK_REQUESTS)
     while blocks := _next_blocks(entries, split.workers):
         # The first worker to be ready should not take all of a short job.
-        at_once = min(_BLOCKS_AT_ONCE, -(-len(blocks) // split.workers))
+        at_once = min(most_blocks, -(-len(blocks) // split.workers))
         pool = ray.data.ActorPoolStrategy(
             size=min(split.workers, len(blocks)),
             max_tasks_in_flight_per_actor=at_once,

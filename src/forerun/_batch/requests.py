@@ -12,6 +12,7 @@ from forerun import Request, SettingError, Settings
 from forerun._batch.reading import Entry
 from forerun._batch.splitting import LONGEST
 from forerun._settings.generation import check_settings
+from forerun._settings.options import resolve_options
 
 _KEYS = ("id", "prompt", "messages", *Settings.__annotations__)
 _SAMPLE_COUNTS = ("n", "num_samples")
@@ -30,6 +31,11 @@ class Recipe:
     raw: bool
     system: str | None
     seed: int | None  # None until the job has been given one
+
+    @property
+    def in_flight(self) -> int:
+        """Twice the requests that share a pass, so that a free place is taken at once."""
+        return 2 * resolve_options(self.options).most_sequences
 
     def prompt(self, given: Any) -> Any:
         if isinstance(given, str):

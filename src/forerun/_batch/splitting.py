@@ -35,7 +35,7 @@ def _opens_array(head: str) -> bool:
     """As against JSON Lines whose first line is a bad one that starts with a bracket."""
     first, _, rest = head.partition("\n")
     stands_alone = not first.rstrip(_BLANK).endswith(("[", ",", "{", "}"))
-    return first.startswith("[") and not (stands_alone and rest.lstrip(_BLANK).startswith("{"))
+    return first.startswith("[") and not (stands_alone and "\n{" in f"\n{rest}")
 
 
 def _objects(file: TextIO) -> Iterator[Piece]:

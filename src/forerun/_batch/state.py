@@ -12,7 +12,7 @@ from forerun._batch.reading import Input
 from forerun._batch.requests import Recipe
 from forerun._formats.atomic import explaining_writes, replacing
 from forerun._formats.files import open_model_file
-from forerun._formats.source import locate
+from forerun._formats.source import locate, weights_beside
 from forerun._progress import wanted
 from forerun._settings.options import LoadOptions
 
@@ -82,7 +82,7 @@ def fingerprint(recipe: Recipe) -> str:
 def _files(path: Path, patterns: tuple[str, ...]) -> list[Path]:
     if path.is_dir():
         return [file for pattern in patterns for file in sorted(path.glob(pattern))]
-    weights = path.with_name(f"{path.name}.data")  # where ONNX keeps them
+    weights = weights_beside(path)
     return [path, weights] if weights.is_file() else [path]
 
 
