@@ -11,7 +11,8 @@ SIZE = 4
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_every_row_finds_its_own_past_in_its_pages(seed):
+def test_every_row_finds_its_own_past_in_its_pages(seed, monkeypatch):
+    monkeypatch.setattr("forerun._paging._MOST_SIBLINGS", [128, 2, 1][seed % 3])
     rng = random.Random(seed)
     count = rng.randint(8, 20)
     memory = [[None] * SIZE for _ in range(count)]
@@ -53,6 +54,18 @@ def test_every_row_finds_its_own_past_in_its_pages(seed):
     else:
         pytest.fail("some sequence never finished")
     assert (pages.available, pages.unaccounted) == (count, 0)
+
+
+def test_ever_new_prompts_take_no_more_pages_and_one_in_use_stays():
+    pages, used = Pages(10_000, SIZE, lambda *_: None), set()
+    for number in range(1000):
+        for tokens in [number + 10] * SIZE, [1] * SIZE:
+            held, known = pages.claim(None, tokens, SIZE)
+            assert known == (SIZE if tokens[0] == 1 and number else 0)
+            used.update(held)
+            pages.keep(None, held, tokens)
+            pages.release(held)
+    assert len(used) < 200
 
 
 def test_the_newest_steps_back_and_keeps_its_place_in_line():

@@ -1,11 +1,13 @@
-"""Importing what only an extra installs."""
+"""Importing what only an extra installs, and keeping it quiet."""
 
 import contextlib
 import importlib
 import logging
+import os
+import tempfile
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from forerun._errors import ForerunError
 
@@ -35,3 +37,16 @@ def hushed() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@contextlib.contextmanager
+def diverted_stderr() -> Iterator[IO[bytes]]:
+    """Yields a file that gets all that the process, C++ too, writes to standard error meanwhile."""
+    with tempfile.TemporaryFile() as log:
+        saved = os.dup(2)
+        try:
+            os.dup2(log.fileno(), 2)
+            yield log
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)

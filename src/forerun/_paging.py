@@ -4,6 +4,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
+# Pages kept after one prefix. Matching reads them all, and a batch job adds one for each request.
+_MOST_SIBLINGS = 128
+
 
 @dataclass(eq=False, slots=True)
 class _Node:
@@ -11,7 +14,7 @@ class _Node:
 
     tokens: tuple[int, ...]
     page: int
-    siblings: dict[tuple[int, ...], "_Node"]  # where it hangs
+    siblings: dict[tuple[int, ...], "_Node"]  # where it hangs, least recently used first
     children: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
 
 
@@ -88,6 +91,8 @@ class Pages:
             if node is None:
                 if page in self._kept:  # under fewer tokens, before its holder wrote more
                     self._drop(self._kept[page])
+                if len(level) >= _MOST_SIBLINGS:
+                    self._drop(next(iter(level.values())))
                 node = level[key] = self._kept[page] = _Node(key, page, level)
             path.append(node)
             level = node.children
@@ -123,6 +128,7 @@ class Pages:
     def _touch(self, path: list[_Node]) -> None:
         for node in reversed(path):
             self._kept.move_to_end(node.page)
+            node.siblings[node.tokens] = node.siblings.pop(node.tokens)
 
     def _take(self) -> int:
         while not self._free and self._untouched == self.count:

@@ -4,14 +4,11 @@ This process reads the input and writes the output, so the workers need neither.
 dataset's input whole and keeps notes on every block, so a long job is a series of datasets.
 """
 
-import contextlib
 import dataclasses
 import logging
-import os
 import pickle
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -24,6 +21,7 @@ from forerun._batch.cluster import Split
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe
 from forerun._batch.state import fingerprint
+from forerun._extras import diverted_stderr
 from forerun._formats.source import local_path
 
 _BLOCK_REQUESTS = 16
@@ -88,7 +86,7 @@ def answer_on_ray(
     most_starts = ray.put(_MOST_STARTS * split.workers)
     # Once in a process, Ray's C++ warns of an actor whose arguments are in the object store, as
     # those of every actor pool are. They stay there for as long as needed, so it may warn unheard.
-    with _muted():
+    with diverted_stderr():
         counter = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Starts)
         starts: Any = counter.remote(most_starts)
     options: dict[str, Any] = recipe.options | {"threads": split.threads, "progress": False}
@@ -144,18 +142,6 @@ def _absolute(source: str) -> str:
     """Workers have another working directory."""
     path = local_path(source)
     return str(path.absolute()) if path else source
-
-
-@contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    saved = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
 
 
 def _configure(workers: int) -> None:

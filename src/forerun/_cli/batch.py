@@ -9,7 +9,13 @@ from forerun._batch import cluster
 from forerun._batch.answering import Answerer, Record, answer_here
 from forerun._batch.job import Job, open_job
 from forerun._batch.requests import Recipe
-from forerun._cli.flags import add_model_flags, add_setting_flags, options_from, settings_from
+from forerun._cli.flags import (
+    Quiet,
+    add_model_flags,
+    add_setting_flags,
+    options_from,
+    settings_from,
+)
 from forerun._cli.report import counted
 from forerun._cli.terminal import say
 from forerun._progress import job_progress
@@ -29,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("output", nargs="?", metavar="OUT", help="gets a line for each request, in order")
     add("--system", metavar="TEXT", help="a system message, for requests that have none")
     add("--raw", action="store_true", help="continue prompts as they are, with no chat template")
-    add("-q", "--quiet", action="store_true", help="no progress, and no summary unless lines fail")
+    add("-q", "--quiet", action=Quiet, help="no progress, and no summary unless lines fail")
     add(
         "--ray",
         nargs="?",
@@ -48,8 +54,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.quiet and arguments.progress is None:
-        arguments.progress = False
     _check_usage(arguments)
     settings, options = settings_from(arguments), options_from(arguments)
     resolve_options(options)

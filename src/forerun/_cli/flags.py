@@ -25,6 +25,16 @@ class Parser(argparse.ArgumentParser):
         raise forerun.SettingError(f"{message} (see `{self.prog} --help`)")
 
 
+class Quiet(argparse.Action):
+    """A switch that also turns progress off, unless --progress is given."""
+
+    def __init__(self, option_strings: list[str], dest: str, help: str) -> None:
+        super().__init__(option_strings, dest, nargs=0, default=False, help=help)
+
+    def __call__(self, parser: object, arguments: argparse.Namespace, *unused: object) -> None:  # type: ignore[override]
+        arguments.quiet, arguments.progress = True, bool(arguments.progress)
+
+
 def add_model_flags(
     parser: argparse.ArgumentParser,
     without: Collection[str] = (),

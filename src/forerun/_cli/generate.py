@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun import Chunk, Model, Result, SettingError
 from forerun._api.runtime import Prompt
-from forerun._cli.flags import add_model_flags, add_setting_flags, load_model, settings_from
+from forerun._cli.flags import Quiet, add_model_flags, add_setting_flags, load_model, settings_from
 from forerun._cli.inputs import read_input
 from forerun._cli.report import report
 from forerun._cli.terminal import printable, say, write_text
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--num-samples", type=int, default=1, metavar="N", help="answers to give, sharing passes")
     add("--json", action="store_true", help="print each result, with its stats, as a line of JSON")
-    add("-q", "--quiet", action="store_true", help="no progress, reasoning or stats")
+    add("-q", "--quiet", action=Quiet, help="no progress, reasoning or stats")
     add_model_flags(parser)
     add_setting_flags(parser)
 
@@ -36,8 +36,6 @@ def run(arguments: argparse.Namespace) -> None:
     if "logprobs" in settings and not arguments.json:
         raise SettingError("--logprobs shows only in JSON; add --json")
     prompt = _prompt(arguments)
-    if arguments.quiet and arguments.progress is None:
-        arguments.progress = False
 
     with load_model(arguments) as model:
         if samples == 1 and not arguments.json:

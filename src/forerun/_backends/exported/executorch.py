@@ -1,14 +1,11 @@
 """A .pte file in ExecuTorch: one that `forerun export` wrote, or one from its own export_llm."""
 
-import contextlib
 import gc
-import os
 import struct
-import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +14,7 @@ from forerun._backends.exported.manifest import Manifest, read_manifest
 from forerun._backends.exported.program import Rows, Sample, SamplerInputs
 from forerun._backends.protocol import Feature
 from forerun._errors import ModelError, SettingError
-from forerun._extras import import_extra
+from forerun._extras import diverted_stderr, import_extra
 from forerun._formats.files import damaged, open_model_file, truncated
 from forerun._machine import usable_cores
 from forerun._models.network import Outline
@@ -51,13 +48,13 @@ class ExecuTorchProgram:
         self._path, self.file_bytes = path, _checked_size(path)
         bindings = import_executorch(f"running {path.name}")
         self._tensor = import_extra("torch", "executorch", f"running {path.name}").from_numpy
-        with _runtime_log() as last_line:
+        with diverted_stderr() as log:  # it prints chatter, and the causes of its errors
             try:
                 self._load(bindings, threads)
             except RuntimeError as error:
                 raise ModelError(
-                    f"ExecuTorch cannot load {path} ({last_line() or error}); it may be damaged, "
-                    "or made for another backend than XNNPACK"
+                    f"ExecuTorch cannot load {path} ({_last_cause(log) or error}); it may be "
+                    "damaged, or made for another backend than XNNPACK"
                 ) from None
         self._text: list[int] = []  # what a program without a cache has to read again
 
@@ -165,24 +162,11 @@ def _size_pool(bindings: Any, asked: int | None) -> int:
     return present
 
 
-@contextlib.contextmanager
-def _runtime_log() -> Iterator[Callable[[], str]]:
-    """Keeps what the runtime prints to standard error: chatter, and the causes of its errors."""
-
-    def last_line() -> str:
-        log.seek(0)
-        lines = log.read().decode(errors="replace").splitlines()
-        causes = [line.partition("] ")[2] for line in lines if not line.startswith("[cpuinfo")]
-        return next((cause for cause in reversed(causes) if "See logs" not in cause), "")
-
-    with tempfile.TemporaryFile() as log:
-        saved = os.dup(2)
-        try:
-            os.dup2(log.fileno(), 2)
-            yield last_line
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
+def _last_cause(log: IO[bytes]) -> str:
+    log.seek(0)
+    lines = log.read().decode(errors="replace").splitlines()
+    causes = [line.partition("] ")[2] for line in lines if not line.startswith("[cpuinfo")]
+    return next((cause for cause in reversed(causes) if "See logs" not in cause), "")
 
 
 def _checked_size(path: Path) -> int:

@@ -45,8 +45,7 @@ class Output:
     ROW = 0
     PARENT = 1  # an output
     ACCEPTABLE = 2
-    KEY_LOW = 3
-    KEY_HIGH = 4
+    KEY = 3  # its low half, then its high half
     COUNT = 5
 
 
@@ -216,7 +215,7 @@ def _fill_outputs(
         outputs[node + 1, Output.PARENT] = branch[0] + 1
         outputs[node + 1, Output.ACCEPTABLE] = branch not in branches  # of twins, only the first
         branches.add(branch)
-    outputs[: 1 + draft.guesses, Output.KEY_LOW :] = [
+    outputs[: 1 + draft.guesses, Output.KEY :] = [
         noise_key(sampler.sampling.stream, sampler.position + depth)
         for depth in depths[: 1 + draft.guesses]
     ]

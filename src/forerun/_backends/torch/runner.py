@@ -202,7 +202,7 @@ def _sample(
 ) -> Tensor:
     """(lines, 2, sampled): each row's token, and whether the row is on the accepted path."""
     outputs = outputs[:, : logits.shape[1]]
-    keys = outputs[..., Output.KEY_LOW :] if draws else None
+    keys = outputs[..., Output.KEY :] if draws else None
     if logits.shape[1] == 1:
         tokens = sampler(logits, slots, settings, keys, masks, None, filters)
         return torch.stack([tokens, torch.ones_like(tokens)], 1)

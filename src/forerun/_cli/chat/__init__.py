@@ -10,7 +10,7 @@ from forerun._cli.chat.saved import read_chat
 from forerun._cli.chat.screen import note, open_screen
 from forerun._cli.chat.session import COMMANDS, Session
 from forerun._cli.chat.settings import NOT_FOR_CHAT, SETTINGS
-from forerun._cli.flags import add_model_flags, add_setting_flags, load_model, settings_from
+from forerun._cli.flags import Quiet, add_model_flags, add_setting_flags, load_model, settings_from
 from forerun._cli.report import describe
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--load", metavar="FILE", help="go on with a saved chat")
     add("--no-markdown", action="store_true", help="show answers as the model wrote them")
     add("--no-history", action="store_true", help="keep no file of what you type")
-    add("-q", "--quiet", action="store_true", help="no progress and no stats")
+    add("-q", "--quiet", action=Quiet, help="no progress and no stats")
     add_model_flags(parser)
     add_setting_flags(parser, without=NOT_FOR_CHAT)
 
@@ -32,8 +32,6 @@ def run(arguments: argparse.Namespace) -> int:
     conversation = Conversation([] if arguments.load is None else read_chat(arguments.load))
     if arguments.system is not None:
         conversation.system = arguments.system
-    if arguments.quiet and arguments.progress is None:
-        arguments.progress = False
     typed = sys.stdin is not None and sys.stdin.isatty()
 
     with load_model(arguments) as model:
