@@ -122,3 +122,24 @@ def test_bench(tiny_folder):
     figures = json.loads(forerun_command(*arguments, "--json").stdout)
     assert min(figures[key] for key in ("prefill_tps", "decode_tps", "memory_gb_per_second")) > 0
     assert "GB/s" in forerun_command(*arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "hint"),
+    [
+        (["genrate"], 2, "did you mean generate?"),
+        (["generate", "Why", "is", "it"], 2, "put the prompt in quotes"),
+        (["generate", "a", "--temp", "1"], 2, "did you mean --temperature?"),
+        (["generate", "a", "--max_tokens=1"], 2, "did you mean --max-tokens?"),
+        (["chat", "owner/model"], 2, "name a model with -m"),
+        (["info", "https://huggingface.co/some/model/tree/main"], 1, "such as some/model"),
+    ],
+)
+def test_a_newcomers_mistake_gets_its_remedy(arguments, status, hint):
+    assert_one_line_error(forerun_command(*arguments), status, hint)
+
+
+def test_help_is_a_command_too():
+    assert (
+        forerun_command("help", "serve").stdout == forerun_command("serve", "--help").stdout != ""
+    )

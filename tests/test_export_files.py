@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -31,7 +32,9 @@ def vocabularies(tmp_path_factory):
 @pytest.mark.parametrize("make", [byte_tokenizer, spaced_tokenizer])
 def test_transformers_reads_the_tokenizer_that_is_written(tmp_path, make):
     make(source := tmp_path / "source")
-    assert write_beside(tmp_path / "model.onnx", vocabulary_from_folder(source)) == tmp_path
+    assert (
+        write_beside(tmp_path / "model.onnx", vocabulary_from_folder(source))[0].parent == tmp_path
+    )
     theirs, ours = (transformers.AutoTokenizer.from_pretrained(f) for f in (source, tmp_path))
     assert ours("ab é").input_ids == theirs("ab é").input_ids
     assert ours.apply_chat_template(user("ab")) == theirs.apply_chat_template(user("ab"))
@@ -50,8 +53,8 @@ def test_another_models_tokenizer_is_left_alone(tmp_path, vocabularies):
     first, second = vocabularies
     write_beside(tmp_path / "a.onnx", first)
     before = contents(tmp_path)
-    assert write_beside(tmp_path / "b.onnx", second) == tmp_path / "b.onnx.tokenizer"
-    assert write_beside(tmp_path / "c.pte", first) == tmp_path
+    assert write_beside(tmp_path / "b.onnx", second)[0].parent == tmp_path / "b.onnx.tokenizer"
+    assert write_beside(tmp_path / "c.pte", first)[0].parent == tmp_path
     assert before.items() < contents(tmp_path).items()
     assert read_beside(tmp_path / "a.onnx", fingerprint(first)).templates["default"] == CHATML
     assert read_beside(tmp_path / "b.onnx", fingerprint(second)).named_tokens["eos_token"] == "</s>"
@@ -62,7 +65,7 @@ def test_another_models_tokenizer_is_left_alone(tmp_path, vocabularies):
 def test_exporting_into_the_models_own_folder_changes_nothing_there(tmp_path, tiny_folder):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     before = contents(folder)
-    assert write_beside(folder / "model.onnx", vocabulary_from_folder(folder)) == folder
+    assert write_beside(folder / "model.onnx", vocabulary_from_folder(folder))[0].parent == folder
     assert contents(folder) == before
 
 
@@ -78,7 +81,8 @@ def test_a_manifest_of_version_1_opens_and_a_later_one_says_to_upgrade(tmp_path)
     stored = json.loads(
         '{"version": 1, "family": "llama", "layers": 2, "parameters": 1000, "vocabulary": 259, '
         '"context": 64, "quant": "none", "weight_formats": {"f32": 1000}, "cache_bytes": 512, '
-        '"end_tokens": [0, 2], "sampling": {"top_k": 5}, "tokenizer": "0123456789abcdef"}'
+        '"end_tokens": [0, 2], "sampling": {"top_k": 5}, "tokenizer": "0123456789abcdef", '
+        '"chat_template": "fedcba9876543210"}'
     )
     assert json.loads(read_manifest(tmp_path, json.dumps(stored)).to_json()) == stored
     with pytest.raises(forerun.ModelError, match="upgrade"):
@@ -100,6 +104,26 @@ def test_a_manifest_of_version_1_opens_and_a_later_one_says_to_upgrade(tmp_path)
 def test_exports_that_are_refused_at_once(tmp_path, tiny_folder, arguments, status, words):
     done = forerun_command("export", tmp_path / arguments[0], *arguments[1:], "-m", tiny_folder)
     assert_one_line_error(done, status, *words)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_renamed_exports_weights_and_a_foreign_tokenizer_are_refused(tmp_path, tiny_folder):
+    (tmp_path / "big.onnx.data").write_bytes(b"weights")
+    done = forerun_command("export", tmp_path / "big.onnx", "-m", tiny_folder)
+    assert_one_line_error(done, 2, "big.onnx.data", "renamed")
+    spaced_tokenizer(larger := tmp_path / "larger")
+    done = forerun_command("export", tmp_path / "a.pte", "-m", tiny_folder, "--tokenizer", larger)
+    assert_one_line_error(done, 2, "268 tokens", "259")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_terminated_export_leaves_no_partial_file(tmp_path, tiny_folder, number):
+    script = (
+        "import os, gguf; gguf.GGUFWriter.write_tensor_data = lambda *_: "
+        f"os.kill(os.getpid(), {number}); import forerun.__main__"
+    )
+    command = [sys.executable, "-c", script, "export", tmp_path / "a.gguf", "-m", tiny_folder]
+    assert subprocess.run(command).returncode == 128 + number
     assert not list(tmp_path.iterdir())
 
 

@@ -129,7 +129,7 @@ def test_large_weights_go_in_a_second_file(tmp_path, tiny_folder, tiny_reference
             model.logits(TEXT), reference_logits(tiny_reference, TEXT), atol=2e-3
         )
     data.write_bytes(b"cut short")
-    with pytest.raises(forerun.ModelError, match="cannot load"):
+    with pytest.raises(forerun.ModelError, match="data file"):
         forerun.load(file)
     monkeypatch.undo()
     export(file, tiny_folder, "--context=8")
@@ -199,6 +199,8 @@ def test_a_program_from_export_llm(tmp_path, overrides):
     )
     with pytest.raises(forerun.ModelError, match="--tokenizer"):
         forerun.load(file)
+    with pytest.raises(forerun.SettingError, match="prefix_cache"):
+        forerun.load(file, tokenizer=source, prefix_cache=True)
     with forerun.load(file, tokenizer=source / "tokenizer.json") as model:
         for prompt in TEXT[:70], TEXT[:50]:
             result = model.generate(

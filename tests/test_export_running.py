@@ -146,7 +146,7 @@ def test_logits_scores_and_logprobs_against_transformers(model, tiny_reference):
 def test_a_graph_that_returns_ids_refuses_what_needs_logits(model):
     for name, call in {
         "logprobs": lambda: model.generate("a", logprobs=0),
-        "score": lambda: model.score("a", "b"),
+        "scoring": lambda: model.score("a", "b"),
         "logits": lambda: model.logits([5]),
     }.items():
         with pytest.raises(forerun.SettingError, match=f"^{name} .*without --include-sampler"):
@@ -193,6 +193,24 @@ def test_the_command_line(files, tiny_folder, kind):
     assert done.stderr.split()[0] == "load"  # and none of the runtime's own chatter
     facts = json.loads(forerun_command("info", files(kind), "--json").stdout)
     assert (facts["context"], facts["layers"], facts["chat_template"]) == (CONTEXT, 2, True)
+
+
+def test_a_changed_or_missing_template_is_told(files, tmp_path):
+    for name in "logits.onnx", "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(files("logits.onnx").with_name(name), tmp_path)
+    with forerun.load(tmp_path) as model, pytest.raises(forerun.ModelError, match="not beside it"):
+        model.generate(user("a"))
+    (template := tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with forerun.load(tmp_path) as model:
+        assert "not as exported" in model.info.notes[-1]
+        assert model.generate(user("ab"), max_tokens=1).stats.prompt_tokens == 2
+    with forerun.load(files("logits.onnx")) as model:
+        assert not any("as exported" in note for note in model.info.notes)
+
+    job = "batch", "-", tmp_path / "out.jsonl", "-m", tmp_path, "--max-tokens=2"
+    assert forerun_command(*job, input=b'{"prompt": "a"}').returncode == 0
+    template.write_text("! {{ messages[0].content }}")
+    assert_one_line_error(forerun_command(*job, input=b'{"prompt": "a"}'), 1, "model")
 
 
 def test_an_onnx_file_runs_without_torch(files, tiny):

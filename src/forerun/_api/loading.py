@@ -25,8 +25,9 @@ from forerun._settings.fields import SOURCE
 from forerun._settings.options import DEFAULT_MODEL, LoadOptions, Options, Source, resolve_options
 from forerun._speculate.draft_model import DraftModel
 from forerun._speculate.speculator import Speculator
+from forerun._text.beside import template_fingerprint
 from forerun._text.openings import openings
-from forerun._text.vocabulary import Vocabulary
+from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
 
 class Parts(NamedTuple):
@@ -51,6 +52,8 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     parts = (program_parts if is_program(path) else _checkpoint_parts)(name, path, chosen)
 
     outline, backends, traits = parts.outline, parts.backends, parts.backends[0].traits
+    if options.get("prefix_cache") and (why := traits.lacks.get("rewinding")):
+        raise SettingError(f"prefix_cache cannot be used: {why}")
     draft_model = None
     if parts.drafts:
         small = parts.drafts[0].architecture
@@ -91,12 +94,23 @@ def program_parts(name: str, path: Path, options: LoadOptions) -> Parts:
     if not manifest.tokenizer:
         # Unless told otherwise export_llm writes Llama's ids, which are plain text to other models.
         end_tokens &= frozenset(vocabulary.tokenizer.get_added_tokens_decoder())
+    if manifest.chat_template and not options.tokenizer:
+        _check_template(path, vocabulary, manifest.chat_template, backend.traits.notes)
     if options.draft_model and (why := backend.traits.lacks.get("rewinding")):
         raise SettingError(f"draft_model cannot be used: {why}")
     drafts, backends = open_drafts(name, vocabulary, options), list[Backend]([backend])
     if drafts:
         backends += _open_backends(str(options.draft_model), drafts, vocabulary, options)
     return Parts(manifest.outline, vocabulary, end_tokens, manifest.sampling, drafts, backends)
+
+
+def _check_template(path: Path, vocabulary: Vocabulary, expected: str, notes: list[str]) -> None:
+    """One that differs may have been edited on purpose, so it is used."""
+    if not vocabulary.templates:
+        missing = f"the chat_template.jinja that was exported with {path.name} is not beside it"
+        vocabulary.templates = {"default": BrokenTemplate(missing)}
+    elif template_fingerprint(vocabulary) != expected:
+        notes.append("the chat template or tokenizer_config.json beside it is not as exported")
 
 
 def _open_backends(

@@ -175,7 +175,7 @@ class Model:
         A string continuation is tokenized on its own, with no start token or space put before it.
         """
         runtime = self._runtime
-        runtime.require("logits", "score")
+        runtime.require("logits", "scoring")
         top = min(whole(0).check("logprobs", logprobs), self.info.vocabulary)
         ids = runtime.prompt_ids(prompt)
         if isinstance(continuation, str):

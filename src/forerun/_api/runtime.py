@@ -96,7 +96,11 @@ class Runtime:
             ids = self.token_ids(prompt, "a prompt must be a string, token ids or messages")
         if not ids:
             raise SettingError("the prompt is empty; give some text, token ids or messages")
-        self._require_known(max(ids))
+        if max(ids) >= self.info.vocabulary:  # ids given as such have been checked
+            raise SettingError(
+                f"the tokenizer gives token id {max(ids)}, which is out of range; this model's ids "
+                f"are 0 to {self.info.vocabulary - 1}, so the tokenizer may be another model's"
+            )
         return ids
 
     def token_ids(

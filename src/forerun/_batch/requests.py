@@ -68,7 +68,12 @@ class Recipe:
                 )
             if key not in _KEYS and key not in _SAMPLE_COUNTS:
                 close = difflib.get_close_matches(key, _KEYS, 1)
-                hint = f"did you mean {close[0]!r}?" if close else "keep your own data in id"
+                hint = (
+                    "keep your own data in id"
+                    if {"prompt", "messages"} & {*fields}
+                    else f"write {_FORM}"
+                )
+                hint = f"did you mean {close[0]!r}?" if close else hint
                 raise SettingError(f"unknown key {key[:100]!r}; {hint}")
         prompt, messages = fields.get("prompt"), fields.get("messages")
         if (prompt is None) == (messages is None):

@@ -12,9 +12,10 @@ from forerun._batch.reading import Input
 from forerun._batch.requests import Recipe
 from forerun._formats.atomic import explaining_writes, replacing
 from forerun._formats.files import open_model_file
-from forerun._formats.source import locate, weights_beside
+from forerun._formats.source import is_program, locate, weights_beside
 from forerun._progress import wanted
 from forerun._settings.options import LoadOptions
+from forerun._text.beside import tokenizer_folder
 
 _FORMAT, _VERSION = "forerun-batch", 1
 # The other options, and these settings, decide how the answers are computed, not what they are.
@@ -66,9 +67,11 @@ def describe(recipe: Recipe, source: Input) -> State:
 def fingerprint(recipe: Recipe) -> str:
     """Of the model's content, wherever it lies. It is downloaded if need be."""
     progress = wanted(recipe.options.get("progress"))
-    files = _files(locate(recipe.model, progress=progress), _MODEL_FILES)
+    files = _files(model := locate(recipe.model, progress=progress), _MODEL_FILES)
     if tokenizer := recipe.options.get("tokenizer"):
         files += _files(locate(tokenizer, progress=progress, weights=False), _TOKENIZER_FILES)
+    elif is_program(model):
+        files += _files(tokenizer_folder(model), _TOKENIZER_FILES)
     digest = hashlib.sha256()
     for path in files:
         with open_model_file(path) as (file, size):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from forerun import ForerunError, SettingError, __version__
-from forerun._cli.flags import Parser
+from forerun._cli.flags import Parser, suggestion
 from forerun._cli.terminal import say
 
 # Each command's summary, and the module with its add_arguments(parser) and run(arguments).
@@ -33,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal shows what its locale can; a file or a pipe loses nothing.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    if sys.stderr is None:  # closed by the caller; some libraries write to it regardless
+        sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
     try:
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
@@ -51,6 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
+    if argv and argv[0] == "help":
+        argv = [*argv[1:], "--help"]
     parser = Parser(prog="forerun", description="Run language models on your own machine.")
     parser.add_argument("--version", action="version", version=f"forerun {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
@@ -60,7 +64,9 @@ def _run(argv: Sequence[str]) -> int:
         if argv and argv[0] == name:
             command = importlib.import_module(f"{__name__}.{module}")
             command.add_arguments(subparser)
-            return int(command.run(subparser.parse_intermixed_args(argv[1:])) or 0)
+            return int(command.run(subparser.parse_all(argv[1:])) or 0)
+    if argv and not argv[0].startswith("-"):
+        parser.error(f"there is no command {argv[0]!r}{suggestion(argv[0], _COMMANDS)}")
     parser.parse_args(argv)
     parser.print_help(sys.stderr)
     return 2

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,10 @@ from forerun import Model, ModelError, SettingError
 from forerun._cli.flags import add_model_flags, load_model
 from forerun._cli.inputs import read_input
 from forerun._cli.terminal import say
+from forerun._formats.source import is_program
 from forerun._progress import progress_bar, wanted
 from forerun._settings.fields import whole
+from forerun._settings.options import Quant
 
 _PIECE_CHARACTERS = 1 << 16  # tokenized at a time
 _ROWS = 32  # of logits worked on at a time
@@ -77,7 +80,8 @@ def _load_reference(arguments: argparse.Namespace) -> Model:
     shared = {
         name: getattr(arguments, name) for name in ("threads", "progress", "backend", "device")
     }
-    return forerun.load(arguments.reference, quant="none", prefix_cache=False, **shared)
+    quant: Quant = "auto" if is_program(Path(arguments.reference)) else "none"
+    return forerun.load(arguments.reference, quant=quant, prefix_cache=False, **shared)
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -1,7 +1,11 @@
 """`forerun export`"""
 
 import argparse
+import contextlib
 import dataclasses
+import signal
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from forerun import SettingError
@@ -33,6 +37,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, without=others, helps=_HELP)
 
 
+@contextlib.contextmanager
+def _tidying_up_when_killed() -> Iterator[None]:
+    """By default these signals end the process at once, which would leave a partial file."""
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@_tidying_up_when_killed()
 def run(arguments: argparse.Namespace) -> None:
     target: Path = arguments.out
     ending = target.suffix.lower()
@@ -52,7 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     stages = arguments.progress is not False  # also in a log: a line each, and minutes apart
     written = export_program(arguments.model, target, options, arguments.include_sampler, stages)
     say(f"{_summary(target, written.parameters)}, context {written.context}")
-    say(f"Its tokenizer is {written.tokenizer}; keep them together")
+    names = ", ".join(file.name for file in written.tokenizer)
+    say(f"Its tokenizer is in {written.tokenizer[0].parent.absolute()}, and goes with it: {names}")
 
 
 def _summary(target: Path, parameters: dict[str, int]) -> str:

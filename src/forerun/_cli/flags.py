@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import forerun
@@ -24,6 +24,28 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise forerun.SettingError(f"{message} (see `{self.prog} --help`)")
 
+    def parse_all(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Flags and other arguments in any order. What is left over gets a likely remedy."""
+        arguments, rest = self.parse_known_intermixed_args(argv)
+        if not rest:
+            return arguments
+        if rest[0].startswith("-"):
+            hint = suggestion(rest[0].partition("=")[0], self._option_string_actions)
+        elif "prompt" in arguments:
+            hint = "; put the prompt in quotes, and name a model with -m"
+        else:
+            hint = "; name a model with -m" if "model" in arguments else ""
+        self.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    import difflib
+
+    close = [name for name in known if name.startswith(word)] or difflib.get_close_matches(
+        word, known, 1, cutoff=0.75
+    )
+    return f"; did you mean {close[0]}?" if close else ""
+
 
 class Quiet(argparse.Action):
     """A switch that also turns progress off, unless --progress is given."""
@@ -31,7 +53,7 @@ class Quiet(argparse.Action):
     def __init__(self, option_strings: list[str], dest: str, help: str) -> None:
         super().__init__(option_strings, dest, nargs=0, default=False, help=help)
 
-    def __call__(self, parser: object, arguments: argparse.Namespace, *unused: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: object, arguments: argparse.Namespace, *unused: object) -> None:
         arguments.quiet, arguments.progress = True, bool(arguments.progress)
 
 

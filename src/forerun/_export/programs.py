@@ -15,7 +15,7 @@ from forerun._formats.atomic import explaining_writes, replacing
 from forerun._formats.source import locate, weights_beside
 from forerun._models.checkpoint import Checkpoint
 from forerun._settings.options import LoadOptions
-from forerun._text.beside import fingerprint, write_beside
+from forerun._text.beside import fingerprint, template_fingerprint, write_beside
 from forerun._text.openings import openings
 
 USUAL_CONTEXT = 2048  # the cache has this size whatever the text, so not the model's whole length
@@ -26,7 +26,7 @@ _LEAST_CONTEXT = 8  # room for the examples that are traced
 class Written:
     parameters: dict[str, int]  # in each format
     context: int
-    tokenizer: Path
+    tokenizer: list[Path]
 
 
 def export_program(
@@ -35,8 +35,19 @@ def export_program(
     """The target appears last, whole or not at all."""
     with explaining_writes(target):  # before minutes of work, rather than after
         tempfile.TemporaryFile(dir=target.parent).close()
+    if weights_beside(target).exists() and not target.exists():
+        raise SettingError(
+            f"{weights_beside(target)} may hold the weights of an export that was renamed; "
+            "export to another name, or delete it"
+        )
     checkpoint = _open(source, options)
     network, vocabulary = checkpoint.network, open_vocabulary(checkpoint.files, options)
+    tokens = vocabulary.tokenizer.get_vocab_size(with_added_tokens=False)
+    if tokens > network.outline.vocabulary:
+        raise SettingError(
+            f"the tokenizer has {tokens:,} tokens, but the model only "
+            f"{network.outline.vocabulary:,}; name the model's own with --tokenizer"
+        )
     if options.quant == "auto":
         options = dataclasses.replace(options, quant="none")
     writer = _import_writer(target.suffix.lower())
@@ -55,9 +66,10 @@ def export_program(
         end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
         sampling=checkpoint.sampling,
         tokenizer=fingerprint(vocabulary),
+        chat_template=template_fingerprint(vocabulary),
     )
     start = vocabulary.named_tokens.get("bos_token")
-    replaced = {weights_beside(target)} if target.exists() else set()  # the older export's
+    replaced = {weights_beside(target)}  # the older export's
 
     def stand_in(name: Path) -> Path:
         replaced.discard(name)
@@ -76,10 +88,10 @@ def export_program(
     with explaining_writes(target):
         with contextlib.ExitStack() as files:
             _write(writer, order)
-            folder = write_beside(target, vocabulary)
+            beside = write_beside(target, vocabulary)
         for path in replaced:
             path.unlink(missing_ok=True)
-    return Written(manifest.weight_formats, a.context, folder / "tokenizer.json")
+    return Written(manifest.weight_formats, a.context, beside)
 
 
 def _open(source: str, options: LoadOptions) -> Checkpoint:

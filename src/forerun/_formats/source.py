@@ -77,6 +77,12 @@ def local_model(source: str, *, weights: bool = True) -> Path | None:
 
 def hub_name(source: str) -> tuple[str, str | None]:
     """The repository, and what follows its colon."""
+    if re.match("https?://", source):
+        page = re.match(r"https?://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", source)
+        raise ModelError(
+            f"{source} is a URL; give a path, or a Hugging Face name such as "
+            + (page[1] if page else "owner/model")
+        )
     match = _HUB_NAME.fullmatch(source)
     # The cache writes a name's slash as two dashes, so the hub allows none in a name.
     if not match or match["name"].lower().endswith(_FILE_ENDINGS) or "--" in match["name"]:

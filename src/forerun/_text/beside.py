@@ -26,17 +26,27 @@ _NAMES = (
 
 
 def fingerprint(vocabulary: Vocabulary) -> str:
-    tokens = sorted(vocabulary.tokenizer.get_vocab().items())
-    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
+    return _digest(sorted(vocabulary.tokenizer.get_vocab().items()))
 
 
-def write_beside(export: Path, vocabulary: Vocabulary) -> Path:
-    """Returns the folder. No file of another model's is touched."""
+def template_fingerprint(vocabulary: Vocabulary) -> str | None:
+    """Of all that makes a chat's prompt, apart from the tokens. None without a template."""
+    if not (templates := _sound_templates(vocabulary)):
+        return None
+    return _digest([sorted(templates.items()), sorted(vocabulary.named_tokens.items())])
+
+
+def tokenizer_folder(export: Path) -> Path:
+    return _own_folder(export) if _own_folder(export).is_dir() else export.parent
+
+
+def write_beside(export: Path, vocabulary: Vocabulary) -> list[Path]:
+    """Returns the files, all in one folder. No file of another model's is touched."""
     files, folder = _files(vocabulary), export.parent
     if not _own_folder(export).exists():
         with contextlib.suppress(ModelError):
             if _files(vocabulary_from_folder(folder)) == files:
-                return folder
+                return [folder / name for name in _NAMES if (folder / name).exists()]
     if _own_folder(export).exists() or any((folder / name).exists() for name in _NAMES):
         folder = _own_folder(export)
         folder.mkdir(exist_ok=True)
@@ -46,12 +56,12 @@ def write_beside(export: Path, vocabulary: Vocabulary) -> Path:
         else:
             with replacing(folder / name) as partial:
                 partial.write_text(text, encoding="utf-8")
-    return folder
+    return [folder / name for name, text in files.items() if text is not None]
 
 
 def read_beside(export: Path, expected: str | None) -> Vocabulary:
     """`expected` is the fingerprint that the export has, if it has one."""
-    folder = _own_folder(export) if _own_folder(export).is_dir() else export.parent
+    folder = tokenizer_folder(export)
     remedy = "name the model that it came from with the tokenizer option (--tokenizer)"
     if not (folder / "tokenizer.json").exists():
         raise ModelError(f"there is no tokenizer.json beside {export}; put it there, or {remedy}")
@@ -64,6 +74,14 @@ def read_beside(export: Path, expected: str | None) -> Vocabulary:
     return vocabulary
 
 
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _sound_templates(vocabulary: Vocabulary) -> dict[str, str]:
+    return {k: v for k, v in vocabulary.templates.items() if not isinstance(v, BrokenTemplate)}
+
+
 def _own_folder(export: Path) -> Path:
     return export.with_name(f"{export.name}.tokenizer")
 
@@ -72,7 +90,7 @@ def _files(vocabulary: Vocabulary) -> dict[str, str | None]:
     """By name; None for a file that it has no use for."""
     config: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     config |= sorted(vocabulary.named_tokens.items())
-    templates = {k: v for k, v in vocabulary.templates.items() if not isinstance(v, BrokenTemplate)}
+    templates = _sound_templates(vocabulary)
     only = templates.pop("default") if list(templates) == ["default"] else None
     if templates:
         config["chat_template"] = [{"name": k, "template": v} for k, v in templates.items()]

@@ -134,6 +134,7 @@ class ExecuTorchProgram:
             end_tokens=frozenset(self._constant("get_eos_ids")),
             sampling={},
             tokenizer=None,
+            chat_template=None,
         )
 
     def _constant(self, method: str) -> list[Any]:

@@ -22,7 +22,8 @@ class Manifest:
     cache_bytes: int
     end_tokens: frozenset[int]
     sampling: dict[str, Any]  # the generation settings that the model's makers chose
-    tokenizer: str | None  # a fingerprint of its tokens
+    tokenizer: str | None  # a fingerprint of its tokens,
+    chat_template: str | None  # and one of its template, if it has any
 
     def to_json(self) -> str:
         fields: dict[str, Any] = dataclasses.asdict(self) | {"end_tokens": sorted(self.end_tokens)}
@@ -51,4 +52,5 @@ def read_manifest(path: Path, text: str) -> Manifest:
         end_tokens=frozenset(config.token_ids("end_tokens")),
         sampling=sampling_defaults(sampling, {key: key for key in sampling.values}),
         tokenizer=config.text("tokenizer"),
+        chat_template=config.text("chat_template", "") or None,
     )

@@ -106,6 +106,7 @@ def _open_session(ort: Any, path: Path, threads: int) -> Any:
         return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # the library's errors share no base
         cause = " ".join(str(error).split()).rpartition(" failed:")[2].rstrip(".")
-        raise ModelError(
-            f"ONNX Runtime cannot load {path} ({cause}); export or copy it again"
-        ) from None
+        remedy = "export or copy it again"
+        if "external" in cause.lower() or ".data" in cause:
+            remedy = "its .data file has to be whole, beside it, and named as at export"
+        raise ModelError(f"ONNX Runtime cannot load {path} ({cause}); {remedy}") from None

@@ -1,6 +1,7 @@
 """Opens an exported file, and holds the options of `load` against what was fixed at export."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 from forerun._backends.exported.backend import ExportedBackend
@@ -8,7 +9,7 @@ from forerun._backends.exported.executorch import ExecuTorchProgram
 from forerun._backends.exported.manifest import Manifest
 from forerun._backends.exported.onnx import OnnxProgram
 from forerun._backends.exported.program import Program
-from forerun._errors import SettingError
+from forerun._errors import ModelError, SettingError
 from forerun._settings.options import LoadOptions, torch_only
 
 
@@ -20,6 +21,8 @@ def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBa
             f"{asked[0]} does not apply to {path.name}, which runs on the CPU in its own runtime; "
             "leave it out"
         )
+    if re.search("[\udc80-\udcff]", str(path)):  # the runtimes take names as text, never as bytes
+        raise ModelError(f"the name of {str(path)!r} is not UTF-8 text; rename it")
     if options.cache_bytes is not None:
         raise SettingError(f"the cache of {path.name} was sized at export; leave cache_bytes out")
     if (options.max_batch or 1) > 1:
