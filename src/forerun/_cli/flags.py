@@ -27,15 +27,16 @@ class Parser(argparse.ArgumentParser):
     def parse_all(self, argv: Sequence[str]) -> argparse.Namespace:
         """Flags and other arguments in any order. What is left over gets a likely remedy."""
         arguments, rest = self.parse_known_intermixed_args(argv)
-        if not rest:
-            return arguments
-        if rest[0].startswith("-"):
-            hint = suggestion(rest[0].partition("=")[0], self._option_string_actions)
-        elif "prompt" in arguments:
-            hint = "; put the prompt in quotes, and name a model with -m"
-        else:
-            hint = "; name a model with -m" if "model" in arguments else ""
-        self.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
+        if rest:
+            self.error(f"unrecognized arguments: {' '.join(rest)}{self._hint(rest[0], arguments)}")
+        return arguments
+
+    def _hint(self, word: str, arguments: argparse.Namespace) -> str:
+        if word.startswith("-"):
+            return suggestion(word.partition("=")[0], self._option_string_actions)
+        if "prompt" in arguments:
+            return "; put the prompt in quotes, and name a model with -m"
+        return "; name a model with -m" if "model" in arguments else ""
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
