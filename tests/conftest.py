@@ -1,5 +1,6 @@
 import os
 import platform
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -24,6 +25,9 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_configure(config):
+    # Under nohup or in the background these are ignored, and the commands under test inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if config.option.markexpr != "gpu":  # or device="auto" would leave the native backend untested
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if sys.platform == "darwin" and platform.machine() == "arm64":
