@@ -54,6 +54,13 @@ class Draft:
     def guesses(self) -> int:
         return len(self.tokens) - self.probes
 
+    def depths(self) -> list[int]:
+        """Of the chain's last row, which is 0, and then of each token."""
+        depths = [0]
+        for parent in self.parents:
+            depths.append(depths[parent + 1] + 1)
+        return depths
+
 
 @dataclass(slots=True)
 class Span:

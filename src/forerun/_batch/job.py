@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from forerun._batch.reading import Entry, Input, open_input
 from forerun._batch.requests import Recipe, parse
 from forerun._batch.state import describe, read_state, state_path, write_state
 from forerun._batch.writing import Output, open_output, require_apart
+from forerun._engine.jobs import fresh_seed
 
 _RECORD_START = b'{"id": '
 
@@ -29,7 +29,7 @@ class Job:
         path = state_path(Path(output.name))
         earlier = read_state(path) if output.resumable else None
         if recipe.seed is None:
-            seed = earlier.seed if earlier and not output.is_new else secrets.randbelow(2**53)
+            seed = earlier.seed if earlier and not output.is_new else fresh_seed()
             recipe = dataclasses.replace(recipe, seed=seed)
         self.recipe = recipe
         if output.resumable and output.size and not earlier:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun._api.opening import open_checkpoint, open_vocabulary
+from forerun._backends.native.weights import parameters_by_format
 from forerun._errors import ForerunError, SettingError
 from forerun._extras import hushed, import_extra
 from forerun._formats.atomic import explaining_writes, replacing
@@ -61,7 +62,7 @@ def export_program(
     manifest = Manifest(
         outline=network.outline,
         quant=options.quant,
-        weight_formats=weights.parameters_by_format,
+        weight_formats=parameters_by_format(formats),
         cache_bytes=4 * 2 * a.layers * a.kv_heads * a.context * a.head_dim,
         end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
         sampling=checkpoint.sampling,

@@ -1,6 +1,5 @@
 """A network's weights as the buffers of a module: floats, or integers with their scales."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -38,12 +37,10 @@ class Weights(nn.Module):
     ) -> None:
         super().__init__()
         self.formats = {weight.name: format for weight, format in formats.items()}
-        parameters: Counter[str] = Counter()
         tensors: dict[str, Tensor] = {}
         with progress_bar("Reading weights", len(formats), shown=shown, unit="tensor") as done:
             for stack in stacks(network):
                 name, format = stack[0].name, formats[stack[0]]
-                parameters[format.name] += sum(weight.size for weight in stack)
                 if format is Format.f32:
                     tensors[name] = load_stack(stack, torch.device("cpu"), torch.float32)
                 else:
@@ -51,7 +48,6 @@ class Weights(nn.Module):
                     for key in parts[0]:
                         tensors[f"{name}.{key}"] = torch.cat([part[key] for part in parts])
                 done(len(stack))
-        self.parameters_by_format = dict(parameters.most_common())
         self._names = list(tensors)
         for name, tensor in tensors.items():
             self.register_buffer(name.replace(".", "_"), tensor)

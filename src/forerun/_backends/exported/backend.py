@@ -33,10 +33,8 @@ class ExportedBackend:
     def __init__(self, program: Program, notes: list[str]) -> None:
         outline = program.manifest.outline
         self._program, self._vocabulary = program, outline.vocabulary
-        self._counts, self._chooser = (
-            Counts(outline.vocabulary),
-            _native.Chooser(choose_instruction_set()),
-        )
+        self._counts = Counts(outline.vocabulary)
+        self._chooser = _native.Chooser(choose_instruction_set())
         self._samples_itself = "logits" in program.lacks
         self._interrupted = False
         self.traits = Traits(
@@ -98,10 +96,8 @@ class ExportedBackend:
         return logits
 
     def _read(self, span: Span) -> Outcome:
-        outcome, logits = (
-            Outcome([], [], [], 0.0),
-            self._chain(span.start, span.tokens, span.read_rows),
-        )
+        logits = self._chain(span.start, span.tokens, span.read_rows)
+        outcome = Outcome([], [], [], 0.0)
         if span.targets:
             pairs, top = zip(logits, span.targets, strict=True), span.top_logprobs or 0
             outcome.logprobs = [self._chooser.logprob(row, token, top) for row, token in pairs]
@@ -124,7 +120,7 @@ class ExportedBackend:
         if span.masks:
             masks = np.frombuffer(span.masks, np.int32).reshape(1 + draft.guesses, -1)
         inputs = (
-            self._counts.inputs(sampler, _depths(draft), masks) if self._samples_itself else None
+            self._counts.inputs(sampler, draft.depths(), masks) if self._samples_itself else None
         )
         results = program.run(rows, inputs)
 
@@ -175,11 +171,3 @@ class ExportedBackend:
 
 def _chained(rows: int) -> list[int]:
     return list(range(-1, rows - 1))
-
-
-def _depths(draft: Draft) -> list[int]:
-    """Of the chain's last row, which is 0, and of each row of the draft."""
-    depths = [0]
-    for parent in draft.parents:
-        depths.append(depths[parent + 1] + 1)
-    return depths

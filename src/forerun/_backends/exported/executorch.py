@@ -120,9 +120,8 @@ class ExecuTorchProgram:
     def _manifest_of_export_llm(self, vocabulary: int) -> Manifest:
         context = self.most_rows
         if self._position_rows:
-            context = (self._constant("get_max_context_len") or self._constant("get_max_seq_len"))[
-                0
-            ]
+            lengths = self._constant("get_max_context_len") or self._constant("get_max_seq_len")
+            context = lengths[0]
         layers = (self._constant("get_n_layers") or [0])[0]
         return Manifest(
             outline=Outline(

@@ -20,7 +20,6 @@ from forerun._machine import usable_cores
 MANIFEST_KEY = "forerun"  # in the model's metadata
 NEXT = "next_"  # state that comes in as `name` goes out as `next_name`
 
-_TYPES = {"tensor(float)": np.float32, "tensor(bool)": np.bool_}
 _ONLY_FATAL = 4  # errors come as exceptions too
 
 
@@ -54,12 +53,12 @@ class OnnxProgram:
             self.lacks["logits"] = (
                 f"{path.name} returns token ids and no logits; export it without --include-sampler"
             )
+        self._binding.bind_output(self._result)  # first, since outputs come in the order bound
         # Each piece of state is read from and written to the same memory, so none is copied.
-        self._binding.bind_output(self._result)
         self._state: dict[str, NDArray[Any]] = {}
         for given in self._session.get_inputs():
             if NEXT + given.name in carried:
-                array = self._state[given.name] = np.zeros(given.shape, _TYPES[given.type])
+                array = self._state[given.name] = np.zeros(given.shape, np.float32)
                 value = ort.OrtValue.ortvalue_from_numpy(array)
                 self._binding.bind_ortvalue_input(given.name, value)
                 self._binding.bind_ortvalue_output(NEXT + given.name, value)

@@ -179,12 +179,11 @@ def _fill_rows(rows: NDArray[np.int64], span: Span) -> list[int]:
         tokens[0] = span.sampler.last_token()
 
     # Node 0 is the chain's last row, and node i + 1 is row i of the draft.
-    sizes, depths, enters = [1] * (1 + len(draft.tokens)), [0], [chain - 1]
+    sizes, depths, enters = [1] * (1 + len(draft.tokens)), draft.depths(), [chain - 1]
     for node in range(len(draft.tokens), 0, -1):
         sizes[draft.parents[node - 1] + 1] += sizes[node]
     vacant = [chain]  # by node: where its next child's interval starts
     for node, parent in enumerate(draft.parents, 1):
-        depths.append(depths[parent + 1] + 1)
         enters.append(vacant[parent + 1])
         vacant[parent + 1] += sizes[node]
         vacant.append(enters[node] + 1)
