@@ -20,7 +20,7 @@ from forerun import ForerunError
 from forerun._cli import main
 from forerun._server.listening import Address, Server
 
-EXAMPLE = Path(__file__).parents[1] / "examples/lm-eval"
+EXAMPLE = Path(__file__).parents[2] / "examples/lm-eval"
 DIRECT = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 
 

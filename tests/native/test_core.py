@@ -11,7 +11,7 @@ import pytest
 
 from forerun import _native
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ON_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 
 

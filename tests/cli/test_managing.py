@@ -1,6 +1,6 @@
 """`info`, `remove` on the user's own files, and models too large for memory.
 
-test_hub.py has the commands on downloaded models.
+tests/formats/test_hub.py has the commands on downloaded models.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""`forerun bench` measures what it says, or refuses. test_cli.py has its figures."""
+"""`forerun bench` measures what it says, or refuses. test_commands.py has its figures."""
 
 import pytest
 
