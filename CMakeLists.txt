@@ -17,7 +17,7 @@ add_library(core STATIC
   native/plan.cpp
   native/pool.cpp
   native/project.cpp
-  native/rounder.cpp
+  native/gptq.cpp
   native/rowwise.cpp
   native/sampler.cpp
   native/step.cpp)

@@ -40,9 +40,11 @@ def rows(plan: Plan) -> None:
     table_head("Time of a pass against one row, 100 tokens deep", "Rows", *map(str, counts))
     for size, kind in (("135M", "Q4_0"), ("360M", "Q4_0"), ("360M", "Q8_0"), ("1.7B", "Q4_0")):
         network = open_gguf(gguf_file(size, kind), None).network
-        (backend,) = open_backends([network], LoadOptions(threads=plan.threads), openings=list)
+        (backend,) = open_backends(
+            [network], LoadOptions(threads=plan.threads), calibration_prompts=list
+        )
         greedy = sampling_for(
-            GenerationSettings(temperature=0), 0, 0, network.architecture.vocabulary
+            GenerationSettings(temperature=0), 0, 0, network.architecture.vocab_size
         )
         sampler, pages = backend.new_sampler(greedy, []), [0, 1, 2, 3]
         backend.submit([Span(pages, 0, random_tokens(100, 0))])

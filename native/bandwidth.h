@@ -18,7 +18,8 @@ inline double read_bandwidth(const Kernels& kernels, Pool& pool, size_t bytes) {
   double seconds[7];
   for (double& taken : seconds) {
     const auto started = std::chrono::steady_clock::now();
-    pool.run(tasks, [&](int task, int) { kernels.stream(&data[task * kTaskFloats], kTaskFloats); });
+    pool.run(tasks,
+             [&](int task, int) { kernels.read_all(&data[task * kTaskFloats], kTaskFloats); });
     taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   }
   std::ranges::sort(seconds);

@@ -10,9 +10,9 @@
 
 #include "bandwidth.h"
 #include "dispatch.h"
+#include "gptq.h"
 #include "pack.h"
 #include "plan.h"
-#include "rounder.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -43,7 +43,7 @@ Span to_span(nb::handle from) {
   if (nb::object draft = from.attr("draft"); !draft.is_none()) {
     span.guesses = ints(draft.attr("tokens"));
     span.parents = ints(draft.attr("parents"));
-    span.probes = nb::cast<int>(draft.attr("probes"));
+    span.lookahead_rows = nb::cast<int>(draft.attr("lookahead_rows"));
   }
   span.sampler = nb::cast<Sampler*>(from.attr("sampler"));
   if (nb::object masks = from.attr("masks"); !masks.is_none()) {
@@ -119,25 +119,25 @@ void bind_weights(nb::module_& m) {
 
   nb::class_<Norm>(m, "Norm").def(
       "__init__",
-      [](Norm* self, const Floats& gain, const std::optional<Floats>& bias, float epsilon,
-         bool centred) { new (self) Norm{to_vector(gain), to_vector(bias), epsilon, centred}; },
-      "gain"_a, "bias"_a.none(), "epsilon"_a, "centred"_a);
+      [](Norm* self, const Floats& weight, const std::optional<Floats>& bias, float epsilon,
+         bool centred) { new (self) Norm{to_vector(weight), to_vector(bias), epsilon, centred}; },
+      "weight"_a, "bias"_a.none(), "epsilon"_a, "centred"_a);
 }
 
 void bind_sampling(nb::module_& m) {
   nb::class_<Sampler>(m, "Sampler")
       .def("__init__",
-           [](Sampler* self, int vocabulary, nb::handle settings, const std::vector<int>& prompt) {
+           [](Sampler* self, int vocab_size, nb::handle settings, const std::vector<int>& prompt) {
              const auto number = [&](const char* name) {
                return nb::cast<float>(settings.attr(name));
              };
              new (self)
-                 Sampler(vocabulary,
+                 Sampler(vocab_size,
                          {number("temperature"), nb::cast<int>(settings.attr("top_k")),
                           number("top_p"), number("min_p"), number("repetition_penalty"),
                           number("frequency_penalty"), number("presence_penalty"),
                           nb::cast<std::vector<std::pair<int, float>>>(settings.attr("logit_bias")),
-                          nb::cast<uint64_t>(settings.attr("stream"))},
+                          nb::cast<uint64_t>(settings.attr("noise_seed"))},
                          prompt);
            })
       .def("push", &Sampler::push)
@@ -145,7 +145,7 @@ void bind_sampling(nb::module_& m) {
 
   nb::class_<Outcome>(m, "Outcome")
       .def_ro("tokens", &Outcome::tokens)
-      .def_ro("probed", &Outcome::probed)
+      .def_ro("lookahead_tokens", &Outcome::lookahead_tokens)
       .def_ro("broken", &Outcome::broken)
       .def_ro("sample_seconds", &Outcome::sample_seconds)
       .def_ro("first_output", &Outcome::first_output)
@@ -172,20 +172,20 @@ void bind_chooser(nb::module_& m) {
           "choose",
           [](Chooser& self, const Sampler& sampler, const WritableFloats& logits,
              const std::optional<Words>& mask) {
-            const int vocabulary = sampler.vocabulary();
-            require(logits.size() == size_t(vocabulary), "the sampler has another vocabulary");
-            require(!mask || mask->size() == size_t(ceil_div(vocabulary, 32)), "wrong mask size");
-            self.scratch.fit(vocabulary);
+            const int vocab_size = sampler.vocab_size();
+            require(logits.size() == size_t(vocab_size), "the sampler has another vocabulary");
+            require(!mask || mask->size() == size_t(ceil_div(vocab_size, 32)), "wrong mask size");
+            self.scratch.fit(vocab_size);
             return sampler.choose(self.kernels, logits.data(), mask ? mask->data() : nullptr,
                                   self.scratch);
           },
           "sampler"_a, "logits"_a.noconvert(), "mask"_a.none())
       .def("logprob", [](Chooser& self, const Floats& logits, int token, int top) {
-        const int vocabulary = int(logits.size());
-        require(0 <= token && token < vocabulary && top >= 0, "token out of range");
-        self.scratch.fit(vocabulary);
+        const int vocab_size = int(logits.size());
+        require(0 <= token && token < vocab_size && top >= 0, "token out of range");
+        self.scratch.fit(vocab_size);
         Logprob entry =
-            logprob_of(self.kernels, logits.data(), vocabulary, token, top, self.scratch);
+            logprob_of(self.kernels, logits.data(), vocab_size, token, top, self.scratch);
         return std::pair(entry.value, std::move(entry.top));
       });
 }
@@ -273,22 +273,22 @@ void bind_plan(nb::module_& m) {
           "first"_a, "out"_a.noconvert());
 }
 
-void bind_rounder(nb::module_& m) {
-  nb::class_<Rounder>(m, "Rounder")
+void bind_gptq(nb::module_& m) {
+  nb::class_<GptqQuantizer>(m, "GptqQuantizer")
       .def(
           "__init__",
-          [](Rounder* self, Plan& plan, const nb::list& from, Tensor& input,
+          [](GptqQuantizer* self, Plan& plan, const nb::list& from, Tensor& input,
              std::optional<Norm> norm, bool positive_scales) {
             const std::vector<Span> spans = to_spans(from);
             nb::gil_scoped_release release;
-            new (self) Rounder(plan.catch_up(spans), input, norm, positive_scales);
+            new (self) GptqQuantizer(plan.catch_up(spans), input, norm, positive_scales);
           },
           "plan"_a, "spans"_a, "input"_a, "norm"_a.none(), "positive_scales"_a = false,
           nb::keep_alive<1, 2>())
-      .def_prop_ro("columns", &Rounder::columns)
+      .def_prop_ro("columns", &GptqQuantizer::columns)
       .def(
           "round",
-          [](const Rounder& self, const Floats& weights, const WritableBytes& out) {
+          [](const GptqQuantizer& self, const Floats& weights, const WritableBytes& out) {
             self.round({weights.data(), weights.size()}, {out.data(), out.size()});
           },
           WithoutGil());
@@ -318,5 +318,5 @@ NB_MODULE(_native, m) {
   bind_sampling(m);
   bind_chooser(m);
   bind_plan(m);
-  bind_rounder(m);
+  bind_gptq(m);
 }

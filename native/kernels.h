@@ -29,7 +29,7 @@ enum class Activation { silu, gelu_tanh };
 
 // Root-mean-square norm, or layer norm if `centred`. The bias may be null.
 struct NormView {
-  const float* gain;
+  const float* weight;
   const float* bias;
   float epsilon;
   bool centred;
@@ -103,7 +103,7 @@ struct Kernels {
   void (*round_block)(const RoundingBlock& block, const float* scales, float (*integers)[kPanel],
                       float* costs);
   // Reads every byte as fast as memory allows; for measuring bandwidth.
-  float (*stream)(const float* x, size_t padded);
+  float (*read_all)(const float* x, size_t padded);
 };
 
 extern const Kernels kPortableKernels;

@@ -72,7 +72,7 @@ struct PlainUnit {
 
 // weight = scale * step * code - floor scale * floor
 template <class Codes>
-struct FlooredUnit {
+struct Q4KSuperBlock {
   static constexpr int kBlocks = 8;
   Half scales[kPanel], floor_scales[kPanel];
   struct {
@@ -82,7 +82,7 @@ struct FlooredUnit {
 };
 
 // weight = scale * step * integer, with a step for each half of a block
-struct HalvedUnit {
+struct Q6KSuperBlock {
   static constexpr int kBlocks = 8;
   Half scales[kPanel];
   struct {
@@ -100,11 +100,11 @@ static constexpr auto with_unit(Format format, Visit visit) {
     case Format::q5:
       return visit(static_cast<PlainUnit<Codes5>*>(nullptr));
     case Format::q4k:
-      return visit(static_cast<FlooredUnit<Codes4>*>(nullptr));
+      return visit(static_cast<Q4KSuperBlock<Codes4>*>(nullptr));
     case Format::q5k:
-      return visit(static_cast<FlooredUnit<Codes5>*>(nullptr));
+      return visit(static_cast<Q4KSuperBlock<Codes5>*>(nullptr));
     case Format::q6k:
-      return visit(static_cast<HalvedUnit*>(nullptr));
+      return visit(static_cast<Q6KSuperBlock*>(nullptr));
     default:
       return visit(static_cast<PlainUnit<Codes8>*>(nullptr));
   }

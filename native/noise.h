@@ -1,4 +1,4 @@
-// The randomness behind a draw: a pure function of (stream, output position, token).
+// The randomness behind a draw: a pure function of (noise seed, output position, token).
 //
 // The per-token part multiplies 32-bit values by constants below 2^31, so that tensor runtimes
 // can do the same in signed 64-bit integers.
@@ -9,8 +9,8 @@
 namespace forerun {
 
 // SplitMix64's output for this position.
-static inline uint64_t noise_key(uint64_t stream, uint64_t position) {
-  uint64_t x = stream + (position + 1) * 0x9e3779b97f4a7c15;
+static inline uint64_t noise_key(uint64_t noise_seed, uint64_t position) {
+  uint64_t x = noise_seed + (position + 1) * 0x9e3779b97f4a7c15;
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
   return x ^ x >> 31;

@@ -45,17 +45,17 @@ struct Op {
 };
 
 struct Norm {
-  std::vector<float> gain;
+  std::vector<float> weight;
   std::vector<float> bias;  // may be empty
   float epsilon;
   bool centred;
 
   void require_width(int width) const {
-    require(int(gain.size()) == width && (bias.empty() || bias.size() == gain.size()),
+    require(int(weight.size()) == width && (bias.empty() || bias.size() == weight.size()),
             "bad norm shape");
   }
   NormView view() const {
-    return {gain.data(), bias.empty() ? nullptr : bias.data(), epsilon, centred};
+    return {weight.data(), bias.empty() ? nullptr : bias.data(), epsilon, centred};
   }
 };
 

@@ -73,26 +73,27 @@ void Plan::conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcom
   std::vector<Job> jobs;
   for (int i = 0; i < int(spans.size()); ++i) {
     if (spans[i].sampler) jobs.push_back({i, -1});
-    outcomes[i].probed.resize(spans[i].probes);
+    outcomes[i].lookahead_tokens.resize(spans[i].lookahead_rows);
     outcomes[i].logprobs.resize(spans[i].targets.size());
-    for (int row = 0; row < spans[i].probes + int(spans[i].targets.size()); ++row) {
+    for (int row = 0; row < spans[i].lookahead_rows + int(spans[i].targets.size()); ++row) {
       jobs.push_back({i, row});
     }
   }
-  const int vocabulary = logits_->width;
+  const int vocab_size = logits_->width;
   context_.pool.run(int(jobs.size()), [&](int index, int thread) {
     const auto [i, row] = jobs[index];
     const Span& span = spans[i];
     Outcome& outcome = outcomes[i];
     if (row < 0) {
       sample(span, outcome, scratch_[thread]);
-    } else if (span.probes) {
-      const int output = outcome.first_output + 1 + int(span.guesses.size()) - span.probes + row;
-      outcome.probed[row] = std::max(
-          0, greedy_token(context_.kernels, logits_->row(output), vocabulary, scratch_[thread]));
+    } else if (span.lookahead_rows) {
+      const int output =
+          outcome.first_output + 1 + int(span.guesses.size()) - span.lookahead_rows + row;
+      outcome.lookahead_tokens[row] = std::max(
+          0, greedy_token(context_.kernels, logits_->row(output), vocab_size, scratch_[thread]));
     } else {
       outcome.logprobs[row] =
-          logprob_of(context_.kernels, logits_->row(outcome.first_output + row), vocabulary,
+          logprob_of(context_.kernels, logits_->row(outcome.first_output + row), vocab_size,
                      span.targets[row], std::max(0, span.top_logprobs), scratch_[thread]);
     }
   });
@@ -100,12 +101,13 @@ void Plan::conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcom
 
 // Samples as plain decoding would, for as long as each token turns out to have been guessed.
 void Plan::sample(const Span& span, Outcome& outcome, SamplerScratch& scratch) {
-  const int vocabulary = logits_->width, candidates = int(span.guesses.size()) - span.probes;
+  const int vocab_size = logits_->width,
+            candidates = int(span.guesses.size()) - span.lookahead_rows;
   for (int node = -1;;) {
     const auto started = std::chrono::steady_clock::now();
     float* logits = logits_->row(outcome.first_output + 1 + node);
     const uint32_t* mask =
-        span.masks.empty() ? nullptr : &span.masks[size_t(node + 1) * ceil_div(vocabulary, 32)];
+        span.masks.empty() ? nullptr : &span.masks[size_t(node + 1) * ceil_div(vocab_size, 32)];
     int token = span.sampler->choose(context_.kernels, logits, mask, scratch);
     outcome.broken = token < 0;
     if (outcome.broken) token = 0;
@@ -113,7 +115,7 @@ void Plan::sample(const Span& span, Outcome& outcome, SamplerScratch& scratch) {
     outcome.tokens.push_back(token);
     if (span.top_logprobs >= 0) {
       outcome.logprobs.push_back(
-          logprob_of(context_.kernels, logits, vocabulary, token, span.top_logprobs, scratch));
+          logprob_of(context_.kernels, logits, vocab_size, token, span.top_logprobs, scratch));
     }
     outcome.sample_seconds +=
         std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();

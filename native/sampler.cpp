@@ -13,43 +13,43 @@ namespace {
 using Float = std::numeric_limits<float>;
 
 // Lists, in scratch.tokens, at least the `wanted` largest finite logits, and few more if it can.
-int select_largest(const Kernels& kernels, const float* logits, int vocabulary, float largest,
+int select_largest(const Kernels& kernels, const float* logits, int vocab_size, float largest,
                    int wanted, SamplerScratch& scratch) {
   for (float reach = 4; reach <= 64; reach *= 2) {
-    const int found = kernels.select(logits, vocabulary, largest - reach, scratch.tokens.data());
+    const int found = kernels.select(logits, vocab_size, largest - reach, scratch.tokens.data());
     if (found >= wanted) return found;
   }
-  return kernels.select(logits, vocabulary, Float::lowest(), scratch.tokens.data());
+  return kernels.select(logits, vocab_size, Float::lowest(), scratch.tokens.data());
 }
 
 }  // namespace
 
-void SamplerScratch::fit(int vocabulary) {
-  logits.resize(vocabulary);
-  tokens.resize(vocabulary);
-  scores.resize(vocabulary);
-  saved.resize(vocabulary);
+void SamplerScratch::fit(int vocab_size) {
+  logits.resize(vocab_size);
+  tokens.resize(vocab_size);
+  scores.resize(vocab_size);
+  saved.resize(vocab_size);
 }
 
-Sampler::Sampler(int vocabulary, SamplingSettings settings, std::span<const int> prompt)
-    : vocabulary_(vocabulary), settings_(std::move(settings)) {
-  require(vocabulary > 0, "empty vocabulary");
+Sampler::Sampler(int vocab_size, SamplingSettings settings, std::span<const int> prompt)
+    : vocab_size_(vocab_size), settings_(std::move(settings)) {
+  require(vocab_size > 0, "empty vocab_size");
   const SamplingSettings& s = settings_;
   require(s.temperature >= 0 && s.top_k >= 0 && s.repetition_penalty > 0, "bad sampling setting");
   for (auto [token, bias] : s.logit_bias) {
-    require(0 <= token && token < vocabulary, "biased token out of range");
+    require(0 <= token && token < vocab_size, "biased token out of range");
   }
   if (s.repetition_penalty == 1 && s.frequency_penalty == 0 && s.presence_penalty == 0) return;
-  counts_.resize(vocabulary);
-  seen_.reserve(vocabulary);
+  counts_.resize(vocab_size);
+  seen_.reserve(vocab_size);
   for (int token : prompt) {
-    require(0 <= token && token < vocabulary, "prompt token out of range");
+    require(0 <= token && token < vocab_size, "prompt token out of range");
     if (!std::exchange(counts_[token].in_prompt, true)) seen_.push_back(token);
   }
 }
 
 void Sampler::push(int token) {
-  require(0 <= token && token < vocabulary_, "token out of range");
+  require(0 <= token && token < vocab_size_, "token out of range");
   output_.push_back(token);
   if (counts_.empty()) return;
   if (counts_[token].generated++ == 0 && !counts_[token].in_prompt) seen_.push_back(token);
@@ -78,8 +78,8 @@ void Sampler::penalize(float* logits) const {
 float Sampler::top_k_floor(const Kernels& kernels, const float* logits, float largest,
                            SamplerScratch& scratch) const {
   const int k = settings_.top_k;
-  if (k == 0 || k >= vocabulary_) return Float::lowest();
-  const int found = select_largest(kernels, logits, vocabulary_, largest, k, scratch);
+  if (k == 0 || k >= vocab_size_) return Float::lowest();
+  const int found = select_largest(kernels, logits, vocab_size_, largest, k, scratch);
   float* values = scratch.scores.data();
   for (int i = 0; i < found; ++i) values[i] = logits[scratch.tokens[i]];
   float* last_kept = values + std::min(found, k) - 1;
@@ -97,19 +97,19 @@ int Sampler::draw(const Kernels& kernels, const float* logits, int likeliest,
   float floor = std::max(k_floor, largest + s.temperature * std::log(s.min_p));
 
   // Exact noise is needed only for the few tokens that could beat the likeliest.
-  const uint64_t key = noise_key(s.stream, output_.size());
+  const uint64_t key = noise_key(s.noise_seed, output_.size());
   const float to_beat = gumbel(noise_hash(key, likeliest));
   float* scores = scratch.scores.data();
-  kernels.add_noise_bound(logits, vocabulary_, largest, coldness, key, scores);
+  kernels.add_noise_bound(logits, vocab_size_, largest, coldness, key, scores);
   const std::span rivals(scratch.tokens.data(),
-                         kernels.select(scores, vocabulary_, to_beat, scratch.tokens.data()));
+                         kernels.select(scores, vocab_size_, to_beat, scratch.tokens.data()));
   for (int token : rivals) {
     scores[token] = (logits[token] - largest) * coldness + gumbel(noise_hash(key, token));
   }
 
   // Top-p without a sort: take the winner, and if it lies outside the nucleus, the best above it.
   const auto mass_from = [&](float lowest) {
-    return kernels.exp_sum(logits, vocabulary_, largest, coldness, lowest);
+    return kernels.exp_sum(logits, vocab_size_, largest, coldness, lowest);
   };
   for (double nucleus = -1;;) {
     int winner = likeliest;
@@ -127,7 +127,7 @@ int Sampler::draw(const Kernels& kernels, const float* logits, int likeliest,
 int Sampler::choose(const Kernels& kernels, float* logits, const uint32_t* mask,
                     SamplerScratch& scratch) const {
   if (mask) {
-    for (int token = 0; token < vocabulary_; ++token) {
+    for (int token = 0; token < vocab_size_; ++token) {
       scratch.logits[token] =
           mask[token / 32] >> token % 32 & 1 ? logits[token] : -Float::infinity();
     }
@@ -140,7 +140,7 @@ int Sampler::choose(const Kernels& kernels, float* logits, const uint32_t* mask,
   };
   for_each_changed([&](int token) { scratch.saved[token] = logits[token]; });
   penalize(logits);
-  int chosen = greedy_token(kernels, logits, vocabulary_, scratch);
+  int chosen = greedy_token(kernels, logits, vocab_size_, scratch);
   // A temperature too small to divide by is greedy.
   if (chosen >= 0 && settings_.temperature >= Float::min())
     chosen = draw(kernels, logits, chosen, scratch);
@@ -148,23 +148,23 @@ int Sampler::choose(const Kernels& kernels, float* logits, const uint32_t* mask,
   return chosen;
 }
 
-int greedy_token(const Kernels& kernels, const float* logits, int vocabulary,
+int greedy_token(const Kernels& kernels, const float* logits, int vocab_size,
                  SamplerScratch& scratch) {
-  const float largest = kernels.maximum(logits, vocabulary);
+  const float largest = kernels.maximum(logits, vocab_size);
   if (!std::isfinite(largest)) return -1;
-  kernels.select(logits, vocabulary, largest, scratch.tokens.data());
+  kernels.select(logits, vocab_size, largest, scratch.tokens.data());
   return scratch.tokens[0];
 }
 
-Logprob logprob_of(const Kernels& kernels, const float* logits, int vocabulary, int token, int top,
+Logprob logprob_of(const Kernels& kernels, const float* logits, int vocab_size, int token, int top,
                    SamplerScratch& scratch) {
-  const float largest = kernels.maximum(logits, vocabulary);
+  const float largest = kernels.maximum(logits, vocab_size);
   const double log_total =
-      std::log(kernels.exp_sum(logits, vocabulary, largest, 1.0f, -Float::infinity()));
+      std::log(kernels.exp_sum(logits, vocab_size, largest, 1.0f, -Float::infinity()));
   const auto logprob = [&](int of) { return float(double(logits[of]) - largest - log_total); };
   Logprob result{logprob(token), {}};
   if (top == 0) return result;
-  const int found = select_largest(kernels, logits, vocabulary, largest, top, scratch);
+  const int found = select_largest(kernels, logits, vocab_size, largest, top, scratch);
   int* tokens = scratch.tokens.data();
   top = std::min(top, found);
   std::partial_sort(tokens, tokens + top, tokens + found, [&](int a, int b) {

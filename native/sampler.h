@@ -18,7 +18,7 @@ struct SamplingSettings {
   float frequency_penalty;
   float presence_penalty;
   std::vector<std::pair<int, float>> logit_bias;
-  uint64_t stream;  // the seed and sample index, mixed
+  uint64_t noise_seed;  // the seed and sample index, mixed
 };
 
 struct Logprob {
@@ -28,7 +28,7 @@ struct Logprob {
 
 // Room for one thread to work in.
 struct SamplerScratch {
-  void fit(int vocabulary);
+  void fit(int vocab_size);
 
   std::vector<float> logits, scores, saved;
   std::vector<int> tokens;
@@ -37,9 +37,9 @@ struct SamplerScratch {
 // One sequence's settings and counts.
 class Sampler {
  public:
-  Sampler(int vocabulary, SamplingSettings settings, std::span<const int> prompt);
+  Sampler(int vocab_size, SamplingSettings settings, std::span<const int> prompt);
 
-  int vocabulary() const { return vocabulary_; }
+  int vocab_size() const { return vocab_size_; }
   const std::vector<int>& output() const { return output_; }
 
   // Chooses the token for the next output position without recording it; -1 if no logit is finite.
@@ -62,7 +62,7 @@ class Sampler {
   int draw(const Kernels& kernels, const float* logits, int likeliest,
            SamplerScratch& scratch) const;
 
-  int vocabulary_;
+  int vocab_size_;
   SamplingSettings settings_;
   std::vector<int> output_;
   std::vector<Count> counts_;  // by token; empty without penalties
@@ -70,11 +70,11 @@ class Sampler {
 };
 
 // The first of the largest logits, or -1.
-int greedy_token(const Kernels& kernels, const float* logits, int vocabulary,
+int greedy_token(const Kernels& kernels, const float* logits, int vocab_size,
                  SamplerScratch& scratch);
 
 // From the raw distribution, with its `top` likeliest tokens.
-Logprob logprob_of(const Kernels& kernels, const float* logits, int vocabulary, int token, int top,
+Logprob logprob_of(const Kernels& kernels, const float* logits, int vocab_size, int token, int top,
                    SamplerScratch& scratch);
 
 }  // namespace forerun

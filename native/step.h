@@ -17,7 +17,7 @@ struct Span {
 
   std::vector<int> guesses;
   std::vector<int> parents;  // for each guess an earlier guess, or -1 for the chain's last row
-  int probes = 0;            // this many guesses at the end are never accepted, only continued
+  int lookahead_rows = 0;    // this many guesses at the end are never accepted, only continued
 
   Sampler* sampler = nullptr;   // samples the chain's last row, then each guess that matches
   std::vector<uint32_t> masks;  // allowed tokens after the chain and after each guess; or empty
@@ -30,8 +30,8 @@ struct Span {
 struct Outcome {
   std::vector<int> tokens;  // the accepted guesses, then one more
   std::vector<Logprob> logprobs;
-  std::vector<int> probed;  // the greedy token after each probe
-  bool broken = false;      // no logit was finite; the last token means nothing
+  std::vector<int> lookahead_tokens;  // the greedy token after each probe
+  bool broken = false;                // no logit was finite; the last token means nothing
   double sample_seconds = 0;
   int first_output = 0;  // the span's first row of logits
 };
@@ -54,7 +54,7 @@ struct Rows {
   int scratch_slots = 0;
 
   // Checks every index in the span, then appends its rows.
-  void add(const Span& span, int vocabulary, int page_count);
+  void add(const Span& span, int vocab_size, int page_count);
 };
 
 }  // namespace forerun

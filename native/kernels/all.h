@@ -15,5 +15,5 @@
 
 constexpr Kernels kernel_table(const char* name) {
   return {name,  multiply, quantize, normalize,       activate, soft_cap,    to_half, attend,
-          merge, maximum,  exp_sum,  add_noise_bound, select,   round_block, stream};
+          merge, maximum,  exp_sum,  add_noise_bound, select,   round_block, read_all};
 }

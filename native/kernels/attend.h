@@ -62,8 +62,8 @@ inline void score_path(const HeadCache& cache, const Query& query, int start, fl
 
 // Turns scores [hidden, seen) into weights, and starts the partial with their maximum and sum.
 // The hidden ones become zero: adding their values then changes nothing.
-inline void soften(float* scores, int hidden, int seen, float cap, float* partial,
-                   const Half* fetch) {
+inline void softmax(float* scores, int hidden, int seen, float cap, float* partial,
+                    const Half* fetch) {
   const int padded = round_up(seen, kPanel);
   if (hidden >= seen) {
     for (int i = 0; i < seen; ++i) scores[i] = 0;
@@ -140,8 +140,8 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
     const int seen = lesser(query.paged + query.path_length, limit) - start;
     // Memory would stand idle meanwhile, so each query fetches a page of values.
     const Half* values = page_at(cache, lesser(begin + (q + 1) * kPage, furthest - 1));
-    soften(scores[q], greater(0, query.first - start), seen, cap, partial,
-           values + kPage * cache.head_dim);
+    softmax(scores[q], greater(0, query.first - start), seen, cap, partial,
+            values + kPage * cache.head_dim);
   }
 
   for_each_tile<kFloatTile>(count, [&](auto size, int first) {

@@ -57,7 +57,7 @@ void normalize(const float* x, const NormView& norm, int count, float* out) {
   for (int i = 0; i < count; i += kPanel) squares = fma(deviation(i), deviation(i), squares);
   const Vec scale = splat(1 / __builtin_sqrtf(sum_lanes(squares) / float(count) + norm.epsilon));
   for (int i = 0; i < count; i += kPanel) {
-    Vec value = deviation(i) * scale * load_within(norm.gain, i, count, 0);
+    Vec value = deviation(i) * scale * load_within(norm.weight, i, count, 0);
     if (norm.bias) value = value + load_within(norm.bias, i, count, 0);
     store_within(out, i, count, value);
   }
@@ -145,7 +145,7 @@ void round_block(const RoundingBlock& block, const float* scales, float (*intege
   store(costs, cost);
 }
 
-float stream(const float* x, size_t padded) {
+float read_all(const float* x, size_t padded) {
   Vec best = splat(0.0f);
   for (size_t i = 0; i < padded; i += kPanel) {
     prefetch(x + i, kPrefetchBytes, sizeof(float) * kPanel);

@@ -62,12 +62,12 @@ inline Scaled factors_of(const PlainUnit<Codes>& unit, int) {
   return {load_half(unit.scales)};
 }
 template <class Codes>
-inline Shifted factors_of(const FlooredUnit<Codes>& unit, int block) {
+inline Shifted factors_of(const Q4KSuperBlock<Codes>& unit, int block) {
   const Vec scale = load_half(unit.scales) * load_bytes(unit.blocks[block].steps);
   const Vec floor = load_half(unit.floor_scales) * load_bytes(unit.blocks[block].floors);
   return {scale, scale * splat(Codes::kCentre) - floor};
 }
-inline Halved factors_of(const HalvedUnit& unit, int block) {
+inline Halved factors_of(const Q6KSuperBlock& unit, int block) {
   const auto& steps = unit.blocks[block].half_steps;
   const Vec scale = load_half(unit.scales);
   return {{scale * load_bytes(steps[0]), scale * load_bytes(steps[1])}};

@@ -67,14 +67,14 @@ class Linear:
 class Norm:
     def __init__(
         self,
-        gain: memoryview[float],
+        weight: memoryview[float],
         bias: memoryview[float] | None,
         epsilon: float,
         centred: bool,
     ) -> None: ...
 
 class Sampler:
-    def __init__(self, vocabulary: int, sampling: object, prompt: Sequence[int], /) -> None: ...
+    def __init__(self, vocab_size: int, sampling: object, prompt: Sequence[int], /) -> None: ...
     def push(self, token: int, /) -> None: ...
     def rewind(self, length: int, /) -> None: ...
 
@@ -88,7 +88,7 @@ class Chooser:
 class Outcome:
     tokens: list[int]
     logprobs: list[tuple[float, list[tuple[int, float]]]]
-    probed: list[int]
+    lookahead_tokens: list[int]
     broken: bool
     sample_seconds: float
     first_output: int
@@ -149,7 +149,7 @@ class Plan:
     def set_interrupted(self, interrupted: bool, /) -> None: ...
     def copy_logits(self, first: int, out: Any) -> None: ...
 
-class Rounder:
+class GptqQuantizer:
     def __init__(
         self,
         plan: Plan,

@@ -47,18 +47,18 @@ class Pages:
     def needed(self, tokens: int) -> int:
         return -(-tokens // self.size)
 
-    def known(self, scope: Hashable, tokens: Sequence[int]) -> int:
+    def known(self, salt: Hashable, tokens: Sequence[int]) -> int:
         """How many of these tokens' keys and values are kept."""
-        return self._match(scope, tokens)[1]
+        return self._match(salt, tokens)[1]
 
     def claim(
-        self, scope: Hashable, prefix: Sequence[int], length: int, spare: int = 0
+        self, salt: Hashable, prefix: Sequence[int], length: int, spare: int = 0
     ) -> tuple[list[int], int] | None:
         """Pages for `length` tokens, and how much of `prefix` they hold already.
 
         None if that would leave fewer than `spare` pages.
         """
-        path, known = self._match(scope, prefix)
+        path, known = self._match(salt, prefix)
         pages = [node.page for node in path[: known // self.size]]
         shared = sum(page in self._holders for page in pages)
         if self.needed(length) - shared + spare > self.available:
@@ -82,9 +82,9 @@ class Pages:
             pages.append(self._take())
         return True
 
-    def keep(self, scope: Hashable, pages: list[int], tokens: Sequence[int]) -> None:
+    def keep(self, salt: Hashable, pages: list[int], tokens: Sequence[int]) -> None:
         """Notes that these held pages have the keys and values of these tokens."""
-        level, path = self._roots.setdefault(scope, {}), []
+        level, path = self._roots.setdefault(salt, {}), []
         for page, start in zip(pages, range(0, len(tokens), self.size), strict=False):
             key = tuple(tokens[start : start + self.size])
             node = level.get(key)
@@ -107,12 +107,12 @@ class Pages:
                 if page not in self._kept:
                     self._free.append(page)
 
-    def forget(self, scope: Hashable) -> None:
-        for node in list(self._roots.pop(scope, {}).values()):
+    def forget(self, salt: Hashable) -> None:
+        for node in list(self._roots.pop(salt, {}).values()):
             self._drop(node)
 
-    def _match(self, scope: Hashable, tokens: Sequence[int]) -> tuple[list[_Node], int]:
-        level, path = self._roots.get(scope, {}), []
+    def _match(self, salt: Hashable, tokens: Sequence[int]) -> tuple[list[_Node], int]:
+        level, path = self._roots.get(salt, {}), []
         for start in range(0, len(tokens), self.size):
             key = tuple(tokens[start : start + self.size])
             if len(key) == self.size and key in level:

@@ -18,7 +18,7 @@ def rows(steps):
 
 
 def with_pages(folder, pages, **options):
-    page_bytes = loop_of(forerun.load(folder))._backend.traits.page_bytes
+    page_bytes = loop_of(forerun.load(folder))._backend.capabilities.page_bytes
     return forerun.load(folder, quant="none", cache_bytes=pages * page_bytes, **options)
 
 

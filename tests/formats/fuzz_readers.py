@@ -1,6 +1,7 @@
 """Fuzzes the file readers with atheris, which has to be installed first. Not a pytest module.
 
-    PYTHONPATH=tests python tests/formats/fuzz_readers.py CORPUS_FOLDER -max_total_time=480 -max_len=4096 -timeout=10
+    export PYTHONPATH=tests
+    python tests/formats/fuzz_readers.py CORPUS -max_total_time=480 -max_len=4096 -timeout=10
 
 An input's first byte chooses the reader, and the rest is the file.
 """

@@ -102,15 +102,15 @@ void test_quantize(const Kernels& kernels) {
 
 void test_normalize(const Kernels& kernels, int count, bool centred) {
   std::vector<float> x = random_floats(count, 3), out(count);
-  const std::vector<float> gain = random_floats(count), bias = random_floats(count);
+  const std::vector<float> weight = random_floats(count), bias = random_floats(count);
   for (float& value : x) value += 2;
-  kernels.normalize(x.data(), {gain.data(), centred ? bias.data() : nullptr, 0.01f, centred}, count,
-                    out.data());
+  kernels.normalize(x.data(), {weight.data(), centred ? bias.data() : nullptr, 0.01f, centred},
+                    count, out.data());
   const double mean = centred ? std::accumulate(x.begin(), x.end(), 0.0) / count : 0;
   double squares = 0;
   for (float value : x) squares += (value - mean) * (value - mean);
   for (int i = 0; i < count; ++i) {
-    const double scaled = (x[i] - mean) / std::sqrt(squares / count + 0.01) * gain[i];
+    const double scaled = (x[i] - mean) / std::sqrt(squares / count + 0.01) * weight[i];
     CHECK_NEAR(out[i], scaled + (centred ? bias[i] : 0), 1e-5);
   }
 }
@@ -274,7 +274,7 @@ void test_kernels(const Kernels& kernels) {
     test_attend(kernels, 16, length, 5, 2);
     test_attend(kernels, 16, length, 270, 0);
   }
-  CHECK(kernels.stream(std::vector<float>(64, 3.0f).data(), 64) == 3);
+  CHECK(kernels.read_all(std::vector<float>(64, 3.0f).data(), 64) == 3);
 }
 
 }  // namespace forerun

@@ -3,9 +3,9 @@
 #include <chrono>
 
 #include "check.h"
+#include "gptq.h"
 #include "pack.h"
 #include "plan.h"
-#include "rounder.h"
 
 namespace forerun {
 namespace {
@@ -25,7 +25,7 @@ void test_pool(int threads) {
 // sequence. Returns the last step's logits and tokens, and some weights fitted to it.
 std::vector<float> run_layer(const Kernels& kernels, int threads) {
   random_bits.seed(1);
-  const int vocabulary = 45, width = 40, hidden = 300;
+  const int vocab_size = 45, width = 40, hidden = 300;
   Pool pool(threads);
   std::deque<Buffer<uint8_t>> memory;
   const auto linear = [&](int rows, int columns, Format format) {
@@ -44,8 +44,8 @@ std::vector<float> run_layer(const Kernels& kernels, int threads) {
   };
   Tensor &x = tensor(width), &q = tensor(width), &k = tensor(20), &v = tensor(20),
          &mixed = tensor(width);
-  Tensor &wide = tensor(hidden), &kept = tensor(width, true), &logits = tensor(vocabulary, true);
-  plan.add(embed_op(linear(vocabulary, width, Format::q8).matrix, 1, {}, x));
+  Tensor &wide = tensor(hidden), &kept = tensor(width, true), &logits = tensor(vocab_size, true);
+  plan.add(embed_op(linear(vocab_size, width, Format::q8).matrix, 1, {}, x));
   plan.add(project_op(x, norm,
                       {linear(width, width, Format::q4), linear(20, width, Format::q8),
                        linear(20, width, Format::f32)},
@@ -57,20 +57,20 @@ std::vector<float> run_layer(const Kernels& kernels, int threads) {
                      Activation::silu, wide));
   plan.add(project_op(wide, {}, {linear(width, hidden, Format::q8)}, {&x}, {1, 0, true}));
   plan.add(outputs_op(x, kept));
-  plan.add(project_op(kept, norm, {linear(vocabulary, width, Format::q8)}, {&logits}, {}));
+  plan.add(project_op(kept, norm, {linear(vocab_size, width, Format::q8)}, {&logits}, {}));
   plan.finish(logits);
 
   const SamplingSettings settings{0.9f, 30, 0.9f, 0.01f, 1.2f, 0.1f, 0.1f, {{3, 1.0f}}, 5};
-  Sampler first(vocabulary, settings, {}), second(vocabulary, settings, {});
+  Sampler first(vocab_size, settings, {}), second(vocab_size, settings, {});
   std::vector<Span> spans(1);
   spans[0].pages = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9};
-  for (int i = 0; i < 290; ++i) spans[0].tokens.push_back(random_bits() % vocabulary);
+  for (int i = 0; i < 290; ++i) spans[0].tokens.push_back(random_bits() % vocab_size);
   spans[0].sampler = &first;
   plan.run(spans);
 
   spans[0].start = 290;
   spans[0].tokens = {kLastSample};
-  for (int token = 0; token < vocabulary; ++token) {  // one of these has to be right
+  for (int token = 0; token < vocab_size; ++token) {  // one of these has to be right
     spans[0].guesses.push_back(token);
     spans[0].parents.push_back(-1);
   }
@@ -83,13 +83,13 @@ std::vector<float> run_layer(const Kernels& kernels, int threads) {
   CHECK(outcomes[0].tokens.size() == 2);
 
   std::vector<float> all(outcomes[0].tokens.begin(), outcomes[0].tokens.end());
-  for (int row = 0; row < vocabulary + 2; ++row)
+  for (int row = 0; row < vocab_size + 2; ++row)
     std::ranges::copy(plan.logits(row), std::back_inserter(all));
   spans.resize(1);
   spans[0] = {.pages = {0}, .tokens = std::vector<int>(30, 7)};
-  const Rounder rounder(plan.catch_up(spans), wide, {});
-  std::vector<uint8_t> rounded(37 * rounder.columns() / kBlock * 18);
-  rounder.round(random_floats(37 * rounder.columns()), rounded);
+  const GptqQuantizer quantizer(plan.catch_up(spans), wide, {});
+  std::vector<uint8_t> rounded(37 * quantizer.columns() / kBlock * 18);
+  quantizer.round(random_floats(37 * quantizer.columns()), rounded);
   all.insert(all.end(), rounded.begin(), rounded.end());
   return all;
 }

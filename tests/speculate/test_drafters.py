@@ -7,11 +7,11 @@ from support.tiny import random_model, save_model, spaced_tokenizer, user
 
 import forerun
 from forerun._backends.protocol import Outcome
+from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.auto import AutoDrafter
 from forerun._speculate.costs import PassCosts
-from forerun._speculate.lookahead import LOOKAHEAD_ODDS, LookaheadDrafter, NgramPool
-from forerun._speculate.ngram import NGRAM_ODDS, NgramDrafter
-from forerun._speculate.odds import Odds
+from forerun._speculate.lookahead import LOOKAHEAD_RATES, LookaheadDrafter, NgramPool
+from forerun._speculate.ngram import NGRAM_RATES, NgramDrafter
 from forerun._speculate.protocol import Budget
 from forerun._speculate.suffixes import SuffixIndex
 
@@ -64,7 +64,7 @@ def test_the_index_grows_in_proportion():
 
 def test_ngram_follows_the_longest_match_even_into_a_loop():
     def guesses(text):
-        drafter = NgramDrafter(Odds.for_model(NGRAM_ODDS), always=True)
+        drafter = NgramDrafter(AcceptanceRates.for_model(NGRAM_RATES), always=True)
         proposal = drafter.propose(text, budget(measured(lambda rows: 1), depth=3))
         return proposal and proposal.draft.tokens
 
@@ -80,10 +80,10 @@ def test_costs_are_learnt_through_noise():
 
 
 def auto_rows(text, within):
-    ngram = NgramDrafter(Odds.for_model(NGRAM_ODDS), always=False)
-    lookahead = LookaheadDrafter((4, 5, 4), Odds.for_model(LOOKAHEAD_ODDS))
+    ngram = NgramDrafter(AcceptanceRates.for_model(NGRAM_RATES), always=False)
+    lookahead = LookaheadDrafter((4, 5, 4), AcceptanceRates.for_model(LOOKAHEAD_RATES))
     proposal = AutoDrafter(ngram, [lookahead]).propose(text, within)
-    return (proposal.draft.guesses, proposal.draft.probes) if proposal else (0, 0)
+    return (proposal.draft.guesses, proposal.draft.lookahead_rows) if proposal else (0, 0)
 
 
 def test_auto_spends_rows_only_where_they_are_cheap():
@@ -97,7 +97,7 @@ def test_auto_spends_rows_only_where_they_are_cheap():
 
 def test_ngram_stops_guessing_where_it_keeps_missing():
     drafter, within = (
-        NgramDrafter(Odds.for_model(NGRAM_ODDS).for_request(), always=False),
+        NgramDrafter(AcceptanceRates.for_model(NGRAM_RATES).for_request(), always=False),
         budget(measured(cpu), 3),
     )
     text, proposals = [0], []
@@ -133,7 +133,7 @@ def test_the_pool_keeps_the_most_recent_distinct_suffixes(additions):
 )
 def test_no_pool_content_reaches_past_its_branch(text, shape, depth, rng):
     width, ngram, candidates = shape
-    drafter = LookaheadDrafter(shape, Odds.for_model(LOOKAHEAD_ODDS))
+    drafter = LookaheadDrafter(shape, AcceptanceRates.for_model(LOOKAHEAD_RATES))
     for _ in range(12):
         proposal = drafter.propose(text, budget(depth=depth))
         new = [rng.randint(0, 3) for _ in range(rng.randint(1, 3))]
@@ -144,20 +144,22 @@ def test_no_pool_content_reaches_past_its_branch(text, shape, depth, rng):
             beginnings = {s[:n] for s in suffixes for n in range(1, min(depth, ngram - 1) + 1)}
             paths = [tuple(ancestors(draft, row)) for row in range(draft.guesses)]
             assert sorted(paths) == sorted(beginnings)
-            assert draft.probes == max(0, width * (ngram - 1) - 1)
+            assert draft.lookahead_rows == max(0, width * (ngram - 1) - 1)
             assert all(p < 0 or p >= draft.guesses for p in draft.parents[draft.guesses :])
-            drafter.observe(Outcome(new, [], [rng.randint(0, 3) for _ in range(draft.probes)], 0))
+            drafter.observe(
+                Outcome(new, [], [rng.randint(0, 3) for _ in range(draft.lookahead_rows)], 0)
+            )
         text = text + new
 
 
 def test_branches_are_bounded_whatever_the_shape():
-    drafter = LookaheadDrafter((0, 100, 400), Odds.for_model(LOOKAHEAD_ODDS))
+    drafter = LookaheadDrafter((0, 100, 400), AcceptanceRates.for_model(LOOKAHEAD_RATES))
     text = random.Random(0).choices(range(3), k=2000)
     assert len(drafter.propose(text, budget()).draft.tokens) == 256
 
 
 def test_the_window_sees_harvests_and_shifts_as_described():
-    drafter = LookaheadDrafter((3, 4, 2), Odds.for_model(LOOKAHEAD_ODDS))
+    drafter = LookaheadDrafter((3, 4, 2), AcceptanceRates.for_model(LOOKAHEAD_RATES))
     drafter._window = [[0, 1, 2], [10, 11, 12], [20, 21, 22]]
     draft = drafter.propose([99], budget()).draft
     assert [ancestors(draft, row) for row in (1, 5, 7)] == [[1, 2], [10, 20], [1, 2, 12, 22]]

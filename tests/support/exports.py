@@ -35,7 +35,7 @@ def agreement(reference, prompt, settings, ours, native):
         reference_logits(reference, prompt + ours[:at])[-1], prompt, ours[:at], **chosen
     )
     if settings["temperature"]:
-        stream = sampling_for(GenerationSettings(), settings["seed"], 0, len(scores)).stream
+        stream = sampling_for(GenerationSettings(), settings["seed"], 0, len(scores)).noise_seed
         scores = scores / settings["temperature"] + gumbel_noise(stream, at, len(scores))
     assert abs(scores[ours[at]] - scores[native[at]]) < _NEAR_TIE, (at, ours, native)
     return at

@@ -48,7 +48,7 @@ def run_scenario(scenario, folder, draft_folder, common_options, busy_options):
     """Yields each result with plain decoding's. Later waves continue earlier texts."""
     common_options = common_options | {"context": scenario["context"]}
     plain = forerun.load(folder, threads=1, prefix_cache=False, **common_options)
-    page_bytes = loop_of(plain)._backend.traits.page_bytes
+    page_bytes = loop_of(plain)._backend.capabilities.page_bytes
     busy = forerun.load(
         folder,
         draft_model=draft_folder,

@@ -12,13 +12,13 @@ from forerun._api.model import Model
 from forerun._api.opening import open_checkpoint, open_drafts, open_vocabulary
 from forerun._api.runtime import Runtime
 from forerun._backends.choose import choose_device, open_backends
-from forerun._backends.protocol import Backend, Traits
+from forerun._backends.protocol import Backend, Capabilities
 from forerun._engine.engine import Engine
 from forerun._engine.loop import Loop
 from forerun._errors import ModelError, SettingError
 from forerun._formats.source import is_program, locate
 from forerun._machine import usable_memory
-from forerun._models.network import Network, Outline
+from forerun._models.network import ModelInfo, Network
 from forerun._progress import wanted
 from forerun._results import Info
 from forerun._settings.fields import SOURCE
@@ -26,12 +26,12 @@ from forerun._settings.options import DEFAULT_MODEL, LoadOptions, Options, Sourc
 from forerun._speculate.draft_model import DraftModel
 from forerun._speculate.speculator import Speculator
 from forerun._text.beside import template_fingerprint
-from forerun._text.openings import openings
+from forerun._text.calibration_prompts import calibration_prompts
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
 
 class Parts(NamedTuple):
-    outline: Outline
+    model_info: ModelInfo
     vocabulary: Vocabulary
     end_tokens: Set[int]
     sampling: Mapping[str, Any]  # the generation settings that the model's makers chose
@@ -51,26 +51,30 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     path = locate(name, progress=bool(chosen.progress))
     parts = (program_parts if is_program(path) else _checkpoint_parts)(name, path, chosen)
 
-    outline, backends, traits = parts.outline, parts.backends, parts.backends[0].traits
-    if options.get("prefix_cache") and (why := traits.lacks.get("rewinding")):
+    model_info, backends, capabilities = (
+        parts.model_info,
+        parts.backends,
+        parts.backends[0].capabilities,
+    )
+    if options.get("prefix_cache") and (why := capabilities.lacks.get("rewinding")):
         raise SettingError(f"prefix_cache cannot be used: {why}")
     draft_model = None
     if parts.drafts:
         small = parts.drafts[0].architecture
-        shared_ids = min(outline.vocabulary, small.vocabulary)
+        shared_ids = min(model_info.vocab_size, small.vocab_size)
         draft_model = DraftModel(backends[1], shared_ids, small.context, chosen.prefill_chunk)
-    speculator = Speculator(draft_model, traits.lacks)
-    loop = Loop(backends[0], speculator, outline.context, chosen.prefill_chunk)
+    speculator = Speculator(draft_model, capabilities.lacks)
+    loop = Loop(backends[0], speculator, model_info.context, chosen.prefill_chunk)
     return Model(
         Runtime(
             engine=Engine(loop, backends),
-            info=describe(name, outline, traits),
+            info=describe(name, model_info, capabilities),
             options=chosen,
             vocabulary=parts.vocabulary,
             end_tokens=parts.end_tokens | parts.vocabulary.end_tokens,
-            defaults={"accumulate_tokens": traits.accumulate_tokens, **parts.sampling},
-            cache_tokens=traits.pages * traits.page_tokens,
-            lacks=traits.lacks,
+            defaults={"accumulate_tokens": capabilities.accumulate_tokens, **parts.sampling},
+            cache_tokens=capabilities.pages * capabilities.page_tokens,
+            lacks=capabilities.lacks,
             load_ms=1000 * (time.perf_counter() - began),
         )
     )
@@ -82,7 +86,7 @@ def _checkpoint_parts(name: str, path: Path, options: LoadOptions) -> Parts:
     drafts = open_drafts(name, vocabulary, options)
     backends = _open_backends(name, [network, *drafts], vocabulary, options)
     end_tokens, sampling = checkpoint.end_tokens, checkpoint.sampling
-    return Parts(network.outline, vocabulary, end_tokens, sampling, drafts, backends)
+    return Parts(network.model_info, vocabulary, end_tokens, sampling, drafts, backends)
 
 
 def program_parts(name: str, path: Path, options: LoadOptions) -> Parts:
@@ -95,13 +99,13 @@ def program_parts(name: str, path: Path, options: LoadOptions) -> Parts:
         # Unless told otherwise export_llm writes Llama's ids, which are plain text to other models.
         end_tokens &= frozenset(vocabulary.tokenizer.get_added_tokens_decoder())
     if manifest.chat_template and not options.tokenizer:
-        _check_template(path, vocabulary, manifest.chat_template, backend.traits.notes)
-    if options.draft_model and (why := backend.traits.lacks.get("rewinding")):
+        _check_template(path, vocabulary, manifest.chat_template, backend.capabilities.notes)
+    if options.draft_model and (why := backend.capabilities.lacks.get("rewinding")):
         raise SettingError(f"draft_model cannot be used: {why}")
     drafts, backends = open_drafts(name, vocabulary, options), list[Backend]([backend])
     if drafts:
         backends += _open_backends(str(options.draft_model), drafts, vocabulary, options)
-    return Parts(manifest.outline, vocabulary, end_tokens, manifest.sampling, drafts, backends)
+    return Parts(manifest.model_info, vocabulary, end_tokens, manifest.sampling, drafts, backends)
 
 
 def _check_template(path: Path, vocabulary: Vocabulary, expected: str, notes: list[str]) -> None:
@@ -119,26 +123,26 @@ def _open_backends(
     problem = shortage(name, networks, options.quant, usable_memory())
     if problem and choose_device(options)[0] is None:  # the torch backend checks its own device
         raise ModelError(problem)
-    return open_backends(networks, options, functools.partial(openings, vocabulary))
+    return open_backends(networks, options, functools.partial(calibration_prompts, vocabulary))
 
 
-def describe(name: str, outline: Outline, traits: Traits) -> Info:
-    cache_tokens, notes = traits.pages * traits.page_tokens, list(traits.notes)
-    if cache_tokens < outline.context:
+def describe(name: str, model_info: ModelInfo, capabilities: Capabilities) -> Info:
+    cache_tokens, notes = capabilities.pages * capabilities.page_tokens, list(capabilities.notes)
+    if cache_tokens < model_info.context:
         notes.append(f"cache_bytes holds only {cache_tokens} tokens of the context")
     return Info(
         source=name,
-        family=outline.family,
-        parameters=outline.parameters,
-        vocabulary=outline.vocabulary,
-        context=outline.context,
-        weight_formats=traits.weight_formats,
-        weight_bytes=traits.weight_bytes,
-        cache_bytes=traits.pages * traits.page_bytes,
-        backend=traits.name,
-        device=traits.device,
-        instruction_set=traits.instruction_set,
-        threads=traits.threads,
-        reproducible=traits.reproducible,
+        family=model_info.family,
+        parameters=model_info.parameters,
+        vocabulary=model_info.vocab_size,
+        context=model_info.context,
+        weight_formats=capabilities.weight_formats,
+        weight_bytes=capabilities.weight_bytes,
+        cache_bytes=capabilities.pages * capabilities.page_bytes,
+        backend=capabilities.name,
+        device=capabilities.device,
+        instruction_set=capabilities.instruction_set,
+        threads=capabilities.threads,
+        reproducible=capabilities.reproducible,
         notes=notes,
     )

@@ -11,7 +11,7 @@ from forerun._api.streams import AsyncStream, MakeJob, Stream
 from forerun._api.tokenizer import Tokenizer
 from forerun._backends.protocol import Outcome
 from forerun._engine import scheduler
-from forerun._engine.jobs import Job, Reading
+from forerun._engine.jobs import Job, Scoring
 from forerun._errors import ForerunError, SettingError
 from forerun._results import Chunk, Info, Logprob, Result, join_chunks
 from forerun._settings.fields import SWITCH, whole
@@ -239,10 +239,10 @@ class Model:
         for number, ids in enumerate(texts):
             if targets := ids[1:]:
                 self._runtime.require("logits", "logprobs")
-                scope = self._runtime.new_scope()
-                sequence = scheduler.Sequence(ids[:-1], len(targets), scope, read_from=0)
+                salt = self._runtime.new_cache_salt()
+                sequence = scheduler.Sequence(ids[:-1], len(targets), salt, read_from=0)
                 receive = _Scores(targets, bundle.receiver(number)).receive
-                bundle.jobs.append(Reading(sequence, targets, top, receive))
+                bundle.jobs.append(Scoring(sequence, targets, top, receive))
         return bundle
 
     def _fitting_ids(self, prompt: Prompt) -> list[int]:
@@ -263,8 +263,10 @@ class Model:
         """The outcomes for rows `first` and on, a few rows at a time."""
         engine = self._runtime.engine
         items: queue.SimpleQueue[Outcome | ForerunError] = queue.SimpleQueue()
-        sequence = scheduler.Sequence(ids, len(ids), self._runtime.new_scope(), read_from=first)
-        job, missing = Reading(sequence, targets, top, items.put), len(ids) - first
+        sequence = scheduler.Sequence(
+            ids, len(ids), self._runtime.new_cache_salt(), read_from=first
+        )
+        job, missing = Scoring(sequence, targets, top, items.put), len(ids) - first
         try:
             engine.submit([job])
             while missing:

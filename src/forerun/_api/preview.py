@@ -10,8 +10,8 @@ from forerun._api.loading import describe, program_parts
 from forerun._api.memory import shortage
 from forerun._api.opening import open_checkpoint, open_drafts, open_vocabulary
 from forerun._backends.choose import choose_device
-from forerun._backends.native.backend import plan_traits
-from forerun._backends.protocol import Traits
+from forerun._backends.native.backend import plan_capabilities
+from forerun._backends.protocol import Capabilities
 from forerun._formats.files import shown_bytes
 from forerun._formats.source import is_program, locate_offline
 from forerun._machine import usable_cores, usable_memory
@@ -53,17 +53,17 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
 
     device, notes = choose_device(options)
     if device:
-        traits, memory, problem = _on_torch(networks, options, device)
+        capabilities, memory, problem = _on_torch(networks, options, device)
     else:
         memory = usable_memory()
-        traits = plan_traits(networks[0], options, memory)
+        capabilities = plan_capabilities(networks[0], options, memory)
         problem = shortage(name, networks, options.quant, memory)
-    notes = [*traits.notes, *notes, *filter(None, [problem])]
+    notes = [*capabilities.notes, *notes, *filter(None, [problem])]
     stored: Counter[str] = Counter()
     for weight in networks[0].weights:
         stored[weight.stored.type] += weight.size
     return Preview(
-        info=describe(name, networks[0].outline, dataclasses.replace(traits, notes=notes)),
+        info=describe(name, networks[0].model_info, dataclasses.replace(capabilities, notes=notes)),
         path=path,
         layers=networks[0].architecture.layers,
         stored_formats=dict(stored.most_common()),
@@ -78,32 +78,34 @@ def _of_program(name: str, path: Path, options: LoadOptions) -> Preview:
     """Only its runtime can read it, so it is loaded."""
     parts = program_parts(name, path, dataclasses.replace(options, draft_model=None))
     open_drafts(name, parts.vocabulary, options)  # checked, but not packed
-    traits, memory = parts.backends[0].traits, usable_memory()
+    capabilities, memory = parts.backends[0].capabilities, usable_memory()
     return Preview(
-        info=describe(name, parts.outline, traits),
+        info=describe(name, parts.model_info, capabilities),
         path=path,
-        layers=parts.outline.layers,
-        stored_formats=traits.weight_formats,
+        layers=parts.model_info.layers,
+        stored_formats=capabilities.weight_formats,
         chat_template=bool(parts.vocabulary.templates),
         sampling=dict(parts.sampling),
         memory_bytes=memory,
-        fits=traits.weight_bytes + traits.page_bytes <= memory,
+        fits=capabilities.weight_bytes + capabilities.page_bytes <= memory,
     )
 
 
 def _on_torch(
     networks: list[Network], options: LoadOptions, device_name: str
-) -> tuple[Traits, int, str | None]:
+) -> tuple[Capabilities, int, str | None]:
     """The traits, the device's free memory, and why the weights do not fit if they do not."""
     from forerun._backends.torch import backend
     from forerun._backends.torch.device import open_device
 
     device = open_device(device_name, options.threads or usable_cores())
     free = device.free_memory()
-    traits, *drafts = (backend.plan_traits(network, options, device, free) for network in networks)
-    size = sum(each.weight_bytes for each in (traits, *drafts))
+    capabilities, *drafts = (
+        backend.plan_capabilities(network, options, device, free) for network in networks
+    )
+    size = sum(each.weight_bytes for each in (capabilities, *drafts))
     problem = (
         f"the weights take {shown_bytes(size)} and only {shown_bytes(free)} is free; "
         "the native backend (--backend native) can quantise them"
     )
-    return traits, free, problem if size > free else None
+    return capabilities, free, problem if size > free else None

@@ -2,8 +2,9 @@
 
 import functools
 import numbers
+import os
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from forerun._backends.protocol import Feature
 from forerun._engine.clock import Clock
 from forerun._engine.engine import Engine
 from forerun._engine.jobs import Generation, fresh_seed, sampling_for
-from forerun._engine.transcript import Transcript
+from forerun._engine.output import OutputProcessor
 from forerun._errors import ContextLengthError, SettingError
 from forerun._results import Info
 from forerun._settings.generation import GenerationSettings, resolve_settings
@@ -56,22 +57,23 @@ class Runtime:
             sampling_for(settings, seed, sample, self.info.vocabulary)
             for sample in range(len(receivers))
         ]
-        streams = [sampling.stream for sampling in samplings]
-        shapes = self._shaper.shapes(settings, use, ids if _is_chat(prompt) else None, streams)
+        noise_seeds = [sampling.noise_seed for sampling in samplings]
+        shapes = self._shaper.shapes(settings, use, ids if _is_chat(prompt) else None, noise_seeds)
         tokenize_seconds = time.perf_counter() - began
-        scope, jobs = self.new_scope(), []
+        salt, jobs = self.new_cache_salt(), []
         for deliver, sampling, shape in zip(receivers, samplings, shapes, strict=True):
             clock = Clock(self.load_ms, called, tokenize_seconds, len(ids))
-            transcript = Transcript(
+            output = OutputProcessor(
                 self.vocabulary, self.end_tokens, settings, shape, seed, clock, deliver
             )
-            scope = object() if "rewinding" in self.lacks else scope
-            jobs.append(Generation(ids, limit, scope, settings, sampling, transcript))
+            salt = os.urandom(16) if "rewinding" in self.lacks else salt
+            jobs.append(Generation(ids, limit, salt, settings, sampling, output))
         return jobs
 
-    def new_scope(self) -> Hashable:
+    def new_cache_salt(self) -> bytes:
         """Without the prefix cache, only the samples of one prompt share their work."""
-        return None if self.options.prefix_cache and "rewinding" not in self.lacks else object()
+        shares = self.options.prefix_cache and "rewinding" not in self.lacks
+        return b"" if shares else os.urandom(16)
 
     def require(self, feature: Feature, asked: str) -> None:
         if feature in self.lacks:

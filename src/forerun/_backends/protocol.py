@@ -29,7 +29,7 @@ class Sampling:
     frequency_penalty: float
     presence_penalty: float
     logit_bias: list[tuple[int, float]]
-    stream: int  # 64 bits that, with an output position and a token, decide the noise
+    noise_seed: int  # 64 bits that, with an output position and a token, decide the noise
 
 
 class Sampler(Protocol):
@@ -48,11 +48,13 @@ class Draft:
 
     tokens: list[int]
     parents: list[int]  # for each token an earlier one, or -1 for the last row of the chain
-    probes: int = 0  # this many at the end are never accepted; their greedy successors are wanted
+    lookahead_rows: int = (
+        0  # this many at the end are never accepted; their greedy successors are wanted
+    )
 
     @property
     def guesses(self) -> int:
-        return len(self.tokens) - self.probes
+        return len(self.tokens) - self.lookahead_rows
 
     def depths(self) -> list[int]:
         """Of the chain's last row, which is 0, and then of each token."""
@@ -88,7 +90,7 @@ class Outcome:
 
     tokens: list[int]  # the accepted guesses, then one more; empty without a sampler
     logprobs: list[RawLogprob]  # for each token, or each target
-    probed: list[int]
+    lookahead_tokens: list[int]
     sample_seconds: float
     broken: bool = False  # no logit was finite, so the last token means nothing
     logits: "NDArray[np.float32] | None" = None
@@ -99,7 +101,7 @@ class Interrupted(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traits:
+class Capabilities:
     name: str
     device: str
     instruction_set: str | None
@@ -121,7 +123,7 @@ class Backend(Protocol):
     """Used by one thread at a time, apart from `set_interrupted`. Work happens in call order."""
 
     @property
-    def traits(self) -> Traits: ...
+    def capabilities(self) -> Capabilities: ...
 
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
         """The backend takes its resources back when the sampler is dropped."""

@@ -4,12 +4,12 @@ import hashlib
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from forerun._backends.protocol import LAST_SAMPLE, Backend, Outcome, Sampler, Sampling, Span
+from forerun._engine.output import OutputProcessor
 from forerun._engine.scheduler import Sequence, Work
-from forerun._engine.transcript import Transcript
 from forerun._errors import ModelError
 from forerun._settings.generation import GenerationSettings
 from forerun._speculate.constrained import ConstrainedDrafter
@@ -50,7 +50,7 @@ class Job(ABC):
         """Gives back what it holds."""
 
 
-class Reading(Job):
+class Scoring(Job):
     """Delivers the outcomes for a text's rows from `read_from` on: logprobs, or else logits."""
 
     def __init__(
@@ -93,14 +93,14 @@ class Generation(Job):
         self,
         prompt: list[int],
         limit: int,
-        scope: Hashable,
+        salt: bytes,
         settings: GenerationSettings,
         sampling: Sampling,
-        transcript: Transcript,
+        output: OutputProcessor,
     ) -> None:
-        super().__init__(Sequence(list(prompt), limit, scope), transcript.deliver)
-        self._settings, self._sampling, self._transcript = settings, sampling, transcript
-        self._guide = transcript.guide
+        super().__init__(Sequence(list(prompt), limit, salt), output.deliver)
+        self._settings, self._sampling, self._output = settings, sampling, output
+        self._grammar = output.grammar
         self._sampler: Sampler | None = None
         self._drafter: Drafter | None = None
         self._proposal: Proposal | None = None
@@ -108,7 +108,9 @@ class Generation(Job):
 
     def span(self, work: Work, backend: Backend) -> Span:
         sequence, self._proposal = self.sequence, None
-        self._transcript.clock.start(sequence.reused or 0)
+        self._output.clock.start(sequence.reused or 0)
+        if work.start < self.prompt_length == len(sequence.tokens):
+            self._output.prefilled(work.start)
         tokens = sequence.tokens[work.start : work.stop] or [LAST_SAMPLE]
         if not work.samples:
             return Span(sequence.pages, work.start, tokens)
@@ -116,10 +118,10 @@ class Generation(Job):
             self._sampler = backend.new_sampler(self._sampling, sequence.tokens)
         logprobs = self._settings.logprobs
         span = Span(sequence.pages, work.start, tokens, self._sampler, top_logprobs=logprobs)
-        if self._guide:
+        if self._grammar:
             began = time.perf_counter()
-            span.masks = self._guide.mask()
-            self._transcript.clock.sample_seconds += time.perf_counter() - began
+            span.masks = self._grammar.mask()
+            self._output.clock.sample_seconds += time.perf_counter() - began
         return span
 
     def propose(self, speculator: Speculator, budget: Budget) -> Proposal | None:
@@ -129,25 +131,25 @@ class Generation(Job):
             return None
         if self._drafter is None:
             self._drafter = speculator.drafter(
-                self._settings, self._sampling, self.prompt_length, sequence.scope
+                self._settings, self._sampling, self.prompt_length, sequence.salt
             )
-            if self._drafter and self._guide:
-                self._drafter = ConstrainedDrafter(self._drafter, self._guide)
+            if self._drafter and self._grammar:
+                self._drafter = ConstrainedDrafter(self._drafter, self._grammar)
         if self._drafter:
             reads = speculator.reads
             proposal = self._drafter.propose(sequence.tokens, budget)
             if proposal and len(proposal.draft.tokens) <= budget.room:
                 self._proposal = proposal
-            self._transcript.clock.device_syncs += speculator.reads - reads
+            self._output.clock.device_syncs += speculator.reads - reads
         return self._proposal
 
     def wants_read(self, work: Work) -> bool:
         sequence = self.sequence
         return work.samples and (
             self._proposal is not None
-            or self._guide is not None  # the next mask depends on this token
+            or self._grammar is not None  # the next mask depends on this token
             or self._settings.speculate not in ("auto", "off")
-            or sequence.pending >= self._transcript.missing
+            or sequence.pending >= self._output.missing
             or sequence.length >= sequence.limit
         )
 
@@ -159,7 +161,7 @@ class Generation(Job):
                 "the model gave no finite logit; its weights may be damaged, so download or "
                 "convert it again"
             )
-        sequence, clock = self.sequence, self._transcript.clock
+        sequence, clock = self.sequence, self._output.clock
         sequence.pending -= 1
         sequence.computed += len(outcome.tokens) - 1
         clock.count_pass(span.draft.guesses if span.draft else 0, outcome.sample_seconds)
@@ -171,7 +173,7 @@ class Generation(Job):
             sequence.tokens.append(token)
             logprob = outcome.logprobs[i] if outcome.logprobs else None
             guessed, full = i < len(outcome.tokens) - 1, len(sequence.tokens) >= sequence.limit
-            if self._transcript.add(token, logprob, guessed, full):
+            if self._output.add(token, logprob, guessed, full):
                 return True
         return False
 
@@ -185,16 +187,16 @@ def fresh_seed() -> int:
     return secrets.randbelow(2**53)  # exact in JSON, for any reader
 
 
-def sampling_for(settings: GenerationSettings, seed: int, sample: int, vocabulary: int) -> Sampling:
+def sampling_for(settings: GenerationSettings, seed: int, sample: int, vocab_size: int) -> Sampling:
     key = (seed % 2**64).to_bytes(8, "little") + sample.to_bytes(8, "little")
     return Sampling(
         temperature=settings.temperature,
-        top_k=min(settings.top_k, vocabulary),
+        top_k=min(settings.top_k, vocab_size),
         top_p=settings.top_p,
         min_p=settings.min_p,
         repetition_penalty=settings.repetition_penalty,
         frequency_penalty=settings.frequency_penalty,
         presence_penalty=settings.presence_penalty,
         logit_bias=list((settings.logit_bias or {}).items()),
-        stream=int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little"),
+        noise_seed=int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little"),
     )

@@ -26,20 +26,20 @@ class Loop:
     def __init__(
         self, backend: Backend, speculator: Speculator, context: int, prefill_chunk: int
     ) -> None:
-        traits = backend.traits
+        capabilities = backend.capabilities
         self._backend, self._speculator, self._context = backend, speculator, context
-        self._most_draft_rows = traits.most_draft_rows
-        self.pages = Pages(traits.pages, traits.page_tokens, backend.copy_page)
-        self.scheduler = Scheduler(self.pages, prefill_chunk, traits.most_sequences)
+        self._most_draft_rows = capabilities.most_draft_rows
+        self.pages = Pages(capabilities.pages, capabilities.page_tokens, backend.copy_page)
+        self.scheduler = Scheduler(self.pages, prefill_chunk, capabilities.most_sequences)
         self.jobs: dict[Sequence, Job] = {}
-        self._scopes: Counter[Hashable] = Counter()
+        self._salts: Counter[Hashable] = Counter()
         self._in_flight: list[tuple[Any, list[_Part]]] = []  # (ticket, parts) for each step
         self._flight_began = 0.0
         self._reads = 0
 
     def add(self, job: Job) -> None:
         self.jobs[job.sequence] = job
-        self._scopes[job.sequence.scope] += 1
+        self._salts[job.sequence.salt] += 1
         self.scheduler.add(job.sequence)
 
     def retire(self, job: Job, error: BaseException | None = None) -> None:
@@ -47,16 +47,16 @@ class Loop:
         if job.retired:
             return
         job.retired = True
-        scope = job.sequence.scope
+        salt = job.sequence.salt
         del self.jobs[job.sequence]
         self.scheduler.remove(job.sequence)
         job.close()
-        self._scopes[scope] -= 1
-        if not self._scopes[scope]:
-            del self._scopes[scope]
-            if scope is not None:  # a private scope ends with its last job
-                self.pages.forget(scope)
-                self._speculator.forget(scope)
+        self._salts[salt] -= 1
+        if not self._salts[salt]:
+            del self._salts[salt]
+            if salt:  # nobody else has this salt, so nobody could use what it kept
+                self.pages.forget(salt)
+                self._speculator.forget(salt)
         if error:
             job.deliver(_explained(error))
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ class Sequence:
 
     tokens: list[int]  # the prompt, and the output that the host has read
     limit: int  # the most tokens that it may come to
-    scope: Hashable = None  # it shares prefixes with the sequences of the same scope
+    salt: bytes = b""  # it shares prefixes with the sequences that have the same salt
     read_from: int | None = None  # if set, it samples nothing; rows from here on are read
     pending: int = 0  # samples taken but not read
     answering: bool = False  # it has been sampled
@@ -66,7 +65,7 @@ class Scheduler:
 
     def share(self, sequence: Sequence) -> None:
         """Offers what it has computed to the sequences that start later."""
-        self.pages.keep(sequence.scope, sequence.pages, sequence.tokens[: sequence.computed])
+        self.pages.keep(sequence.salt, sequence.pages, sequence.tokens[: sequence.computed])
 
     def schedule(self, *, settled: bool) -> list[Work]:
         """The next step. Unless every step so far has been read, it may be empty instead."""
@@ -117,18 +116,18 @@ class Scheduler:
         sequence = self.waiting[0]
         # Rows that give logits have to be run, even if their keys and values are known.
         prefix = sequence.tokens[: -1 if sequence.read_from is None else sequence.read_from]
-        known = self.pages.known(sequence.scope, prefix)
+        known = self.pages.known(sequence.salt, prefix)
         # Waiting for another that starts alike saves a page of work, or all of it.
         ahead = prefix[: known + self.pages.size]
         if sequence.length - known > most_new or any(
             len(ahead) > known
-            and other.scope == sequence.scope
+            and other.salt == sequence.salt
             and other.tokens[: len(ahead)] == ahead
             for other in prefilling
         ):
             return None
         # A page to spare for each that is running, or it would soon have to step back again.
-        claimed = self.pages.claim(sequence.scope, prefix, sequence.length, len(self.running))
+        claimed = self.pages.claim(sequence.salt, prefix, sequence.length, len(self.running))
         if claimed is None:
             return None
         sequence.pages, sequence.computed = claimed

@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_leaves
 
 from forerun._backends.exported.executorch import MANIFEST_METHOD, SAMPLE_METHOD
 from forerun._backends.native.backend import choose_instruction_set, start_threads
-from forerun._backends.native.calibration import Calibration, Openings
+from forerun._backends.native.calibration import Calibration, CalibrationPrompts
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._backends.torch.weights import load_stack
 from forerun._export.executorch_methods import Forward, Sample
-from forerun._export.order import Order
+from forerun._export.request import ExportRequest
 from forerun._export.sampler import example_inputs
 from forerun._export.stages import stage
 from forerun._export.weights import GROUP, Quantise, split_blocks
@@ -32,14 +32,16 @@ _MOST_ROWS = 128  # in a pass; memory is planned for that many
 _LEAST_SCALE = 2.0**-100  # XNNPACK refuses a scale of zero
 
 
-def quantiser(network: Network, options: LoadOptions, openings: Openings) -> Quantise:
+def quantiser(
+    network: Network, options: LoadOptions, calibration_prompts: CalibrationPrompts
+) -> Quantise:
     """4 bits in calibrated groups; or 8 bits with a scale a row: XNNPACK has no 8-bit groups."""
 
     @functools.cache
     def calibration() -> Calibration:
         isa, pool = choose_instruction_set(), start_threads(options.threads)
         return Calibration(
-            network, openings, isa, pool, bool(options.progress), positive_scales=True
+            network, calibration_prompts, isa, pool, bool(options.progress), positive_scales=True
         )
 
     def quantise(weight: Weight, format: Format) -> dict[str, Tensor]:
@@ -67,45 +69,48 @@ def _rounded(floats: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return (groups / scales[..., None]).round().to(torch.int8).flatten(1), scales
 
 
-def write(order: Order) -> None:
-    with stage("1/4 Tracing the forward pass", order.stages_shown):
-        methods = {"forward": _trace_forward(order)}
-        if order.include_sampler:
-            methods[SAMPLE_METHOD] = _trace_sample(order)
-    with stage("2/4 Lowering to XNNPACK, which takes minutes", order.stages_shown):
+def write(request: ExportRequest) -> None:
+    with stage("1/4 Tracing the forward pass", request.stages_shown):
+        methods = {"forward": _trace_forward(request)}
+        if request.include_sampler:
+            methods[SAMPLE_METHOD] = _trace_sample(request)
+    with stage("2/4 Lowering to XNNPACK, which takes minutes", request.stages_shown):
         lowered = to_edge_transform_and_lower(
             methods,
             partitioner={"forward": [XnnpackPartitioner()]},
-            constant_methods=_runner_metadata(order),
+            constant_methods=_runner_metadata(request),
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
-    with stage("3/4 Planning memory", order.stages_shown):
+    with stage("3/4 Planning memory", request.stages_shown):
         config = ExecutorchBackendConfig(
             memory_planning_pass={name: _InArena(arena) for arena, name in enumerate(methods, 1)},
             sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
         )
         program = lowered.to_executorch(config)
-    with stage("4/4 Writing", order.stages_shown), order.stand_in(order.target).open("wb") as file:
+    with (
+        stage("4/4 Writing", request.stages_shown),
+        request.stand_in(request.target).open("wb") as file,
+    ):
         program.write_to_file(file)
 
 
-def _most_rows(order: Order) -> int:
-    return min(_MOST_ROWS, order.network.architecture.context - 1)
+def _most_rows(request: ExportRequest) -> int:
+    return min(_MOST_ROWS, request.network.architecture.context - 1)
 
 
-def _trace_forward(order: Order) -> ExportedProgram:
+def _trace_forward(request: ExportRequest) -> ExportedProgram:
     examples = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
     # A named Dim would fail on the tracer's assumption that no size is 1, which is harmless here.
-    varying: Any = {1: Dim.DYNAMIC(min=1, max=_most_rows(order))}, {}
-    module = Forward(order.network, order.weights)
+    varying: Any = {1: Dim.DYNAMIC(min=1, max=_most_rows(request))}, {}
+    module = Forward(request.network, request.weights)
     return torch.export.export(module, examples, dynamic_shapes=varying)
 
 
-def _trace_sample(order: Order) -> ExportedProgram:
-    a = order.network.architecture
-    inputs, varying = zip(*example_inputs(a.vocabulary, a.context, 1, None).values(), strict=True)
-    examples = torch.zeros(1, a.vocabulary), *inputs
-    return torch.export.export(Sample(a.vocabulary), examples, dynamic_shapes=({}, varying))
+def _trace_sample(request: ExportRequest) -> ExportedProgram:
+    a = request.network.architecture
+    inputs, varying = zip(*example_inputs(a.vocab_size, a.context, 1, None).values(), strict=True)
+    examples = torch.zeros(1, a.vocab_size), *inputs
+    return torch.export.export(Sample(a.vocab_size), examples, dynamic_shapes=({}, varying))
 
 
 class _InArena(MemoryPlanningPass):  # type: ignore[misc]
@@ -123,19 +128,19 @@ class _InArena(MemoryPlanningPass):  # type: ignore[misc]
         return super().run(graph_module, graph_signature)
 
 
-def _runner_metadata(order: Order) -> dict[str, Any]:
+def _runner_metadata(request: ExportRequest) -> dict[str, Any]:
     """The methods that ExecuTorch's TextLLMRunner asks for, and our own."""
-    a = order.network.architecture
+    a = request.network.architecture
     values = {
-        "get_max_seq_len": _most_rows(order),
+        "get_max_seq_len": _most_rows(request),
         "get_max_context_len": a.context,
-        "get_vocab_size": a.vocabulary,
+        "get_vocab_size": a.vocab_size,
         "get_n_layers": a.layers,
-        "get_bos_id": order.start_token,
-        "get_eos_ids": sorted(order.manifest.end_tokens) or None,
+        "get_bos_id": request.start_token,
+        "get_eos_ids": sorted(request.manifest.end_tokens) or None,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
-        MANIFEST_METHOD: order.manifest.to_json(),
+        MANIFEST_METHOD: request.manifest.to_json(),
     }
     return {name: value for name, value in values.items() if value is not None}

@@ -35,10 +35,10 @@ class Sample(CountingSampler):
     counts: Tensor
     prompted: Tensor
 
-    def __init__(self, vocabulary: int) -> None:
-        super().__init__(vocabulary)
-        self.register_buffer("counts", torch.zeros(vocabulary))
-        self.register_buffer("prompted", torch.zeros(vocabulary))
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__(vocab_size)
+        self.register_buffer("counts", torch.zeros(vocab_size))
+        self.register_buffer("prompted", torch.zeros(vocab_size))
 
     def forward(self, logits: Tensor, *tensors: Tensor) -> Tensor:
         inputs = dict(zip(SamplerInputs._fields, tensors, strict=True))

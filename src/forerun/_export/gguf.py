@@ -22,7 +22,7 @@ from forerun._models.weight import Weight
 from forerun._native import Format
 from forerun._progress import progress_bar
 from forerun._settings.options import LoadOptions
-from forerun._text.openings import openings
+from forerun._text.calibration_prompts import calibration_prompts
 from forerun._text.to_gguf import tokenizer_metadata
 
 _ROUNDED_TYPES = {Format.q4: "Q4_0", Format.q8: "Q8_0"}
@@ -44,7 +44,7 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
         raise SettingError(f"{target} is the model itself; write to another file")
     architecture, metadata = gguf_metadata(checkpoint)
     metadata |= tokenizer_metadata(
-        vocabulary, network.architecture.vocabulary, checkpoint.end_tokens
+        vocabulary, network.architecture.vocab_size, checkpoint.end_tokens
     )
     tensors, vectors = gguf_tensors(checkpoint), gguf_vectors(checkpoint)
     formats = choose_formats(network, options.quant)
@@ -59,7 +59,7 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
         packed = None
         if any(types[weight] not in ("F32", weight.stored.type) for weight in types):
             pool = start_threads(options.threads)
-            packed = pack_weights(network, options, pool, lambda: openings(vocabulary))
+            packed = pack_weights(network, options, pool, lambda: calibration_prompts(vocabulary))
         _add_header(writer, Path(source).name, metadata, parameters.most_common(1)[0][0])
         for name, values in vectors.items():
             writer.add_tensor_info(name, [len(values)], np.dtype(np.float32), 4 * len(values))

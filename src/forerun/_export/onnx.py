@@ -9,10 +9,10 @@ from torch import Tensor
 
 from forerun._backends.exported.onnx import MANIFEST_KEY
 from forerun._backends.native.backend import pack_weights, start_threads
-from forerun._backends.native.calibration import Openings
+from forerun._backends.native.calibration import CalibrationPrompts
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._export.onnx_graph import Graph
-from forerun._export.order import Order
+from forerun._export.request import ExportRequest
 from forerun._export.stages import stage
 from forerun._export.weights import GROUP, Quantise, split_blocks
 from forerun._formats.source import weights_beside
@@ -27,12 +27,14 @@ _ALIGNMENT = 1 << 16  # so that a runtime can map each tensor
 _LEAST_OUTSIDE = 4096  # bytes of a tensor; smaller ones may be shapes, which loaders read first
 
 
-def quantiser(network: Network, options: LoadOptions, openings: Openings) -> Quantise:
+def quantiser(
+    network: Network, options: LoadOptions, calibration_prompts: CalibrationPrompts
+) -> Quantise:
     """The very integers that the native backend runs, as MatMulNBits takes them."""
 
     @functools.cache
     def packed() -> Any:
-        return pack_weights(network, options, start_threads(options.threads), openings)
+        return pack_weights(network, options, start_threads(options.threads), calibration_prompts)
 
     def quantise(weight: Weight, format: Format) -> dict[str, Tensor]:
         rows = ggml_rows(packed().views[weight], format, *weight.shape)
@@ -46,12 +48,12 @@ def quantiser(network: Network, options: LoadOptions, openings: Openings) -> Qua
     return quantise
 
 
-def write(order: Order) -> None:
-    graph = Graph(order.network, order.weights, order.include_sampler).eval()
+def write(request: ExportRequest) -> None:
+    graph = Graph(request.network, request.weights, request.include_sampler).eval()
     examples, varying = zip(*graph.examples.values(), strict=True)
-    with stage("1/3 Tracing the forward pass", order.stages_shown):
+    with stage("1/3 Tracing the forward pass", request.stages_shown):
         traced = torch.export.export(graph, examples, dynamic_shapes=(varying,))
-    with stage("2/3 Translating to ONNX", order.stages_shown):
+    with stage("2/3 Translating to ONNX", request.stages_shown):
         program = torch.onnx.export(
             traced,
             input_names=list(graph.examples),
@@ -65,20 +67,20 @@ def write(order: Order) -> None:
     model.graph.metadata_props.clear()
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the user's paths
-    model.metadata_props[MANIFEST_KEY] = order.manifest.to_json()
-    with stage("3/3 Writing", order.stages_shown):
-        file, values = order.stand_in(order.target), list(model.graph.initializers.values())
+    model.metadata_props[MANIFEST_KEY] = request.manifest.to_json()
+    with stage("3/3 Writing", request.stages_shown):
+        file, values = request.stand_in(request.target), list(model.graph.initializers.values())
         if (
             sum(tensor.nbytes for value in values if (tensor := value.const_value) is not None)
             > _MOST_INSIDE
         ):
-            _move_outside(values, order)
+            _move_outside(values, request)
         file.write_bytes(ir.to_proto(model).SerializeToString())
 
 
-def _move_outside(values: list[ir.Value], order: Order) -> None:
-    data = weights_beside(order.target)
-    with order.stand_in(data).open("wb") as file:
+def _move_outside(values: list[ir.Value], request: ExportRequest) -> None:
+    data = weights_beside(request.target)
+    with request.stand_in(data).open("wb") as file:
         for value in values:
             if (tensor := value.const_value) is not None and tensor.nbytes >= _LEAST_OUTSIDE:
                 offset = file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT)

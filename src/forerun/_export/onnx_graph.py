@@ -20,7 +20,7 @@ class Graph(nn.Module):
         super().__init__()
         a = network.architecture
         self.network, self.weights, self.rotary = network, weights, Rotary(a)
-        self.sampler = CountingSampler(a.vocabulary) if include_sampler else None
+        self.sampler = CountingSampler(a.vocab_size) if include_sampler else None
 
         rows, seen, outputs = (Dim(name, min=1) for name in ("rows", "seen", "output_rows"))
         # By name, in order: an example to trace with, and its sizes that vary.
@@ -36,8 +36,8 @@ class Graph(nn.Module):
             for kind in ("keys", "values")
         }
         if include_sampler:
-            self.examples |= example_inputs(a.vocabulary, a.context, 2, outputs)
-            state |= {name: torch.zeros(a.vocabulary) for name in ("counts", "prompted")}
+            self.examples |= example_inputs(a.vocab_size, a.context, 2, outputs)
+            state |= {name: torch.zeros(a.vocab_size) for name in ("counts", "prompted")}
         self.examples |= {name: (example, {}) for name, example in state.items()}
         self._state = list(state)
         self.output_names = ["sampled" if include_sampler else "logits"]

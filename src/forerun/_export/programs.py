@@ -17,7 +17,7 @@ from forerun._formats.source import locate, weights_beside
 from forerun._models.checkpoint import Checkpoint
 from forerun._settings.options import LoadOptions
 from forerun._text.beside import fingerprint, template_fingerprint, write_beside
-from forerun._text.openings import openings
+from forerun._text.calibration_prompts import calibration_prompts
 
 USUAL_CONTEXT = 2048  # the cache has this size whatever the text, so not the model's whole length
 _LEAST_CONTEXT = 8  # room for the examples that are traced
@@ -44,23 +44,25 @@ def export_program(
     checkpoint = _open(source, options)
     network, vocabulary = checkpoint.network, open_vocabulary(checkpoint.files, options)
     tokens = vocabulary.tokenizer.get_vocab_size(with_added_tokens=False)
-    if tokens > network.outline.vocabulary:
+    if tokens > network.model_info.vocab_size:
         raise SettingError(
             f"the tokenizer has {tokens:,} tokens, but the model only "
-            f"{network.outline.vocabulary:,}; name the model's own with --tokenizer"
+            f"{network.model_info.vocab_size:,}; name the model's own with --tokenizer"
         )
     if options.quant == "auto":
         options = dataclasses.replace(options, quant="none")
     writer = _import_writer(target.suffix.lower())
     from forerun._backends.exported.manifest import Manifest
-    from forerun._export.order import Order
+    from forerun._export.request import ExportRequest
     from forerun._export.weights import Weights, export_formats
 
-    quantise = writer.quantiser(network, options, functools.partial(openings, vocabulary))
+    quantise = writer.quantiser(
+        network, options, functools.partial(calibration_prompts, vocabulary)
+    )
     formats, a = export_formats(network, options.quant), network.architecture
     weights = Weights(network, formats, quantise, bool(options.progress))
     manifest = Manifest(
-        outline=network.outline,
+        model_info=network.model_info,
         quant=options.quant,
         weight_formats=parameters_by_format(formats),
         cache_bytes=4 * 2 * a.layers * a.kv_heads * a.context * a.head_dim,
@@ -76,7 +78,7 @@ def export_program(
         replaced.discard(name)
         return files.enter_context(replacing(name))
 
-    order = Order(
+    request = ExportRequest(
         target=target,
         network=network,
         weights=weights,
@@ -88,7 +90,7 @@ def export_program(
     )
     with explaining_writes(target):
         with contextlib.ExitStack() as files:
-            _write(writer, order)
+            _write(writer, request)
             beside = write_beside(target, vocabulary)
         for path in replaced:
             path.unlink(missing_ok=True)
@@ -123,13 +125,13 @@ def _import_writer(ending: str) -> Any:
         )
 
 
-def _write(writer: Any, order: Any) -> None:
+def _write(writer: Any, request: Any) -> None:
     try:
-        writer.write(order)
+        writer.write(request)
     except (ForerunError, OSError, MemoryError):
         raise
     except Exception as error:  # the tracers' own, which run to pages
         cause = next(iter(str(error).strip().splitlines()), "")
         raise ForerunError(
-            f"cannot export to {order.target}: {type(error).__name__}: {cause}"
+            f"cannot export to {request.target}: {type(error).__name__}: {cause}"
         ) from error

@@ -44,16 +44,16 @@ class CountingSampler(TensorChooser):
 
 
 def example_inputs(
-    vocabulary: int, context: int, outputs: int, varying: Dim | None
+    vocab_size: int, context: int, outputs: int, varying: Dim | None
 ) -> dict[str, tuple[Tensor, dict[int, Dim]]]:
     """By name, in order: an example to trace with, and its sizes that vary."""
     history = {0: Dim("history", min=1, max=max(context, 3))}
     rows = {} if varying is None else {0: varying}
     examples = {
         "settings": (torch.ones(len(SETTINGS)), {}),
-        "logit_bias": (torch.zeros(vocabulary), {}),
+        "logit_bias": (torch.zeros(vocab_size), {}),
         "noise_keys": (torch.zeros(outputs, 2, dtype=torch.int64), rows),
-        "token_mask": (torch.ones(outputs, -(-vocabulary // 32), dtype=torch.int32), rows),
+        "token_mask": (torch.ones(outputs, -(-vocab_size // 32), dtype=torch.int32), rows),
         "reset": (torch.ones(1, dtype=torch.bool), {}),
         "history": (torch.zeros(2, dtype=torch.int64), history),
         "is_prompt": (torch.ones(2, dtype=torch.bool), history),

@@ -26,7 +26,7 @@ _WRITE_BYTES = 4 << 20  # whole huge pages at a time let the kernel cache and ma
 
 
 @dataclass(frozen=True)
-class Entry:
+class PackedEntry:
     recipe: str  # whatever decides the content, apart from the source files
     size: int
     produce: Callable[[], Iterable[bytes | bytearray]]
@@ -40,7 +40,7 @@ def cache_folder() -> Path:
 
 
 def load_packed(
-    sources: Sequence[Path], variant: str, entries: Sequence[Entry], *, progress: bool
+    sources: Sequence[Path], variant: str, entries: Sequence[PackedEntry], *, progress: bool
 ) -> list[memoryview]:
     """Each entry's bytes: from the cache, or made now and cached if the folder allows it."""
     offsets = [_HEADER_BYTES]

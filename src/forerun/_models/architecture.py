@@ -17,9 +17,9 @@ class Rope:
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: str
-    vocabulary: int
-    width: int
-    mlp_width: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_dim: int

@@ -38,7 +38,7 @@ class Blueprint:
         window = self.window if self.window and self.window < context else None
         fields = {**self.family.switches, **self.fields}
         if self.family.scales_embedding:
-            fields["embedding_scale"] = math.sqrt(fields["width"])
+            fields["embedding_scale"] = math.sqrt(fields["hidden_size"])
         a = Architecture(
             family=self.family.name,
             context=context,

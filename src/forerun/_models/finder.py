@@ -55,7 +55,7 @@ class Finder:
         a = self.architecture
         kv_rows = a.kv_heads * a.head_dim
         rows = {"query": a.heads * a.head_dim, "key": kv_rows, "value": kv_rows}
-        rows |= {"gate": a.mlp_width, "up": a.mlp_width}
+        rows |= {"gate": a.intermediate_size, "up": a.intermediate_size}
         stacked = [other for other in rows if self.names.get(other) == self.names[part]]
         if part not in stacked:
             return None

@@ -30,7 +30,7 @@ class Ops(Protocol[Rows]):
     ) -> Rows:
         """activation(gate(norm(x))) * up(norm(x)); without a gate, activation(up(norm(x)))."""
 
-    def add(self, stream: Rows, x: Rows, linear: Linear, norm: Norm | None, scale: float) -> Rows:
+    def add(self, residual: Rows, x: Rows, linear: Linear, norm: Norm | None, scale: float) -> Rows:
         """stream + norm(linear(x) * scale)"""
 
     def outputs(self, x: Rows) -> Rows:

@@ -89,9 +89,9 @@ def _fields(config: Config, family: Family) -> dict[str, Any]:
     scale = config.number("attention_multiplier", scale)
     gated = family.switches.get("gated", True)
     fields = {
-        "vocabulary": config.count("vocab_size"),
-        "width": width,
-        "mlp_width": config.count("intermediate_size", None if gated else 4 * width),
+        "vocab_size": config.count("vocab_size"),
+        "hidden_size": width,
+        "intermediate_size": config.count("intermediate_size", None if gated else 4 * width),
         "heads": heads,
         "kv_heads": config.count("num_key_value_heads", heads),
         "head_dim": head_dim,

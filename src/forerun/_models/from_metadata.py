@@ -101,9 +101,9 @@ def _fields(
     scaled_by = width / heads if layers == family.gguf.layers_of_27b else head_dim
     rows = shapes.get("token_embd.weight") or (1,)
     return {
-        "vocabulary": config.count("vocab_size", rows[0]),
-        "width": width,
-        "mlp_width": config.count("feed_forward_length"),
+        "vocab_size": config.count("vocab_size", rows[0]),
+        "hidden_size": width,
+        "intermediate_size": config.count("feed_forward_length"),
         "heads": heads,
         "kv_heads": config.count("attention.head_count_kv", heads),
         "head_dim": head_dim,

@@ -52,13 +52,13 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelInfo:
     """What a model's user sees of its shape. An exported program keeps only this."""
 
     family: str
     layers: int
     parameters: int
-    vocabulary: int
+    vocab_size: int
     context: int
 
 
@@ -73,9 +73,9 @@ class Network:
     weights: tuple[Weight, ...]  # each once, in the order of use
 
     @property
-    def outline(self) -> Outline:
+    def model_info(self) -> ModelInfo:
         a, parameters = self.architecture, sum(weight.size for weight in self.weights)
-        return Outline(a.family, a.layers, parameters, a.vocabulary, a.context)
+        return ModelInfo(a.family, a.layers, parameters, a.vocab_size, a.context)
 
 
 def build_network(a: Architecture, find: FindWeight) -> Network:
@@ -89,7 +89,7 @@ def build_network(a: Architecture, find: FindWeight) -> Network:
         matrix = weight(f"{role}.weight", layer, outputs, inputs)
         return Linear(matrix, weight(f"{role}.bias", layer, outputs) if bias else None)
 
-    def norm(role: str, layer: int | None, width: int = a.width) -> Norm:
+    def norm(role: str, layer: int | None, width: int = a.hidden_size) -> Norm:
         gain = weight(f"{role}.weight", layer, width)
         bias = weight(f"{role}.bias", layer, width) if a.layer_norm else None
         return Norm(gain, bias, a.norm_epsilon, a.layer_norm)
@@ -98,9 +98,9 @@ def build_network(a: Architecture, find: FindWeight) -> Network:
         query_width, kv_width = a.heads * a.head_dim, a.kv_heads * a.head_dim
         return Layer(
             attention_norm=norm("attention_norm", i),
-            query=linear("query", i, query_width, a.width, a.qkv_bias),
-            key=linear("key", i, kv_width, a.width, a.qkv_bias),
-            value=linear("value", i, kv_width, a.width, a.qkv_bias),
+            query=linear("query", i, query_width, a.hidden_size, a.qkv_bias),
+            key=linear("key", i, kv_width, a.hidden_size, a.qkv_bias),
+            value=linear("value", i, kv_width, a.hidden_size, a.qkv_bias),
             attention=Attention(
                 layer=i,
                 scale=a.attention_scale,
@@ -110,20 +110,22 @@ def build_network(a: Architecture, find: FindWeight) -> Network:
                 query_norm=norm("query_norm", i, a.head_dim) if a.head_norms else None,
                 key_norm=norm("key_norm", i, a.head_dim) if a.head_norms else None,
             ),
-            output=linear("output", i, a.width, query_width, a.output_bias),
+            output=linear("output", i, a.hidden_size, query_width, a.output_bias),
             attention_post_norm=norm("attention_post_norm", i) if a.post_norms else None,
             mlp_norm=norm("mlp_norm", i),
-            gate=linear("gate", i, a.mlp_width, a.width, a.mlp_bias) if a.gated else None,
-            up=linear("up", i, a.mlp_width, a.width, a.mlp_bias),
-            down=linear("down", i, a.width, a.mlp_width, a.mlp_bias),
+            gate=linear("gate", i, a.intermediate_size, a.hidden_size, a.mlp_bias)
+            if a.gated
+            else None,
+            up=linear("up", i, a.intermediate_size, a.hidden_size, a.mlp_bias),
+            down=linear("down", i, a.hidden_size, a.intermediate_size, a.mlp_bias),
             mlp_post_norm=norm("mlp_post_norm", i) if a.post_norms else None,
         )
 
-    embedding = weight("embedding.weight", None, a.vocabulary, a.width)
+    embedding = weight("embedding.weight", None, a.vocab_size, a.hidden_size)
     positions = None
     if a.learned_positions:
-        positions = weight("positions.weight", None, a.learned_positions, a.width)
+        positions = weight("positions.weight", None, a.learned_positions, a.hidden_size)
     layers = tuple(layer(i) for i in range(a.layers))
     final_norm = norm("final_norm", None)
-    head = embedding if a.tied_head else weight("head.weight", None, a.vocabulary, a.width)
+    head = embedding if a.tied_head else weight("head.weight", None, a.vocab_size, a.hidden_size)
     return Network(a, embedding, positions, layers, final_norm, Linear(head), tuple(weights))

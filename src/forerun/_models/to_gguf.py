@@ -91,11 +91,11 @@ def _blueprint(checkpoint: Checkpoint) -> Blueprint:
 def _hyperparameters(blueprint: Blueprint, a: Architecture) -> dict[str, Any]:
     family, features = blueprint.family, blueprint.family.gguf.features
     values: dict[str, Any] = {
-        "vocab_size": a.vocabulary,
+        "vocab_size": a.vocab_size,
         "block_count": a.layers,
         "context_length": blueprint.length,
-        "embedding_length": a.width,
-        "feed_forward_length": a.mlp_width,
+        "embedding_length": a.hidden_size,
+        "feed_forward_length": a.intermediate_size,
         "attention.head_count": a.heads,
         "attention.head_count_kv": a.kv_heads,
         epsilon_key(family): a.norm_epsilon,
@@ -150,7 +150,7 @@ def _require_faithful(checkpoint: Checkpoint, source: Blueprint, metadata: dict[
         )
 
     needs = {switch: getattr(a, switch) for switch in BIASES}
-    needs |= {"untied_head": not a.tied_head, "head_dim": a.heads * a.head_dim != a.width}
+    needs |= {"untied_head": not a.tied_head, "head_dim": a.heads * a.head_dim != a.hidden_size}
     for feature, needed in needs.items():
         if needed and feature not in form.features:
             raise refuse(feature)

@@ -47,5 +47,7 @@ def _pruned(proposal: Proposal, masks: dict[int, bytes]) -> Proposal:
     tokens, parents = [draft.tokens[i] for i in rows], [moved[draft.parents[i]] for i in rows]
     expected = min(proposal.expected, len(guesses))
     return Proposal(
-        Draft(tokens, parents, draft.probes), expected, b"".join(map(masks.__getitem__, guesses))
+        Draft(tokens, parents, draft.lookahead_rows),
+        expected,
+        b"".join(map(masks.__getitem__, guesses)),
     )

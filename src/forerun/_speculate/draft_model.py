@@ -8,37 +8,39 @@ from collections.abc import Hashable
 
 from forerun._backends.protocol import Backend, Outcome, Sampler, Sampling, Span
 from forerun._paging import Pages
-from forerun._speculate.odds import Odds
+from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.protocol import Budget, Proposal
 
 _LONGEST_DRAFT = 15
 # Guesses are classed by the draft model's own probability. The last class is all guesses together.
 _CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)
-_ODDS = (0.3, 0.4, 0.55, 0.7, 0.85, 0.95, 0.65)
-_ANY = len(_ODDS) - 1
+_RATES = (0.3, 0.4, 0.55, 0.7, 0.85, 0.95, 0.65)
+_ANY = len(_RATES) - 1
 
 
 class DraftModel:
     """What all requests share: the small model, its own cache, and what is known of it."""
 
-    def __init__(self, backend: Backend, vocabulary: int, context: int, prefill_chunk: int) -> None:
-        self.backend, self.vocabulary = backend, vocabulary
+    def __init__(self, backend: Backend, vocab_size: int, context: int, prefill_chunk: int) -> None:
+        self.backend, self.vocab_size = backend, vocab_size
         self.context, self.prefill_chunk = context, prefill_chunk
-        self.pages = Pages(backend.traits.pages, backend.traits.page_tokens, backend.copy_page)
-        self.odds = Odds.for_model(_ODDS)
+        self.pages = Pages(
+            backend.capabilities.pages, backend.capabilities.page_tokens, backend.copy_page
+        )
+        self.rates = AcceptanceRates.for_model(_RATES)
         self.step_seconds: float | None = None
         self.reads = 0
 
 
 class ModelDrafter:
     def __init__(
-        self, model: DraftModel, sampling: Sampling, prompt_length: int, scope: Hashable
+        self, model: DraftModel, sampling: Sampling, prompt_length: int, salt: Hashable
     ) -> None:
-        bias = [(token, bias) for token, bias in sampling.logit_bias if token < model.vocabulary]
-        self._model, self._scope = model, scope
+        bias = [(token, bias) for token, bias in sampling.logit_bias if token < model.vocab_size]
+        self._model, self._salt = model, salt
         self._sampling = dataclasses.replace(sampling, logit_bias=bias)
         self._prompt_length = prompt_length
-        self._odds = model.odds.for_request()
+        self._rates = model.rates.for_request()
         self._sampler: Sampler | None = None
         self._pages: list[int] = []
         self._tokens: list[int] = []  # the real text, as far as this drafter has seen it
@@ -50,7 +52,7 @@ class ModelDrafter:
         """The rate to expect from a typical draft, before any work is done for it."""
         best, chance, expected, step = 0.0, 1.0, 0.0, self._step_cost(budget)
         for length in range(1, min(budget.depth, 8) + 1):
-            chance *= self._odds[_ANY]
+            chance *= self._rates[_ANY]
             expected += chance
             best = max(best, budget.rate(length, expected, length * step))
         return best
@@ -70,16 +72,16 @@ class ModelDrafter:
                 seconds = time.perf_counter() - began
                 model.step_seconds = 0.9 * (model.step_seconds or seconds) + 0.1 * seconds
             self._computed = len(tokens)
-            if outcome.broken or outcome.tokens[0] >= model.vocabulary:
+            if outcome.broken or outcome.tokens[0] >= model.vocab_size:
                 break
             start, feed = start + len(feed), outcome.tokens
             self._guesses += feed
             self._kinds.append(bisect.bisect(_CONFIDENCES, math.exp(outcome.logprobs[0][0])))
-            chance *= self._odds[self._kinds[-1]]
+            chance *= self._rates[self._kinds[-1]]
             chances.append(chance)
             count, expected = len(chances), sum(chances)
             further = budget.rate(
-                count + 1, expected + chance * self._odds[_ANY], (count + 1) * step
+                count + 1, expected + chance * self._rates[_ANY], (count + 1) * step
             )
             if further <= budget.rate(count, expected, count * step):
                 break
@@ -87,13 +89,13 @@ class ModelDrafter:
 
     def observe(self, outcome: Outcome) -> None:
         for guess, kind, token in zip(self._guesses, self._kinds, outcome.tokens, strict=False):
-            self._odds.learn(kind, guess == token)
-            self._odds.learn(_ANY, guess == token)
+            self._rates.learn(kind, guess == token)
+            self._rates.learn(_ANY, guess == token)
             if guess != token:
                 break
 
     def close(self) -> None:
-        self._model.pages.keep(self._scope, self._pages, self._tokens[: self._computed])
+        self._model.pages.keep(self._salt, self._pages, self._tokens[: self._computed])
         self._model.pages.release(self._pages)
 
     def _step_cost(self, budget: Budget) -> float:
@@ -108,10 +110,10 @@ class ModelDrafter:
     def _catch_up(self, tokens: list[int], length: int) -> bool:
         """Brings the cache and the counts to the real text, all but a last chunk to sample from."""
         model, new = self._model, tokens[len(self._tokens) :]
-        if any(token >= model.vocabulary for token in new):
+        if any(token >= model.vocab_size for token in new):
             return False
         if self._sampler is None:
-            claimed = model.pages.claim(self._scope, tokens[:-1], length)
+            claimed = model.pages.claim(self._salt, tokens[:-1], length)
             if claimed is None:
                 return False
             self._pages, self._computed = claimed

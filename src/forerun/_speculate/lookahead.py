@@ -7,10 +7,10 @@ and each refinement leaves new n-grams in that pool.
 from collections import OrderedDict
 
 from forerun._backends.protocol import Draft, Outcome
-from forerun._speculate.odds import Odds
+from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.protocol import Budget, Proposal
 
-LOOKAHEAD_ODDS = (0.3,)  # guesses accepted in a pass
+LOOKAHEAD_RATES = (0.3,)  # guesses accepted in a pass
 _POOL_TOKENS = 1 << 18
 _MOST_GUESSES = 256  # in a pass; each needs a row of logits
 
@@ -53,9 +53,9 @@ class LookaheadDrafter:
     """The window has ngram - 1 levels. Cell (r, c) is r + c positions after the current token,
     which is cell (0, 0); it sees level 0 up to its column, and then its own column."""
 
-    def __init__(self, shape: tuple[int, int, int], odds: Odds) -> None:
+    def __init__(self, shape: tuple[int, int, int], rates: AcceptanceRates) -> None:
         self._width, self._ngram, self._candidates = shape
-        self._odds = odds
+        self._rates = rates
         self._pool = NgramPool(self._ngram - 1, self._candidates)
         self._pooled = 0  # n-grams of the text itself that are in the pool
         self._window: list[list[int]] = []
@@ -64,7 +64,7 @@ class LookaheadDrafter:
     def forecast(self, budget: Budget) -> float:
         """The rate to expect from a typical pass, before any work is done for it."""
         branches = min(self._candidates, 2)
-        return budget.rate((self._width + branches) * (self._ngram - 1), self._odds[0])
+        return budget.rate((self._width + branches) * (self._ngram - 1), self._rates[0])
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
         for start in range(self._pooled, len(tokens) - self._ngram + 1):
@@ -74,14 +74,14 @@ class LookaheadDrafter:
         self._window_ran = self._width > 0 and self._width + self._ngram - 3 <= budget.reach
         if self._window_ran:
             self._add_window(draft, tokens)
-        return Proposal(draft, self._odds[0]) if draft.tokens or self._window_ran else None
+        return Proposal(draft, self._rates[0]) if draft.tokens or self._window_ran else None
 
     def observe(self, outcome: Outcome) -> None:
-        self._odds.learn(0, len(outcome.tokens) - 1)
+        self._rates.learn(0, len(outcome.tokens) - 1)
         if not self._window_ran:
             return
         # With a single level, the first column's successor is the token really sampled.
-        newest = [outcome.tokens[0], *outcome.probed][-self._width :]
+        newest = [outcome.tokens[0], *outcome.lookahead_tokens][-self._width :]
         for key, *suffix in zip(*self._window, newest, strict=True):
             self._pool.add(key, tuple(suffix))
         self._window = [*self._window[1:], newest]
@@ -106,7 +106,7 @@ class LookaheadDrafter:
             parent = cell - 1 if cell < width else cell - width
             draft.tokens.append(cells[cell])
             draft.parents.append(first + parent if parent else -1)
-        draft.probes = len(cells) - 1
+        draft.lookahead_rows = len(cells) - 1
 
 
 def branches(suffixes: list[tuple[int, ...]], depth: int) -> Draft:

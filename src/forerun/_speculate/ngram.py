@@ -3,7 +3,7 @@
 import bisect
 
 from forerun._backends.protocol import Outcome
-from forerun._speculate.odds import Odds
+from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.protocol import Budget, Proposal
 from forerun._speculate.suffixes import SuffixIndex
 
@@ -12,16 +12,16 @@ _NEGLIGIBLE = 0.04  # a guess with less chance than this pays on no machine
 _LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)  # matches are classed by the last of these that they reach
 
 # For each class of match: if it has gone on in several ways, then if in only one.
-NGRAM_ODDS = (
+NGRAM_RATES = (
     *(0.12, 0.25, 0.35, 0.45, 0.5, 0.55, 0.6, 0.6),
     *(0.25, 0.45, 0.6, 0.7, 0.78, 0.85, 0.9, 0.95),
 )
 
 
 class NgramDrafter:
-    def __init__(self, odds: Odds, *, always: bool) -> None:
+    def __init__(self, rates: AcceptanceRates, *, always: bool) -> None:
         """With `always`, any match gives at least one guess, whether or not it pays."""
-        self._odds, self._least = odds, int(always)
+        self._rates, self._least = rates, int(always)
         self._index = SuffixIndex()
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
@@ -31,7 +31,7 @@ class NgramDrafter:
         guesses: list[int] = []
         chances: list[float] = []
         while length and len(guesses) < min(budget.depth, _LONGEST_DRAFT):
-            chance *= self._odds[self._kind(state, length)]
+            chance *= self._rates[self._kind(state, length)]
             if guesses and chance < _NEGLIGIBLE:
                 break
             # A match may run into its own continuation, as in a loop.
@@ -55,7 +55,7 @@ class NgramDrafter:
             if is_output:
                 state, length = index.match()
                 if length:
-                    self._odds.learn(self._kind(state, length), tokens[index.end[state]] == token)
+                    self._rates.learn(self._kind(state, length), tokens[index.end[state]] == token)
             index.append(token)
 
     def _kind(self, state: int, length: int) -> int:

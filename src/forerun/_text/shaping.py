@@ -40,7 +40,7 @@ class Shaper:
         settings: GenerationSettings,
         use: ToolUse | None,
         chat: list[int] | None,
-        streams: list[int],
+        noise_seeds: list[int],
     ) -> list[Shape]:
         """One for each stream of noise. `chat` is the prompt, if it was made from messages."""
         vocabulary, answer = self._vocabulary, answer_part(settings)
@@ -48,7 +48,7 @@ class Shaper:
         if chat:
             thinking = thinking_after(b"".join(map(vocabulary.token_bytes, chat[-_PROMPT_END:])))
         if answer is None and use is None:
-            return [Shape(ReasoningSplitter(thinking)) for _ in streams]
+            return [Shape(ReasoningSplitter(thinking)) for _ in noise_seeds]
 
         if settings.ignore_eos:
             given = answer[0] if answer else "tools"
@@ -57,8 +57,10 @@ class Shaper:
         if thinking == "maybe" and (answer or (use and use.required)) and not self._thinks:
             thinking = "no"
         format = tool_support(chat_template(vocabulary, with_tools=True)).format if use else HERMES
-        guides = self._guides(answer, use, format, thinking, len(streams))
-        readers = [_reader(use, format, chat, stream) if use else None for stream in streams]
+        guides = self._guides(answer, use, format, thinking, len(noise_seeds))
+        readers = [
+            _reader(use, format, chat, noise_seed) if use else None for noise_seed in noise_seeds
+        ]
         return [
             Shape(ReasoningSplitter(thinking), reader, guide)
             for reader, guide in zip(readers, guides, strict=True)
@@ -98,7 +100,9 @@ class Shaper:
         return in_template or self._vocabulary.tokenizer.token_to_id(OPEN) is not None
 
 
-def _reader(use: ToolUse, format: CallFormat, prompt: list[int] | None, stream: int) -> CallReader:
+def _reader(
+    use: ToolUse, format: CallFormat, prompt: list[int] | None, noise_seed: int
+) -> CallReader:
     # With the prompt in the key, ids differ from turn to turn even under one seed.
-    key = hashlib.blake2b(repr((stream, prompt)).encode()).digest()
+    key = hashlib.blake2b(repr((noise_seed, prompt)).encode()).digest()
     return CallReader(format, [function["name"] for function in use.functions], key)

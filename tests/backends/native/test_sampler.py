@@ -12,7 +12,7 @@ from forerun import _native
 from forerun._backends.protocol import Draft, Sampling, Span
 
 POOL = _native.Pool(2)
-OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "stream": 0}
+OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "noise_seed": 0}
 OFF |= {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
@@ -52,7 +52,7 @@ def random_logits(size, seed=0, spread=2.0):
     isa=st.sampled_from(_native.instruction_sets()),
     size=st.sampled_from([7, 100, 1033, 5000]),
     spread=st.sampled_from([0.5, 3.0, 20.0]),
-    stream=st.integers(0, 2**64 - 1),
+    noise_seed=st.integers(0, 2**64 - 1),
     filters=st.fixed_dictionaries(
         {"temperature": st.sampled_from([0.0, 0.2, 1.0, 3.0])},
         optional={
@@ -71,22 +71,22 @@ def random_logits(size, seed=0, spread=2.0):
         },
     ),
 )
-def test_each_token_is_the_one_numpy_picks(isa, size, spread, stream, filters, penalties):
-    logits = random_logits(size, stream % 1000, spread)
+def test_each_token_is_the_one_numpy_picks(isa, size, spread, noise_seed, filters, penalties):
+    logits = random_logits(size, noise_seed % 1000, spread)
     prompt = [int(logits.argmax()), int(logits.argmin()), 3, 3]
     fixed = Fixed(logits, isa)
-    output = fixed.draws(fixed.sampler(prompt, stream=stream, **filters, **penalties), 12)
+    output = fixed.draws(fixed.sampler(prompt, noise_seed=noise_seed, **filters, **penalties), 12)
     for position, token in enumerate(output):
         scores = penalised(logits, prompt, output[:position], **penalties)
         if filters["temperature"]:
             with np.errstate(divide="ignore"):
                 scores = np.log(distribution(scores, **filters)) + gumbel_noise(
-                    stream, position, size
+                    noise_seed, position, size
                 )
         assert token == scores.argmax()
 
 
-@pytest.mark.parametrize("vary", ["position", "stream"])
+@pytest.mark.parametrize("vary", ["position", "noise_seed"])
 @pytest.mark.parametrize(
     "filters",
     [
@@ -99,9 +99,9 @@ def test_draws_fit_their_distribution(filters, vary):
     logits, count = random_logits(60, spread=1.5), 30_000
     fixed = Fixed(logits)
     if vary == "position":
-        draws = fixed.draws(fixed.sampler(stream=1, **filters), count)
+        draws = fixed.draws(fixed.sampler(noise_seed=1, **filters), count)
     else:
-        draws = [fixed.step(fixed.sampler(stream=i, **filters)).tokens[0] for i in range(count)]
+        draws = [fixed.step(fixed.sampler(noise_seed=i, **filters)).tokens[0] for i in range(count)]
     seen, chances = np.bincount(draws, minlength=60), distribution(logits, **filters)
     assert not seen[chances == 0].any()
     assert stats.chisquare(seen[chances > 0], count * chances[chances > 0]).pvalue > 0.001
@@ -109,7 +109,7 @@ def test_draws_fit_their_distribution(filters, vary):
 
 def test_successive_draws_are_independent():
     fixed = Fixed(np.zeros(8, np.float32))
-    draws = np.array(fixed.draws(fixed.sampler(stream=2), 20_000))
+    draws = np.array(fixed.draws(fixed.sampler(noise_seed=2), 20_000))
     assert stats.chisquare(np.bincount(8 * draws[::2] + draws[1::2])).pvalue > 0.001
 
 

@@ -105,7 +105,7 @@ def test_seeded_tokens_are_the_native_backends_except_at_near_ties(model, tiny, 
         same += ours == native
         if ours != native:
             at = next(i for i in range(30) if ours[i] != native[i])
-            stream = sampling_for(GenerationSettings(), seed, 0, 259).stream
+            stream = sampling_for(GenerationSettings(), seed, 0, 259).noise_seed
             scores = reference_logits(tiny_reference, TEXT[:5] + ours[:at])[-1]
             scores += gumbel_noise(stream, at, 259)
             assert abs(scores[ours[at]] - scores[native[at]]) < NEAR_TIE
@@ -147,12 +147,14 @@ def test_masks_twins_and_probes_in_one_draft(model, tiny_reference):
 
     backend, prompt = loop_of(model)._backend, [5, 6]
     sampler = backend.new_sampler(sampling_for(GenerationSettings(), 0, 0, 259), prompt)
-    draft = Draft([40, 31, 31, 63, 63, 77], [-1, -1, -1, 2, 1, 0], probes=1)
+    draft = Draft([40, 31, 31, 63, 63, 77], [-1, -1, -1, 2, 1, 0], lookahead_rows=1)
     masks = b"".join(map(only, [31, 1, 63, 63, 1, 258]))
-    page = [backend.traits.pages - 1]
+    page = [backend.capabilities.pages - 1]
     ((outcome,),) = backend.read([backend.submit([Span(page, 0, prompt, sampler, draft, masks)])])
     assert outcome.tokens == [31, 63, 258]
-    assert outcome.probed == [reference_logits(tiny_reference, [5, 6, 40, 77])[-1].argmax()]
+    assert outcome.lookahead_tokens == [
+        reference_logits(tiny_reference, [5, 6, 40, 77])[-1].argmax()
+    ]
     ((after,),) = backend.read([backend.submit([Span(page, 4, [258], read_rows=1)])])
     expected = reference_logits(tiny_reference, [5, 6, 31, 63, 258])[-1:]
     np.testing.assert_allclose(after.logits, expected, atol=TOLERANCE)

@@ -13,13 +13,13 @@ from forerun._backends.exported.samplers import Counts, SequenceSampler
 from forerun._backends.native.backend import choose_instruction_set
 from forerun._backends.protocol import (
     LAST_SAMPLE,
+    Capabilities,
     Draft,
     Interrupted,
     Outcome,
     Sampler,
     Sampling,
     Span,
-    Traits,
 )
 from forerun._backends.sampling import BROKEN
 
@@ -31,13 +31,13 @@ class ExportedBackend:
     """
 
     def __init__(self, program: Program, notes: list[str]) -> None:
-        outline = program.manifest.outline
-        self._program, self._vocabulary = program, outline.vocabulary
-        self._counts = Counts(outline.vocabulary)
+        model_info = program.manifest.model_info
+        self._program, self._vocab_size = program, model_info.vocab_size
+        self._counts = Counts(model_info.vocab_size)
         self._chooser = _native.Chooser(choose_instruction_set())
         self._samples_itself = "logits" in program.lacks
         self._interrupted = False
-        self.traits = Traits(
+        self.capabilities = Capabilities(
             name=program.runtime,
             device="cpu",
             instruction_set=None,
@@ -46,7 +46,7 @@ class ExportedBackend:
             weight_formats=program.manifest.weight_formats,
             weight_bytes=program.file_bytes,
             notes=notes,
-            page_tokens=outline.context,
+            page_tokens=model_info.context,
             page_bytes=program.manifest.cache_bytes,
             pages=1,
             most_sequences=1,
@@ -56,7 +56,7 @@ class ExportedBackend:
         )
 
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
-        return SequenceSampler(self._vocabulary, sampling, prompt)
+        return SequenceSampler(self._vocab_size, sampling, prompt)
 
     def copy_page(self, source: int, target: int) -> None:
         """The only page is where it is wanted already."""
@@ -128,8 +128,10 @@ class ExportedBackend:
         if path != list(range(len(path))):
             end = start + len(chain)
             program.move([end + guess for guess in path], end)
-        probes = results[1 + draft.guesses :]
-        outcome.probed = (probes.clip(0) if self._samples_itself else probes.argmax(-1)).tolist()
+        lookahead_rows = results[1 + draft.guesses :]
+        outcome.lookahead_tokens = (
+            lookahead_rows.clip(0) if self._samples_itself else lookahead_rows.argmax(-1)
+        ).tolist()
         return outcome
 
     def _follow(

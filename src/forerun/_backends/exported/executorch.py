@@ -17,7 +17,7 @@ from forerun._errors import ModelError, SettingError
 from forerun._extras import diverted_stderr, import_extra
 from forerun._formats.files import damaged, open_model_file, truncated
 from forerun._machine import usable_cores
-from forerun._models.network import Outline
+from forerun._models.network import ModelInfo
 
 MANIFEST_METHOD = "get_forerun_manifest"
 SAMPLE_METHOD = "sample"
@@ -117,15 +117,15 @@ class ExecuTorchProgram:
         # It may keep a ring buffer or a recurrent state, which nothing in the file would show.
         self.lacks["rewinding"] = f"{name} is not Forerun's own, so its cache cannot be rewound"
 
-    def _manifest_of_export_llm(self, vocabulary: int) -> Manifest:
+    def _manifest_of_export_llm(self, vocab_size: int) -> Manifest:
         context = self.most_rows
         if self._position_rows:
             lengths = self._constant("get_max_context_len") or self._constant("get_max_seq_len")
             context = lengths[0]
         layers = (self._constant("get_n_layers") or [0])[0]
         return Manifest(
-            outline=Outline(
-                "unknown", layers, parameters=0, vocabulary=vocabulary, context=context
+            model_info=ModelInfo(
+                "unknown", layers, parameters=0, vocab_size=vocab_size, context=context
             ),
             quant=None,
             weight_formats={},

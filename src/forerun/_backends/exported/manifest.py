@@ -9,14 +9,14 @@ from forerun._errors import ModelError
 from forerun._formats.files import damaged
 from forerun._models.checkpoint import sampling_defaults
 from forerun._models.config import Config
-from forerun._models.network import Outline
+from forerun._models.network import ModelInfo
 
 _VERSION = 1  # of this record, and of the programs' inputs and outputs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
-    outline: Outline
+    model_info: ModelInfo
     quant: str | None  # as asked for at export
     weight_formats: dict[str, int]
     cache_bytes: int
@@ -27,7 +27,9 @@ class Manifest:
 
     def to_json(self) -> str:
         fields: dict[str, Any] = dataclasses.asdict(self) | {"end_tokens": sorted(self.end_tokens)}
-        return json.dumps({"version": _VERSION, **fields.pop("outline"), **fields})
+        info = fields.pop("model_info")
+        info["vocabulary"] = info.pop("vocab_size")  # the stored name
+        return json.dumps({"version": _VERSION, **info, **fields})
 
 
 def read_manifest(path: Path, text: str) -> Manifest:
@@ -39,11 +41,11 @@ def read_manifest(path: Path, text: str) -> Manifest:
         raise ModelError(f"{path} was exported by a later release of Forerun; upgrade to run it")
     formats, sampling = config.section("weight_formats"), config.section("sampling")
     return Manifest(
-        outline=Outline(
+        model_info=ModelInfo(
             family=config.text("family"),
             layers=config.count("layers"),
             parameters=config.count("parameters", most=1 << 48),
-            vocabulary=config.count("vocabulary"),
+            vocab_size=config.count("vocabulary"),
             context=config.count("context"),
         ),
         quant=config.text("quant"),

@@ -43,7 +43,7 @@ class OnnxProgram:
                 "inputs; export the model from its safetensors or GGUF files"
             )
         self.manifest = read_manifest(path, described)
-        self.most_rows = self.most_outputs = self.manifest.outline.context
+        self.most_rows = self.most_outputs = self.manifest.model_info.context
         self._options, self._binding = ort.RunOptions(), self._session.io_binding()
         self._options.log_severity_level = _ONLY_FATAL
 

@@ -33,20 +33,20 @@ def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBa
     kind = OnnxProgram if path.suffix.lower() == ".onnx" else ExecuTorchProgram
     program: Program = kind(path, options.threads)
 
-    manifest, outline = program.manifest, program.manifest.outline
+    manifest, model_info = program.manifest, program.manifest.model_info
     if options.quant not in ("auto", manifest.quant):
         raise SettingError(
             f"the weights of {path.name} were fixed at export; leave quant out, or export it again "
             f"with --quant {options.quant}"
         )
-    if (options.context or 0) > outline.context:
+    if (options.context or 0) > model_info.context:
         raise SettingError(
-            f"context is {options.context}, but {path.name} was exported for {outline.context} "
+            f"context is {options.context}, but {path.name} was exported for {model_info.context} "
             "tokens; ask for at most that, or export it again with a larger --context"
         )
-    outline = dataclasses.replace(outline, context=options.context or outline.context)
+    model_info = dataclasses.replace(model_info, context=options.context or model_info.context)
     backend = ExportedBackend(program, _notes(program, options))
-    return dataclasses.replace(manifest, outline=outline), backend
+    return dataclasses.replace(manifest, model_info=model_info), backend
 
 
 def _notes(program: Program, options: LoadOptions) -> list[str]:
@@ -56,7 +56,7 @@ def _notes(program: Program, options: LoadOptions) -> list[str]:
     elif "trees" in program.lacks:
         off.append("lookahead")
     notes = [f"off for this file: {', '.join(off)}"]
-    if program.most_rows < min(options.prefill_chunk, program.manifest.outline.context):
+    if program.most_rows < min(options.prefill_chunk, program.manifest.model_info.context):
         notes.append(f"prefill_chunk is cut to the {program.most_rows} that this file takes")
     if "logits" in program.lacks:
         notes.append("sampling is inside the graph, so its time counts as prefill and decode")

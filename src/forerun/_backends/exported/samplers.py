@@ -14,11 +14,11 @@ from forerun._backends.sampling import SETTINGS, noise_key
 class SequenceSampler:
     """The host's record of a sequence, from which a program's counts can be made at any time."""
 
-    def __init__(self, vocabulary: int, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self.native = _native.Sampler(vocabulary, sampling, prompt)
-        self.stream, self.prompt = sampling.stream, list(prompt)
+    def __init__(self, vocab_size: int, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self.native = _native.Sampler(vocab_size, sampling, prompt)
+        self.noise_seed, self.prompt = sampling.noise_seed, list(prompt)
         self.settings = np.array([getattr(sampling, name) for name in SETTINGS], np.float32)
-        self.bias = np.zeros(vocabulary, np.float32)
+        self.bias = np.zeros(vocab_size, np.float32)
         for token, bias in sampling.logit_bias:
             self.bias[token] += bias
         self.output: list[int] = []
@@ -35,9 +35,9 @@ class SequenceSampler:
 class Counts:
     """Knows whose tokens a program has counted, and gives it those that it is missing."""
 
-    def __init__(self, vocabulary: int) -> None:
-        self._words = -(-vocabulary // 32)
-        self._idle = SequenceSampler(vocabulary, Sampling(0, 0, 1, 0, 1, 0, 0, [], 0), [])
+    def __init__(self, vocab_size: int) -> None:
+        self._words = -(-vocab_size // 32)
+        self._idle = SequenceSampler(vocab_size, Sampling(0, 0, 1, 0, 1, 0, 0, [], 0), [])
         self._owner: SequenceSampler | None = None
         self._counted: list[int] = []  # of the owner's output
 
@@ -57,7 +57,7 @@ class Counts:
         self._owner, self._counted = sampler, sampler.output[:]
 
         history = np.array(prompt + output or [NO_TOKEN], np.int64)
-        keys = [noise_key(sampler.stream, len(sampler.output) + depth) for depth in depths]
+        keys = [noise_key(sampler.noise_seed, len(sampler.output) + depth) for depth in depths]
         allowed = np.full((len(depths), self._words), -1, np.int32)
         if masks is not None:
             allowed[: len(masks)] = masks

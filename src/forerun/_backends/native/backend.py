@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from forerun import _native
 from forerun._backends.budget import page_budget
-from forerun._backends.native.calibration import Calibration, Openings
+from forerun._backends.native.calibration import Calibration, CalibrationPrompts
 from forerun._backends.native.recorder import Recorder
 from forerun._backends.native.weights import (
     PackedWeights,
@@ -14,7 +14,7 @@ from forerun._backends.native.weights import (
     parameters_by_format,
     weight_bytes,
 )
-from forerun._backends.protocol import Interrupted, Outcome, Sampler, Sampling, Span, Traits
+from forerun._backends.protocol import Capabilities, Interrupted, Outcome, Sampler, Sampling, Span
 from forerun._errors import SettingError
 from forerun._machine import usable_cores, usable_memory
 from forerun._models.forward import forward
@@ -47,18 +47,23 @@ def read_bandwidth(threads: int | None) -> float:
 
 
 def pack_weights(
-    network: Network, options: LoadOptions, pool: _native.Pool, openings: Openings
+    network: Network,
+    options: LoadOptions,
+    pool: _native.Pool,
+    calibration_prompts: CalibrationPrompts,
 ) -> PackedWeights:
     progress = bool(options.progress)
-    calibration = Calibration(network, openings, choose_instruction_set(), pool, progress)
+    calibration = Calibration(
+        network, calibration_prompts, choose_instruction_set(), pool, progress
+    )
     return PackedWeights(network, options.quant, pool, progress, calibration)
 
 
-def plan_traits(network: Network, options: LoadOptions, memory: int) -> Traits:
+def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Capabilities:
     """What a backend comes to on a machine with this much memory. No weight is read."""
     a, formats = network.architecture, choose_formats(network, options.quant)
     page_bytes = _native.KvCache.page_bytes(a.layers, a.kv_heads, a.head_dim)
-    return Traits(
+    return Capabilities(
         name="native",
         device="cpu",
         instruction_set=choose_instruction_set(),
@@ -83,23 +88,23 @@ class NativeBackend:
         network: Network,
         options: LoadOptions,
         pool: _native.Pool,
-        openings: Openings,
+        calibration_prompts: CalibrationPrompts,
     ) -> None:
-        a, traits = network.architecture, plan_traits(network, options, usable_memory())
-        self.traits, self._vocabulary = traits, a.vocabulary
+        a, capabilities = network.architecture, plan_capabilities(network, options, usable_memory())
+        self.capabilities, self._vocab_size = capabilities, a.vocab_size
         try:
-            self._cache = _native.KvCache(a.layers, a.kv_heads, a.head_dim, traits.pages)
+            self._cache = _native.KvCache(a.layers, a.kv_heads, a.head_dim, capabilities.pages)
         except MemoryError:
             raise SettingError(
-                f"cannot reserve {traits.pages * traits.page_bytes:,} bytes for the KV cache; "
+                f"cannot reserve {capabilities.pages * capabilities.page_bytes:,} bytes for the KV cache; "
                 "lower cache_bytes or context"
             ) from None
-        weights = pack_weights(network, options, pool, openings)
+        weights = pack_weights(network, options, pool, calibration_prompts)
         self._plan = _native.Plan(choose_instruction_set(), pool, self._cache)
         self._plan.finish(forward(Recorder(self._plan, weights), network).tensor)
 
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
-        return _native.Sampler(self._vocabulary, sampling, prompt)
+        return _native.Sampler(self._vocab_size, sampling, prompt)
 
     def copy_page(self, source: int, target: int) -> None:
         self._cache.copy_page(source, target)
@@ -110,11 +115,13 @@ class NativeBackend:
             raise Interrupted
         outcomes = []
         for span, raw in zip(spans, results, strict=True):
-            outcome = Outcome(raw.tokens, raw.logprobs, raw.probed, raw.sample_seconds, raw.broken)
+            outcome = Outcome(
+                raw.tokens, raw.logprobs, raw.lookahead_tokens, raw.sample_seconds, raw.broken
+            )
             if span.read_rows and not span.targets:
                 import numpy as np
 
-                outcome.logits = np.empty((span.read_rows, self._vocabulary), np.float32)
+                outcome.logits = np.empty((span.read_rows, self._vocab_size), np.float32)
                 self._plan.copy_logits(raw.first_output, outcome.logits)
             outcomes.append(outcome)
         return outcomes

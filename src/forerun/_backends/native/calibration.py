@@ -21,7 +21,9 @@ from forerun._models.network import Attention, Linear, Network, Norm
 from forerun._models.weight import Weight
 from forerun._progress import progress_bar
 
-Openings = Callable[[], list[list[int]]]  # the first tokens of some texts; called only if needed
+CalibrationPrompts = Callable[
+    [], list[list[int]]
+]  # the first tokens of some texts; called only if needed
 
 _METHOD = 2  # raise it whenever the result would change
 _TEXTS = 32
@@ -35,20 +37,20 @@ class Calibration:
     def __init__(
         self,
         network: Network,
-        openings: Openings,
+        calibration_prompts: CalibrationPrompts,
         isa: str,
         pool: _native.Pool,
         progress: bool,
         positive_scales: bool = False,
     ) -> None:
-        self._network, self._openings, self._isa = network, openings, isa
+        self._network, self._calibration_prompts, self._isa = network, calibration_prompts, isa
         self._pool, self._progress, self._positive_scales = pool, progress, positive_scales
         self._packed: dict[Weight, bytearray] = {}
 
     @functools.cached_property
     def recipe(self) -> str:
         architecture = replace(self._network.architecture, context=0)
-        inputs = repr((_METHOD, self._isa, architecture, self._openings()))
+        inputs = repr((_METHOD, self._isa, architecture, self._calibration_prompts()))
         return hashlib.sha256(inputs.encode()).hexdigest()
 
     def packed(self, weight: Weight) -> bytearray:
@@ -79,7 +81,9 @@ class Calibration:
         a = self._network.architecture
         length = min(_TEXT_TOKENS, a.learned_positions or _TEXT_TOKENS)
         pages = -(-length // _native.PAGE_TOKENS)
-        known = [[token for token in ids if token < a.vocabulary] for ids in self._openings()]
+        known = [
+            [token for token in ids if token < a.vocab_size] for ids in self._calibration_prompts()
+        ]
         starts = [ids[: length // 2] for ids in known if ids] or [[0]]
         texts = [
             Span(list(range(i * pages, (i + 1) * pages)), 0, starts[i % len(starts)][:])
@@ -89,7 +93,7 @@ class Calibration:
         plan.finish(forward(Recorder(plan, weights), self._network).tensor)
         # Warm enough to wander: varied text covers more than fluent text does.
         samplers = [
-            _native.Sampler(a.vocabulary, Sampling(1.0, 0, 0.98, 0, 1, 0.1, 0, [], seed), [])
+            _native.Sampler(a.vocab_size, Sampling(1.0, 0, 0.98, 0, 1, 0.1, 0, [], seed), [])
             for seed in range(_TEXTS)
         ]
         with progress_bar(
@@ -142,10 +146,10 @@ class _Fitter(Recorder):
         return super().expand(x, norm, gate, up, activation)
 
     def add(
-        self, stream: Value, x: Value, linear: Linear, norm: Norm | None, scale: float
+        self, residual: Value, x: Value, linear: Linear, norm: Norm | None, scale: float
     ) -> Value:
         self._fit(x, None, [linear])
-        return super().add(stream, x, linear, norm, scale)
+        return super().add(residual, x, linear, norm, scale)
 
     def outputs(self, x: Value) -> Value:
         return x
@@ -155,7 +159,7 @@ class _Fitter(Recorder):
 
     def _fit(self, x: Value, norm: Norm | None, linears: Sequence[Linear]) -> None:
         try:
-            rounder = _native.Rounder(
+            quantizer = _native.GptqQuantizer(
                 self._plan,
                 self._spans,
                 x.tensor,
@@ -168,23 +172,23 @@ class _Fitter(Recorder):
             ) from None
         for linear in linears:
             if self._positive_scales or not is_exact(linear.weight, _native.Format.q4):
-                self.packed[linear.weight] = self._round(rounder, linear.weight)
+                self.packed[linear.weight] = self._round(quantizer, linear.weight)
         self._done(1)
 
-    def _round(self, rounder: _native.Rounder, weight: Weight) -> bytearray:
+    def _round(self, quantizer: _native.GptqQuantizer, weight: Weight) -> bytearray:
         import numpy as np
 
         (rows, columns), q4 = weight.shape, _native.Format.q4
         step, blocks = max(1, _PIECE_WEIGHTS // columns), bytearray()
         for start in range(0, rows, step):
             floats = weight.floats(start, min(rows, start + step))
-            floats = np.pad(floats, [(0, 0), (0, rounder.columns - columns)])
+            floats = np.pad(floats, [(0, 0), (0, quantizer.columns - columns)])
             piece = bytearray(stored_bytes("Q4_0", floats.size))
-            rounder.round(floats.reshape(-1), piece)
+            quantizer.round(floats.reshape(-1), piece)
             blocks += piece
         out = bytearray(_native.packed_bytes(q4, rows, columns))
         if not _native.pack(
-            self._pool, bytes(blocks), _native.Source.Q4_0, rows, rounder.columns, q4, out
+            self._pool, bytes(blocks), _native.Source.Q4_0, rows, quantizer.columns, q4, out
         ):
             raise not_finite(weight)
         return out

@@ -70,15 +70,15 @@ class Recorder:
         return out
 
     def add(
-        self, stream: Value, x: Value, linear: Linear, norm: Norm | None, scale: float
+        self, residual: Value, x: Value, linear: Linear, norm: Norm | None, scale: float
     ) -> Value:
-        out = self._result("add", x, linear) if norm else stream
+        out = self._result("add", x, linear) if norm else residual
         self._plan.project(
             x.tensor, None, [self._linear(linear)], [out.tensor], scale, add=not norm
         )
         if norm:
-            self._plan.add_norm(out.tensor, self._norm(norm), stream.tensor)
-        return stream
+            self._plan.add_norm(out.tensor, self._norm(norm), residual.tensor)
+        return residual
 
     def outputs(self, x: Value) -> Value:
         out = self._value(x, x.width, True)

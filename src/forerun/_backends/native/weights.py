@@ -7,7 +7,7 @@ from typing import Protocol
 
 from forerun import _native
 from forerun._errors import ModelError
-from forerun._formats.packed import Entry, load_packed
+from forerun._formats.packed import PackedEntry, load_packed
 from forerun._formats.tensors import FLOAT_TYPES
 from forerun._models.network import Network
 from forerun._models.weight import Weight
@@ -41,11 +41,13 @@ class PackedWeights:
         progress: bool,
         rounding: Rounding | None = None,
     ) -> None:
-        def entry(weight: Weight, format: Format) -> Entry:
+        def entry(weight: Weight, format: Format) -> PackedEntry:
             recipe, size = f"{weight.recipe} {format.name}", packed_size(weight, format)
             if rounding and format is Format.q4 and not is_exact(weight, format):
-                return Entry(f"{recipe} {rounding.recipe}", size, lambda: [rounding.packed(weight)])
-            return Entry(recipe, size, functools.partial(_pack, weight, format, pool))
+                return PackedEntry(
+                    f"{recipe} {rounding.recipe}", size, lambda: [rounding.packed(weight)]
+                )
+            return PackedEntry(recipe, size, functools.partial(_pack, weight, format, pool))
 
         self.formats = choose_formats(network, quant)
         entries = [entry(weight, format) for weight, format in self.formats.items()]

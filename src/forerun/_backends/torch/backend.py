@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from forerun._backends.budget import page_budget
-from forerun._backends.protocol import Interrupted, Outcome, Sampler, Sampling, Span, Traits
+from forerun._backends.protocol import Capabilities, Interrupted, Outcome, Sampler, Sampling, Span
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.layout import FIRST_CELL, PAGE_TOKENS, ZERO_CELL, plan_passes
 from forerun._backends.torch.ops import Transformer
@@ -32,13 +32,15 @@ def choose_dtype(options: LoadOptions, device: Device) -> torch.dtype:
     return {str(dtype): dtype for dtype in FORMATS}[f"torch.{name}"]
 
 
-def plan_traits(network: Network, options: LoadOptions, device: Device, free: int) -> Traits:
+def plan_capabilities(
+    network: Network, options: LoadOptions, device: Device, free: int
+) -> Capabilities:
     """What a backend comes to on a device with this many bytes free. No weight is read."""
     a, dtype = network.architecture, choose_dtype(options, device)
     parameters = sum(weight.size for weight in network.weights)
     weight_bytes = parameters * dtype.itemsize
     page_bytes = PAGE_TOKENS * a.layers * 2 * a.kv_heads * a.head_dim * dtype.itemsize
-    return Traits(
+    return Capabilities(
         name="torch",
         device=device.place.type,
         instruction_set=None,
@@ -59,7 +61,7 @@ class TorchBackend:
     def __init__(self, network: Network, options: LoadOptions, device: Device) -> None:
         a, self._device, self._interrupted = network.architecture, device, False
         dtype, free = choose_dtype(options, device), device.free_memory()
-        traits = self.traits = plan_traits(network, options, device, free)
+        capabilities = self.capabilities = plan_capabilities(network, options, device, free)
         compiled = bool(options.compile or options.max_autotune)
         # Uncompiled on the CPU, padding a pass to a fixed shape would gain nothing.
         self._buckets = compiled or device.asynchronous
@@ -69,21 +71,26 @@ class TorchBackend:
             "lower prefill_chunk or cache_bytes, or run fewer requests at once",
         )
 
-        if traits.weight_bytes > free:
+        if capabilities.weight_bytes > free:
             raise ModelError(
-                f"the weights take {shown_bytes(traits.weight_bytes)} in {FORMATS[dtype]}, but the "
-                f"free {traits.device} memory is {shown_bytes(free)}; {_SMALLER}"
+                f"the weights take {shown_bytes(capabilities.weight_bytes)} in {FORMATS[dtype]}, but the "
+                f"free {capabilities.device} memory is {shown_bytes(free)}; {_SMALLER}"
             )
         with device.working("loading the weights", _SMALLER):
             weights = load_weights(network, device.place, dtype, bool(options.progress))
 
-        reserving = f"reserving {shown_bytes(traits.pages * traits.page_bytes)} for the KV cache"
+        reserving = f"reserving {shown_bytes(capabilities.pages * capabilities.page_bytes)} for the KV cache"
         with device.working(reserving, "lower cache_bytes or context"):
             # Left as it comes, so that on the CPU only the pages in use take memory.
-            sizes = a.layers, FIRST_CELL + traits.pages * PAGE_TOKENS, 2 * a.kv_heads, a.head_dim
+            sizes = (
+                a.layers,
+                FIRST_CELL + capabilities.pages * PAGE_TOKENS,
+                2 * a.kv_heads,
+                a.head_dim,
+            )
             self._cache = torch.empty(sizes, dtype=dtype, device=device.place)
             self._cache[:, ZERO_CELL] = 0
-            sampler = TensorSampler(a.vocabulary, 1 + traits.most_sequences).to(device.place)
+            sampler = TensorSampler(a.vocab_size, 1 + capabilities.most_sequences).to(device.place)
             self._slots = Slots(device, sampler)
             self._runner = Runner(device, Transformer(network, weights, self._cache), sampler)
         if compiled:
@@ -97,7 +104,7 @@ class TorchBackend:
         if source != target:
             with self._running():
                 pages = self._cache[:, FIRST_CELL:].view(
-                    len(self._cache), self.traits.pages, PAGE_TOKENS, -1
+                    len(self._cache), self.capabilities.pages, PAGE_TOKENS, -1
                 )
                 pages[:, target] = pages[:, source]
 

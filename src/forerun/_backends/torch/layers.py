@@ -85,12 +85,12 @@ class TensorOps(ABC):
         return active if gate is None else active * parts[1]
 
     def add(
-        self, stream: Tensor, x: Tensor, linear: Linear, norm: Norm | None, scale: float
+        self, residual: Tensor, x: Tensor, linear: Linear, norm: Norm | None, scale: float
     ) -> Tensor:
         x = self._linear(x, linear)
         if scale != 1:
             x = x * scale
-        return stream + (x if norm is None else self._norm(x, norm))
+        return residual + (x if norm is None else self._norm(x, norm))
 
     def outputs(self, x: Tensor) -> Tensor:
         self._outputs_only = True

@@ -27,7 +27,7 @@ _LONGEST_FIXED_CHAIN = 2  # a draft model is often two tokens behind
 _CHEAP_KEYS = 1 << 15  # of padding in a pass
 
 
-class Row:
+class RowColumn:
     """The columns of `rows`."""
 
     TOKEN = 0
@@ -39,7 +39,7 @@ class Row:
     COUNT = 6
 
 
-class Output:
+class OutputColumn:
     """The columns of `outputs`. A sampled span has its chain's last row, then its draft."""
 
     ROW = 0
@@ -49,7 +49,7 @@ class Output:
     COUNT = 5
 
 
-class Line:
+class LineColumn:
     """The columns of `lines`."""
 
     START = 0
@@ -57,7 +57,7 @@ class Line:
     PAGES = 2  # and all after it
 
 
-class Shape(NamedTuple):
+class PassShape(NamedTuple):
     lines: int
     rows: int  # in each line, as are the next three
     outputs: int
@@ -75,10 +75,10 @@ class Layout(NamedTuple):
 
 def plan_passes(
     spans: Sequence[Span], buckets: bool, cheap_rows: int
-) -> list[tuple[Shape, list[int]]]:
+) -> list[tuple[PassShape, list[int]]]:
     """Each pass's shape and spans. Padding may double a pass's work, or add `cheap_rows` to it."""
     shapes = [_own_shape(span, buckets) for span in spans]
-    passes: list[tuple[Shape, list[int]]] = []
+    passes: list[tuple[PassShape, list[int]]] = []
     rows = keys = 0  # that the last pass would have without padding
     for i in sorted(range(len(spans)), key=lambda i: (shapes[i].fixed, *shapes[i]), reverse=True):
         own = shapes[i]
@@ -100,35 +100,38 @@ def plan_passes(
     return passes
 
 
-def lay_out(spans: Sequence[Span], shape: Shape) -> Layout:
+def lay_out(spans: Sequence[Span], shape: PassShape) -> Layout:
     """The spans' samplers must have their slots."""
     layout = Layout(
-        np.zeros((shape.lines, Line.PAGES + shape.keys // PAGE_TOKENS), np.int64),
-        np.zeros((shape.lines, shape.rows, Row.COUNT), np.int64),
-        np.zeros((shape.lines, shape.outputs, Output.COUNT), np.int64),
+        np.zeros((shape.lines, LineColumn.PAGES + shape.keys // PAGE_TOKENS), np.int64),
+        np.zeros((shape.lines, shape.rows, RowColumn.COUNT), np.int64),
+        np.zeros((shape.lines, shape.outputs, OutputColumn.COUNT), np.int64),
         np.ones((shape.lines, len(SETTINGS)), np.float32),
     )
     # Padding sees itself, so that no softmax is empty, and nobody sees it.
-    layout.lines[:, Line.SLOT] = IDLE_SLOT
-    layout.rows[..., Row.ENTER] = np.arange(shape.rows)
-    layout.rows[..., Row.LEAVE] = layout.rows[..., Row.ENTER] + 1
-    layout.rows[..., Row.CELL] = SINK_CELL
+    layout.lines[:, LineColumn.SLOT] = IDLE_SLOT
+    layout.rows[..., RowColumn.ENTER] = np.arange(shape.rows)
+    layout.rows[..., RowColumn.LEAVE] = layout.rows[..., RowColumn.ENTER] + 1
+    layout.rows[..., RowColumn.CELL] = SINK_CELL
     for span, line, rows, outputs, settings in zip(spans, *layout, strict=False):
         pages = span.pages[: -(-span.start // PAGE_TOKENS)]
-        line[Line.START], line[Line.PAGES : Line.PAGES + len(pages)] = span.start, pages
+        line[LineColumn.START], line[LineColumn.PAGES : LineColumn.PAGES + len(pages)] = (
+            span.start,
+            pages,
+        )
         depths = _fill_rows(rows, span)
         if isinstance(span.sampler, SlotSampler):
-            line[Line.SLOT], settings[:] = span.sampler.slot, span.sampler.settings
+            line[LineColumn.SLOT], settings[:] = span.sampler.slot, span.sampler.settings
             _fill_outputs(outputs, span, span.sampler, depths)
         else:
-            outputs[: span.read_rows, Output.ROW] = range(len(span.tokens))[
+            outputs[: span.read_rows, OutputColumn.ROW] = range(len(span.tokens))[
                 len(span.tokens) - span.read_rows :
             ]
     return layout
 
 
-def lay_out_masks(spans: Sequence[Span], shape: Shape, vocabulary: int) -> NDArray[np.int32]:
-    masks = np.full((shape.lines, shape.sampled, -(-vocabulary // 32)), -1, np.int32)
+def lay_out_masks(spans: Sequence[Span], shape: PassShape, vocab_size: int) -> NDArray[np.int32]:
+    masks = np.full((shape.lines, shape.sampled, -(-vocab_size // 32)), -1, np.int32)
     for span, line in zip(spans, masks, strict=False):
         if span.masks:
             rows = 1 + (span.draft.guesses if span.draft else 0)
@@ -136,11 +139,11 @@ def lay_out_masks(spans: Sequence[Span], shape: Shape, vocabulary: int) -> NDArr
     return masks
 
 
-def bucket(lines: int, rows: int, keys: int) -> Shape:
+def bucket(lines: int, rows: int, keys: int) -> PassShape:
     """The smallest fixed shape with this much room: powers of two, every row sampled."""
     rows = _power_of_two(rows)
     keys = max(LEAST_FIXED_KEYS, _power_of_two(keys))
-    return Shape(_power_of_two(lines), rows, rows, rows, keys, fixed=True)
+    return PassShape(_power_of_two(lines), rows, rows, rows, keys, fixed=True)
 
 
 def _power_of_two(least: int) -> int:
@@ -151,7 +154,7 @@ def _whole_pages(keys: int) -> int:
     return -(-keys // PAGE_TOKENS) * PAGE_TOKENS
 
 
-def _own_shape(span: Span, buckets: bool) -> Shape:
+def _own_shape(span: Span, buckets: bool) -> PassShape:
     draft = span.draft or Draft([], [])
     rows = len(span.tokens) + len(draft.tokens)
     decodes = span.sampler and len(span.tokens) <= _LONGEST_FIXED_CHAIN
@@ -159,16 +162,16 @@ def _own_shape(span: Span, buckets: bool) -> Shape:
         return bucket(1, rows, span.start + _power_of_two(rows))
     sampled = 1 + draft.guesses if span.sampler else 0
     outputs = max(1 + len(draft.tokens), span.read_rows)
-    return Shape(1, rows, outputs, sampled, _whole_pages(span.start + rows))
+    return PassShape(1, rows, outputs, sampled, _whole_pages(span.start + rows))
 
 
-def _joined(spans: Sequence[Span], a: Shape, b: Shape) -> Shape:
+def _joined(spans: Sequence[Span], a: PassShape, b: PassShape) -> PassShape:
     rows = max(a.rows, b.rows)
     keys = max(span.start for span in spans) + rows
     if a.fixed:
         return bucket(len(spans), rows, keys)
     outputs, sampled = max(a.outputs, b.outputs), max(a.sampled, b.sampled)
-    return Shape(len(spans), rows, outputs, sampled, _whole_pages(keys))
+    return PassShape(len(spans), rows, outputs, sampled, _whole_pages(keys))
 
 
 def _fill_rows(rows: NDArray[np.int64], span: Span) -> list[int]:
@@ -191,15 +194,17 @@ def _fill_rows(rows: NDArray[np.int64], span: Span) -> list[int]:
     end = span.start + chain - 1
     positions = [*range(span.start, end), *(end + depth for depth in depths)]
     count, storable = len(tokens), chain + draft.guesses
-    rows[:count, Row.TOKEN], rows[:count, Row.POSITION] = tokens, positions
-    rows[chain - 1 : count, Row.ENTER] = enters
-    rows[:chain, Row.LEAVE] = count
-    rows[chain - 1 : count, Row.LEAVE] = [sum(pair) for pair in zip(enters, sizes, strict=True)]
-    rows[:storable, Row.CELL] = [
+    rows[:count, RowColumn.TOKEN], rows[:count, RowColumn.POSITION] = tokens, positions
+    rows[chain - 1 : count, RowColumn.ENTER] = enters
+    rows[:chain, RowColumn.LEAVE] = count
+    rows[chain - 1 : count, RowColumn.LEAVE] = [
+        sum(pair) for pair in zip(enters, sizes, strict=True)
+    ]
+    rows[:storable, RowColumn.CELL] = [
         FIRST_CELL + span.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
         for position in positions[:storable]
     ]
-    rows[chain:storable, Row.NEEDS] = range(1, 1 + draft.guesses)
+    rows[chain:storable, RowColumn.NEEDS] = range(1, 1 + draft.guesses)
     return depths
 
 
@@ -207,14 +212,16 @@ def _fill_outputs(
     outputs: NDArray[np.int64], span: Span, sampler: SlotSampler, depths: list[int]
 ) -> None:
     draft, root = span.draft or Draft([], []), len(span.tokens) - 1
-    outputs[:, Output.ROW] = root
-    outputs[: len(depths), Output.ROW] = range(root, root + len(depths))
+    outputs[:, OutputColumn.ROW] = root
+    outputs[: len(depths), OutputColumn.ROW] = range(root, root + len(depths))
     branches = set()
     for node, branch in enumerate(zip(draft.parents[: draft.guesses], draft.tokens, strict=False)):
-        outputs[node + 1, Output.PARENT] = branch[0] + 1
-        outputs[node + 1, Output.ACCEPTABLE] = branch not in branches  # of twins, only the first
+        outputs[node + 1, OutputColumn.PARENT] = branch[0] + 1
+        outputs[node + 1, OutputColumn.ACCEPTABLE] = (
+            branch not in branches
+        )  # of twins, only the first
         branches.add(branch)
-    outputs[: 1 + draft.guesses, Output.KEY :] = [
-        noise_key(sampler.sampling.stream, sampler.position + depth)
+    outputs[: 1 + draft.guesses, OutputColumn.KEY :] = [
+        noise_key(sampler.sampling.noise_seed, sampler.position + depth)
         for depth in depths[: 1 + draft.guesses]
     ]

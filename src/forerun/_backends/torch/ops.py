@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from forerun._backends.torch.layers import Rotary, TensorOps, grouped_attention, grouped_mask
-from forerun._backends.torch.layout import FIRST_CELL, PAGE_TOKENS, ZERO_CELL, Line, Output, Row
+from forerun._backends.torch.layout import (
+    FIRST_CELL,
+    PAGE_TOKENS,
+    ZERO_CELL,
+    LineColumn,
+    OutputColumn,
+    RowColumn,
+)
 from forerun._models.forward import forward
 from forerun._models.network import Attention, Network
 
@@ -51,21 +58,27 @@ class _Pass(TensorOps):
         last_samples: Tensor,
         between_layers: Callable[[], None] | None,
     ) -> None:
-        tokens, last = rows[..., Row.TOKEN], last_samples.index_select(0, lines[:, Line.SLOT])
-        tokens, positions = torch.where(tokens < 0, last[:, None], tokens), rows[..., Row.POSITION]
+        tokens, last = (
+            rows[..., RowColumn.TOKEN],
+            last_samples.index_select(0, lines[:, LineColumn.SLOT]),
+        )
+        tokens, positions = (
+            torch.where(tokens < 0, last[:, None], tokens),
+            rows[..., RowColumn.POSITION],
+        )
         super().__init__(model.weights, model.rotary, tokens, positions, model.cache.dtype)
         self._cache, self._between_layers = model.cache, between_layers
-        self._output_rows = outputs[..., Output.ROW, None]
+        self._output_rows = outputs[..., OutputColumn.ROW, None]
         self.fresh: list[Tensor] = []
 
         # A line's keys are its cached positions, then padding, then its own rows.
         offsets = torch.arange(PAGE_TOKENS, device=rows.device)
-        cells = (lines[:, Line.PAGES :, None] * PAGE_TOKENS + offsets + FIRST_CELL).flatten(1)
+        cells = (lines[:, LineColumn.PAGES :, None] * PAGE_TOKENS + offsets + FIRST_CELL).flatten(1)
         columns = torch.arange(cells.shape[1], device=rows.device)
-        cached = columns < lines[:, Line.START, None]
+        cached = columns < lines[:, LineColumn.START, None]
         self._cells = torch.where(cached, cells, ZERO_CELL)
         count = rows.shape[1]
-        own = sees(rows[..., Row.ENTER], rows[..., Row.LEAVE])
+        own = sees(rows[..., RowColumn.ENTER], rows[..., RowColumn.LEAVE])
         self._visible = torch.cat([cached[:, None, :-count].expand(-1, count, -1), own], 2)
         before = columns[:-count].expand(rows.shape[0], -1)
         self._key_positions = torch.cat([before, positions], 1)

@@ -24,13 +24,17 @@ class Readback:
         self.tensors = [] if results.samples is None else [results.samples]
         for line, span in enumerate(spans):
             if span.sampler and results.samples is not None:
-                guesses, probes = (span.draft.guesses, span.draft.probes) if span.draft else (0, 0)
+                guesses, lookahead_rows = (
+                    (span.draft.guesses, span.draft.lookahead_rows) if span.draft else (0, 0)
+                )
                 if span.top_logprobs is not None:
                     tokens = results.samples[line, 0, : 1 + guesses].clamp(min=0).long()
                     self._add_logprobs(results.logits[line], tokens, span.top_logprobs)
-                if probes:
-                    probed = results.logits[line, 1 + guesses : 1 + guesses + probes]
-                    self.tensors.append(probed.argmax(-1).int())
+                if lookahead_rows:
+                    lookahead_tokens = results.logits[
+                        line, 1 + guesses : 1 + guesses + lookahead_rows
+                    ]
+                    self.tensors.append(lookahead_tokens.argmax(-1).int())
             elif span.targets:
                 targets = device.upload(np.array(span.targets, np.int64))
                 self._add_logprobs(results.logits[line], targets, span.top_logprobs or 0)
@@ -56,8 +60,8 @@ class Readback:
                 span.sampler.unread -= 1
                 if span.top_logprobs is not None:
                     outcome.logprobs = _logprobs(next(arrays)[path], next(arrays)[path])
-                if span.draft and span.draft.probes:
-                    outcome.probed = next(arrays).tolist()
+                if span.draft and span.draft.lookahead_rows:
+                    outcome.lookahead_tokens = next(arrays).tolist()
             elif span.targets:
                 outcome.logprobs = _logprobs(next(arrays), next(arrays))
             elif span.read_rows:

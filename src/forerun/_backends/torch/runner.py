@@ -13,10 +13,10 @@ from forerun._backends.torch.device import Device
 from forerun._backends.torch.layout import (
     MOST_FIXED_ROWS,
     SINK_CELL,
-    Line,
-    Output,
-    Row,
-    Shape,
+    LineColumn,
+    OutputColumn,
+    PassShape,
+    RowColumn,
     bucket,
     lay_out,
     lay_out_masks,
@@ -54,14 +54,14 @@ class Runner:
 
     def __init__(self, device: Device, model: Transformer, sampler: TensorSampler) -> None:
         self._device, self._model, self._sampler = device, model, sampler
-        self._vocabulary = model.network.architecture.vocabulary
+        self._vocab_size = model.network.architecture.vocab_size
         self._last_samples = sampler.ids.new_zeros(sampler.counts.shape[0])  # by slot
         self._compiled = False
         self._fixed_model: Callable[..., tuple[Tensor, Tensor]] = model.run
         self._fixed_sample: Callable[..., Tensor] = _sample
         self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         # Passes of every fixed shape leave their large results at the start of these two.
-        self._logits = sampler.counts.new_empty(MOST_FIXED_ROWS * self._vocabulary)
+        self._logits = sampler.counts.new_empty(MOST_FIXED_ROWS * self._vocab_size)
         self._fresh = model.cache.new_empty(MOST_FIXED_ROWS * model.cache[:, 0].numel())
 
     def compile(self, max_autotune: bool) -> None:
@@ -91,7 +91,7 @@ class Runner:
             ) from error
 
     def run(
-        self, spans: Sequence[Span], shape: Shape, between_layers: Callable[[], None] | None
+        self, spans: Sequence[Span], shape: PassShape, between_layers: Callable[[], None] | None
     ) -> Results:
         """`between_layers` may raise, and the pass has then changed nothing."""
         samplers = [span.sampler for span in spans if isinstance(span.sampler, SlotSampler)]
@@ -102,7 +102,7 @@ class Runner:
             everything or any(sampler.filters for sampler in samplers),
         )
         layout = lay_out(spans, shape)
-        masks = lay_out_masks(spans, shape, self._vocabulary) if stages.masks else None
+        masks = lay_out_masks(spans, shape, self._vocab_size) if stages.masks else None
         inputs = Inputs(
             self._upload("lines", layout.lines, shape),
             self._upload("rows", layout.rows, shape),
@@ -114,15 +114,15 @@ class Runner:
             return self._run_fixed(inputs, shape, stages)
         logits, fresh = self._model.run(*inputs[:3], self._last_samples, between_layers)
         if not shape.sampled:
-            self._model.cache.index_copy_(1, inputs.rows[..., Row.CELL].flatten(), fresh)
+            self._model.cache.index_copy_(1, inputs.rows[..., RowColumn.CELL].flatten(), fresh)
             return Results(logits, None, None)
         began = self._device.mark()
         samples = self._conclude(_sample, logits[:, : shape.sampled], fresh, inputs, stages)
         return Results(logits, samples, began)
 
-    def _run_fixed(self, inputs: Inputs, shape: Shape, stages: Stages) -> Results:
+    def _run_fixed(self, inputs: Inputs, shape: PassShape, stages: Stages) -> Results:
         cache, size = self._model.cache, shape.lines * shape.rows
-        logits = _front(self._logits, shape.lines, shape.rows, self._vocabulary)
+        logits = _front(self._logits, shape.lines, shape.rows, self._vocab_size)
         fresh = _front(self._fresh, cache.shape[0], size, *cache.shape[2:])
         samples = self._buffer("samples", (shape.lines, 2, shape.rows), torch.int32)
 
@@ -147,13 +147,15 @@ class Runner:
         inputs: Inputs,
         stages: Stages,
     ) -> Tensor:
-        slots, rows = inputs.lines[:, Line.SLOT].clone(), inputs.rows
+        slots, rows = inputs.lines[:, LineColumn.SLOT].clone(), inputs.rows
         samples = sample(self._sampler, logits, slots, *inputs[1:], stages.draws, stages.filters)
         tokens, kept = samples[:, 0], samples[:, 1] > 0
         self._sampler.count(slots, tokens, kept)
         # After a draft the host reads, and so knows the last sample itself.
         self._last_samples.index_copy_(0, slots, tokens[:, 0].clamp(min=0))
-        cells = torch.where(kept.gather(1, rows[..., Row.NEEDS]), rows[..., Row.CELL], SINK_CELL)
+        cells = torch.where(
+            kept.gather(1, rows[..., RowColumn.NEEDS]), rows[..., RowColumn.CELL], SINK_CELL
+        )
         self._model.cache.index_copy_(1, cells.flatten(), fresh)
         return samples.int()
 
@@ -173,7 +175,7 @@ class Runner:
                 torch._dynamo.maybe_mark_dynamic(tensor, list(range(min(2, tensor.dim()))))
         return tensors
 
-    def _upload(self, name: str, array: NDArray[Any], shape: Shape) -> Tensor:
+    def _upload(self, name: str, array: NDArray[Any], shape: PassShape) -> Tensor:
         if not shape.fixed:
             return self._device.upload(array)
         dtype = getattr(torch, array.dtype.name)
@@ -202,17 +204,20 @@ def _sample(
 ) -> Tensor:
     """(lines, 2, sampled): each row's token, and whether the row is on the accepted path."""
     outputs = outputs[:, : logits.shape[1]]
-    keys = outputs[..., Output.KEY :] if draws else None
+    keys = outputs[..., OutputColumn.KEY :] if draws else None
     if logits.shape[1] == 1:
         tokens = sampler(logits, slots, settings, keys, masks, None, filters)
         return torch.stack([tokens, torch.ones_like(tokens)], 1)
-    rows = rows.gather(1, outputs[..., Output.ROW, None].expand(-1, -1, Row.COUNT))
-    guesses, acceptable = rows[..., Row.TOKEN].clamp(min=0), outputs[..., Output.ACCEPTABLE] > 0
-    ancestry = sees(rows[..., Row.ENTER], rows[..., Row.LEAVE])
+    rows = rows.gather(1, outputs[..., OutputColumn.ROW, None].expand(-1, -1, RowColumn.COUNT))
+    guesses, acceptable = (
+        rows[..., RowColumn.TOKEN].clamp(min=0),
+        outputs[..., OutputColumn.ACCEPTABLE] > 0,
+    )
+    ancestry = sees(rows[..., RowColumn.ENTER], rows[..., RowColumn.LEAVE])
     # The root is no guess, and the padding of a short line repeats it.
-    paths = ancestry & (rows[..., Row.NEEDS] > 0)[:, None]
+    paths = ancestry & (rows[..., RowColumn.NEEDS] > 0)[:, None]
     tokens = sampler(logits, slots, settings, keys, masks, (guesses, paths), filters)
-    right = acceptable & (tokens.gather(1, outputs[..., Output.PARENT]) == guesses)
+    right = acceptable & (tokens.gather(1, outputs[..., OutputColumn.PARENT]) == guesses)
     is_root = torch.arange(logits.shape[1], device=logits.device) == 0
     kept = is_root | (right & ~(paths & ~right[:, None]).any(-1))
     return torch.stack([tokens, kept.long()], 1)

@@ -19,9 +19,9 @@ class TensorChooser(nn.Module):
     ids: Tensor
     bits: Tensor
 
-    def __init__(self, vocabulary: int) -> None:
+    def __init__(self, vocab_size: int) -> None:
         super().__init__()
-        self.register_buffer("ids", torch.arange(vocabulary))
+        self.register_buffer("ids", torch.arange(vocab_size))
         bits = [1 << bit for bit in range(31)] + [-(1 << 31)]
         self.register_buffer("bits", torch.tensor(bits, dtype=torch.int32))
 
@@ -81,8 +81,8 @@ class TensorChooser(nn.Module):
 
     def _floor(self, cooled: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         """The lowest value that top-k and then top-p keep. Its ties stay in with it."""
-        vocabulary = self.ids.shape[0]
-        ranked = cooled.topk(vocabulary, -1).values
+        vocab_size = self.ids.shape[0]
+        ranked = cooled.topk(vocab_size, -1).values
         within_k = (self.ids < top_k.long()) | (top_k == 0)
         k_floor = torch.where(within_k, ranked, 0.0).amin(-1, keepdim=True)
         mass = torch.where(ranked >= k_floor, ranked.exp(), 0.0)
@@ -102,11 +102,11 @@ class TensorSampler(TensorChooser):
     prompted: Tensor
     bias: Tensor
 
-    def __init__(self, vocabulary: int, slots: int) -> None:
-        super().__init__(vocabulary)
-        self.register_buffer("counts", torch.zeros(slots, vocabulary, dtype=torch.float32))
-        self.register_buffer("prompted", torch.zeros(slots, vocabulary, dtype=torch.bool))
-        self.register_buffer("bias", torch.zeros(slots, vocabulary, dtype=torch.float32))
+    def __init__(self, vocab_size: int, slots: int) -> None:
+        super().__init__(vocab_size)
+        self.register_buffer("counts", torch.zeros(slots, vocab_size, dtype=torch.float32))
+        self.register_buffer("prompted", torch.zeros(slots, vocab_size, dtype=torch.bool))
+        self.register_buffer("bias", torch.zeros(slots, vocab_size, dtype=torch.float32))
 
     def reset(
         self, slot: int, prompt: Tensor, output: Tensor, biased: Tensor, biases: Tensor

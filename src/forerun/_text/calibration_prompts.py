@@ -46,7 +46,7 @@ _REQUESTS = (
 _DAY = datetime.datetime(2025, 1, 1)  # some templates print the date
 
 
-def openings(vocabulary: Vocabulary) -> list[list[int]]:
+def calibration_prompts(vocabulary: Vocabulary) -> list[list[int]]:
     """Plain passages, and chats too if the model has a template that works."""
     starts = [vocabulary.encode(passage, True) for passage in _PASSAGES]
     with contextlib.suppress(ForerunError):

@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 
 
-class Odds:
+class AcceptanceRates:
     """Estimates that lean on a prior: a request's on the model's, the model's on a table."""
 
-    def __init__(self, prior: "Odds | Sequence[float]", weight: float, memory: int) -> None:
+    def __init__(
+        self, prior: "AcceptanceRates | Sequence[float]", weight: float, memory: int
+    ) -> None:
         """The prior counts as `weight` trials, and about the last `memory` trials count."""
         self._prior, self._weight, self._fade = prior, weight, 1 - 1 / memory
         self._hits, self._trials = [0.0] * len(prior), [0.0] * len(prior)
 
     @classmethod
-    def for_model(cls, table: Sequence[float]) -> "Odds":
+    def for_model(cls, table: Sequence[float]) -> "AcceptanceRates":
         return cls(table, weight=30, memory=500)
 
-    def for_request(self) -> "Odds":
-        return Odds(self, weight=6, memory=40)
+    def for_request(self) -> "AcceptanceRates":
+        return AcceptanceRates(self, weight=6, memory=40)
 
     def __len__(self) -> int:
         return len(self._hits)
@@ -28,5 +30,5 @@ class Odds:
     def learn(self, kind: int, hits: float) -> None:
         self._hits[kind] = self._hits[kind] * self._fade + hits
         self._trials[kind] = self._trials[kind] * self._fade + 1
-        if isinstance(self._prior, Odds):
+        if isinstance(self._prior, AcceptanceRates):
             self._prior.learn(kind, hits)

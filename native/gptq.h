@@ -12,12 +12,12 @@
 
 namespace forerun {
 
-class Rounder {
+class GptqQuantizer {
  public:
   // Learns from the tensor's rows in the current step, normalised if there is a norm.
   // Scales of either sign fit best, but XNNPACK takes only positive ones.
-  Rounder(Context& context, Tensor& input, const std::optional<Norm>& norm,
-          bool positive_scales = false);
+  GptqQuantizer(Context& context, Tensor& input, const std::optional<Norm>& norm,
+                bool positive_scales = false);
 
   // The inputs' width, padded to whole blocks.
   int columns() const { return columns_; }

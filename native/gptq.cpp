@@ -1,4 +1,4 @@
-#include "rounder.h"
+#include "gptq.h"
 
 #include <algorithm>
 #include <cmath>
@@ -55,8 +55,8 @@ void round_best(const Kernels& kernels, const RoundingBlock& block, bool positiv
 
 }  // namespace
 
-Rounder::Rounder(Context& context, Tensor& input, const std::optional<Norm>& norm,
-                 bool positive_scales)
+GptqQuantizer::GptqQuantizer(Context& context, Tensor& input, const std::optional<Norm>& norm,
+                             bool positive_scales)
     : kernels_(context.kernels),
       pool_(context.pool),
       positive_scales_(positive_scales),
@@ -79,7 +79,7 @@ Rounder::Rounder(Context& context, Tensor& input, const std::optional<Norm>& nor
   factor();
 }
 
-void Rounder::order_columns(const float* inputs, int rows) {
+void GptqQuantizer::order_columns(const float* inputs, int rows) {
   std::vector<double> energy(columns_), block_energy(columns_ / kBlock);
   for (int r = 0; r < rows; ++r, inputs += columns_) {
     for (int c = 0; c < columns_; ++c) energy[c] += double(inputs[c]) * inputs[c];
@@ -95,7 +95,7 @@ void Rounder::order_columns(const float* inputs, int rows) {
   });
 }
 
-void Rounder::add_to_gram(const float* inputs, int rows) {
+void GptqQuantizer::add_to_gram(const float* inputs, int rows) {
   // Each chunk twice over: as panels [place / 16][row][16], and as vectors [place][row].
   constexpr size_t kLength = kChunk + kPanel;
   Buffer<float> panels(size_t(columns_) * kChunk), vectors(columns_ * kLength);
@@ -125,7 +125,7 @@ void Rounder::add_to_gram(const float* inputs, int rows) {
 }
 
 // Cholesky's method, sixteen rows of R at a time.
-void Rounder::factor() {
+void GptqQuantizer::factor() {
   std::vector<float> diagonal(columns_);
   for (int j = 0; j < columns_; ++j) diagonal[j] = row(j)[j];
   const float largest = std::ranges::max(diagonal);
@@ -165,7 +165,7 @@ void Rounder::factor() {
   }
 }
 
-void Rounder::round(std::span<const float> weights, std::span<uint8_t> out) const {
+void GptqQuantizer::round(std::span<const float> weights, std::span<uint8_t> out) const {
   const int rows = int(weights.size() / columns_);
   const size_t row_bytes = columns_ / kBlock * kQ4Bytes, panel_floats = size_t(columns_) * kPanel;
   require(weights.size() % columns_ == 0 && out.size() == rows * row_bytes, "wrong size for rows");
@@ -177,7 +177,7 @@ void Rounder::round(std::span<const float> weights, std::span<uint8_t> out) cons
   });
 }
 
-void Rounder::round_panel(const float* weights, int rows, float* errors, uint8_t* out) const {
+void GptqQuantizer::round_panel(const float* weights, int rows, float* errors, uint8_t* out) const {
   RoundingBlock block;
   for (int end = columns_; end > 0; end -= kBlock) {
     const int start = end - kBlock;

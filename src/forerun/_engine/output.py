@@ -12,7 +12,7 @@ from forerun._text.streaming import TextStream
 from forerun._text.vocabulary import Vocabulary
 
 
-class Transcript:
+class OutputProcessor:
     """Takes a request's tokens one at a time, and delivers them in chunks."""
 
     def __init__(
@@ -25,13 +25,16 @@ class Transcript:
         clock: Clock,
         deliver: Callable[[Any], None],
     ) -> None:
-        self.clock, self.deliver, self.guide = clock, deliver, shape.guide
+        self.clock, self.deliver, self.grammar = clock, deliver, shape.guide
         self.missing = 1  # tokens until the next chunk: the first comes at once
         self._vocabulary, self._end_tokens, self._settings = vocabulary, end_tokens, settings
         self._group, self._seed = settings.accumulate_tokens or 1, seed
         self._splitter, self._call_reader = shape.reasoning, shape.calls
         self._stream = TextStream(settings.stop)
         self._start_chunk()
+
+    def prefilled(self, tokens: int) -> None:
+        """Called before each chunk of the prompt, with how many of its tokens are done."""
 
     def add(self, token: int, logprob: RawLogprob | None, guessed: bool, full: bool) -> bool:
         """Returns whether the text has ended. `full` says that there is no room for more."""
@@ -43,7 +46,7 @@ class Transcript:
 
         is_end = token in self._end_tokens
         ends = is_end and not self._settings.ignore_eos
-        if self.guide and self.guide.advance(token):
+        if self.grammar and self.grammar.advance(token):
             ends = True
         data = b"" if is_end else self._vocabulary.token_bytes(token)
         text = self._stream.push(data, last=ends or full)

@@ -10,7 +10,7 @@ from forerun._models.network import Network
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class ExportRequest:
     target: Path
     network: Network
     weights: Weights
