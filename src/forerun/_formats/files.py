@@ -1,6 +1,5 @@
 """Opening files, with errors that say what is wrong."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -13,34 +12,17 @@ from typing import Any, BinaryIO
 from forerun._errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+NOT_TEXT = "is not UTF-8 or UTF-16 with a byte-order mark, or has zero bytes; save it as UTF-8"
 
 
 def decode_text(data: bytes) -> str:
     """Text as editors save it: UTF-8, -16 or -32, with any line ends. Raises UnicodeError."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and len(data) % 2 == 0:
-        encoding = _unmarked_utf16(data)
-    text = data.decode(encoding or "utf-8").lstrip("\ufeff")  # some tools add a second mark
+    text = data.decode(json.detect_encoding(data)).lstrip("\ufeff")  # some tools add a second mark
+    # Unmarked UTF-16 is known by its first character. Taken for UTF-8 it is left with zeros, and
+    # taken in the wrong byte order its newlines become U+0A00, which is no character.
+    if ("\0" in text and not text[:-1].isprintable()) or "\u0a00" in text:
+        raise UnicodeError("not text, or UTF-16 that needs a byte-order mark")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _unmarked_utf16(data: bytes) -> str | None:
-    """It shows in the zero halves of its ASCII characters. A stray zero in UTF-8 is not that."""
-    even, odd = data[0:512:2], data[1:512:2]
-    if even.count(0) == odd.count(0):
-        return None
-    high, encoding = (even, "utf-16-be") if even.count(0) > odd.count(0) else (odd, "utf-16-le")
-    if 4 * sum(byte < 0x20 and byte not in b"\t\n\r" for byte in high) < len(high):
-        with contextlib.suppress(UnicodeError):
-            data.decode()
-            return None
-    return encoding
 
 
 @contextlib.contextmanager
@@ -87,7 +69,7 @@ def read_text(path: Path) -> str:
         try:
             return decode_text(file.read())
         except UnicodeError:
-            raise ModelError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+            raise ModelError(f"{path} {NOT_TEXT}") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

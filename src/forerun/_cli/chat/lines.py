@@ -1,7 +1,7 @@
 """What the user says: typed into a line editor, or read from a pipe."""
 
-import codecs
 import io
+import json
 import os
 import sys
 from collections.abc import Collection, Iterator
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from forerun import ForerunError
 from forerun._cli.chat.screen import note
-from forerun._formats.files import decode_text
+from forerun._formats.files import NOT_TEXT, decode_text
 
 _FENCE = '"""'
 
@@ -38,12 +38,12 @@ def _decoded_lines() -> Iterator[str]:
     source = sys.stdin.buffer
     start = source.peek(4)[:4] if isinstance(source, io.BufferedReader) else b""
     # In UTF-16 a newline's byte does not end a line, so that is decoded whole.
-    wide = b"\0" in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    wide = not json.detect_encoding(start).startswith("utf-8")
     for data in [source.read()] if wide else source:
         try:
             text = decode_text(data)
         except UnicodeError:
-            raise ForerunError("the input is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+            raise ForerunError(f"the input {NOT_TEXT}") from None
         yield from text.removesuffix("\n").split("\n")
 
 
