@@ -86,6 +86,19 @@ def test_killed_interrupted_and_locked_out(batch, flags):
     assert records(OUT) == uninterrupted(batch)
 
 
+def test_a_running_job_is_locked_under_every_name(batch, flags):
+    write_requests(IN, numbered(300, max_tokens=30))
+    with running(IN, OUT, *flags) as process:
+        wait_for_lines(OUT, 1, process)
+        process.send_signal(signal.SIGSTOP)
+        written = OUT.read_bytes()
+        Path("soft").symlink_to(OUT)
+        Path("hard").hardlink_to(OUT)
+        for name in ("soft", "hard"):
+            assert_one_line_error(batch(out=name), 1, "another job is writing")
+        assert OUT.read_bytes().startswith(written)
+
+
 @pytest.mark.parametrize("moment", ["os.fsync", "forerun.load"], ids=["state", "loading"])
 def test_killed_before_the_first_record(batch, flags, moment):
     script = (

@@ -30,6 +30,13 @@ def test_a_second_load_packs_nothing(cache, tiny_folder, monkeypatch):
     assert np.array_equal(logits(tiny_folder), first)
 
 
+def test_a_second_load_does_not_import_the_locks(cache, tiny_folder):
+    logits(tiny_folder)
+    script = "import sys, forerun; forerun.load(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script, tiny_folder], text=True)
+    assert not {"filelock", "asyncio"} & set(modules.split())
+
+
 @pytest.mark.parametrize(
     "spoil",
     [

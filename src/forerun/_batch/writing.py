@@ -1,7 +1,6 @@
 """The output of a job: a file that one process appends to, or a pipe."""
 
 import contextlib
-import fcntl
 import os
 import stat
 import sys
@@ -95,12 +94,15 @@ def open_output(name: str) -> Iterator[Output]:
 
 def _lock(descriptor: int, path: Path) -> None:
     """The lock goes with the process, however that ends."""
+    import filelock  # slow to import
+
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Not a FileLock, which owns its file and may empty or remove it.
+        locked = filelock.lock_descriptor(descriptor, blocking=False)
         # Whoever had the lock a moment ago may have removed the file.
-        if os.path.samestat(os.fstat(descriptor), path.stat()):
+        if locked and os.path.samestat(os.fstat(descriptor), path.stat()):
             return
-    except (BlockingIOError, FileNotFoundError):
+    except FileNotFoundError:
         pass
     except OSError as error:
         raise ForerunError(f"cannot lock {path}: {error.strerror}; try another place") from None

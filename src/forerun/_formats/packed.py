@@ -5,7 +5,6 @@ file was made from; anything else than expected means that it is built again.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import mmap
@@ -120,9 +119,11 @@ def _map(path: Path, identity: dict[str, object]) -> mmap.mmap | None:
 def _build(
     path: Path, identity: dict[str, object], pieces: Callable[[], Iterable[bytes | bytearray]]
 ) -> mmap.mmap | None:
+    import filelock  # slow to import, and a cached model needs no lock
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        filelock.lock_descriptor(lock.fileno())
         if (memory := _map(path, identity)) is not None:
             return memory  # another process built it while this one waited
         _remove_orphans()
