@@ -9,11 +9,12 @@ import hashlib
 import json
 import mmap
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import platformdirs
 
 from forerun._formats.atomic import replacing
 from forerun._progress import progress_bar
@@ -34,8 +35,10 @@ class PackedEntry:
 def cache_folder() -> Path:
     if chosen := os.environ.get("FORERUN_CACHE"):
         return Path(chosen).expanduser()
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "forerun")  # noqa: PTH111
+    try:
+        return platformdirs.user_cache_path("forerun", appauthor=False)
+    except RuntimeError:  # a user with no home, whose weights are packed in memory
+        return Path(os.devnull, "forerun")
 
 
 def load_packed(

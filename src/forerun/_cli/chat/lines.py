@@ -7,6 +7,8 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from platformdirs.unix import Unix
+
 from forerun import ForerunError
 from forerun._cli.chat.screen import note
 from forerun._formats.files import NOT_TEXT, decode_text
@@ -50,7 +52,7 @@ def _decoded_lines() -> Iterator[str]:
 def history_file() -> Path | None:
     """Readable by its owner alone. None if it cannot be written."""
     try:
-        folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "forerun"
+        folder = Unix("forerun").user_state_path  # ~/.local/state on macOS too
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / "chat-history"
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
