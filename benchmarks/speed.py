@@ -9,6 +9,7 @@ import forerun
 from benchmarks.ggufs import gguf_file
 from benchmarks.measure import Plan, alternate, median_ratio, table_head, table_row
 from benchmarks.peer import Peer
+from forerun._api.model import runtime_of
 from forerun._backends.native.backend import read_bandwidth
 
 PLAIN: forerun.Settings = {"temperature": 0, "ignore_eos": True, "speculate": "off"}
@@ -97,4 +98,4 @@ def _compare(plan: Plan, case: Case) -> list[Comparison]:
 
 
 def cache_bytes_per_token(model: forerun.Model) -> float:
-    return model.info.cache_bytes / model._runtime.cache_tokens
+    return model.info.cache_bytes / runtime_of(model).cache_tokens

@@ -9,8 +9,25 @@ class ModelError(ForerunError):
     """A model cannot be found, read or run."""
 
 
+class OutOfMemory(ModelError):
+    """Memory ran out during a step. Every request in that step gets this, whichever caused it."""
+
+
 class SettingError(ForerunError, ValueError):
     """An option, a setting or a prompt is not valid."""
+
+    _setting: str | None = None  # not public; see the two functions below
+
+
+def setting_error(setting: str | None, message: str) -> SettingError:
+    """An error that records which setting is at fault, so that a server can name the field."""
+    error = SettingError(message)
+    error._setting = setting
+    return error
+
+
+def setting_at_fault(error: ForerunError) -> str | None:
+    return error._setting if isinstance(error, SettingError) else None
 
 
 class ContextLengthError(ForerunError, ValueError):

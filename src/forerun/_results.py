@@ -1,7 +1,6 @@
 """What calls return."""
 
 import copy
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -95,34 +94,6 @@ class Result:
         return fields
 
 
-def join_chunks(chunks: list[Chunk]) -> Result:
-    last = chunks[-1]
-    assert last.finish_reason and last.stats and last.seed is not None
-    logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
-    calls = merge_deltas(delta for chunk in chunks for delta in chunk.tool_calls)
-    return Result(
-        text="".join(chunk.text for chunk in chunks),
-        tokens=[token for chunk in chunks for token in chunk.tokens],
-        logprobs=None if last.logprobs is None else logprobs,
-        reasoning="".join(chunk.reasoning for chunk in chunks),
-        tool_calls=[{key: call[key] for key in ("id", "type", "function")} for call in calls],
-        finish_reason=last.finish_reason,
-        seed=last.seed,
-        stats=last.stats,
-    )
-
-
-def merge_deltas(deltas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One delta for each call."""
-    merged: dict[int, dict[str, Any]] = {}
-    for delta in deltas:
-        if known := merged.get(delta["index"]):
-            known["function"]["arguments"] += delta["function"]["arguments"]
-        else:
-            merged[delta["index"]] = {**delta, "function": dict(delta["function"])}
-    return list(merged.values())
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Info:
     """What a model is, and what runs it."""
@@ -140,7 +111,7 @@ class Info:
     instruction_set: str | None
     threads: int
     reproducible: bool
-    notes: list[str]  # anything done otherwise than the file or the options would suggest
+    notes: list[str]  # anything that is run differently from what the file or the options say
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""

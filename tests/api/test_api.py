@@ -18,6 +18,7 @@ from support.engine import assert_idle_without_leaks, loop_of, wait_until, watch
 from support.tiny import user
 
 import forerun
+from forerun._errors import setting_at_fault
 from forerun._settings.generation import GenerationSettings
 from forerun._settings.options import LoadOptions
 
@@ -131,6 +132,15 @@ def test_a_bad_setting_is_named(tiny, name, values):
         for call in (tiny.generate, tiny.stream):
             with pytest.raises(forerun.SettingError, match=name):
                 call("a", **{name: value})
+
+
+def test_an_error_keeps_its_setting_through_pickling(tiny):
+    with pytest.raises(forerun.SettingError) as caught:
+        tiny.generate("a", top_p=2)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (type(error), error.args) == (forerun.SettingError, caught.value.args)
+    assert setting_at_fault(error) == "top_p"
+    assert setting_at_fault(forerun.SettingError("top_p is only the first word")) is None
 
 
 def test_settings_at_their_limits(tiny):

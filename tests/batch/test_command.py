@@ -23,6 +23,7 @@ import forerun
 from forerun import _progress
 from forerun._batch import answering
 from forerun._batch.reading import Entry
+from forerun._errors import OutOfMemory
 
 
 @pytest.fixture
@@ -139,6 +140,8 @@ def test_a_model_without_a_template_asks_for_raw(batch, tiny_folder, tmp_path):
         (forerun.ModelError("no finite logit"), False, True),
         (forerun.ModelError("no finite logit"), True, False),
         (MemoryError(), False, False),
+        (OutOfMemory("the device is full"), False, False),
+        (forerun.ModelError("out of memory, it says"), False, True),
         (RuntimeError("device lost"), False, False),
     ],
 )

@@ -15,7 +15,7 @@ from support.tiny import user
 
 import forerun
 from forerun._server import limits
-from forerun._server.errors import Refusal
+from forerun._server.errors import ApiError
 from forerun._server.guard import Access
 
 pytestmark = OLD_ROUTE_IS_FINE
@@ -46,6 +46,14 @@ def held(tiny_folder):
         site.gate = Gate(model)
         yield site
         site.gate.open()
+
+
+def tool(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
 def nested(depth):
@@ -90,6 +98,16 @@ def nested(depth):
         ({"prompt": ["a"] * 65, "n": 2}, "prompt"),
         ({"prompt": "a", "max_tokens": 0, "top_p": 2}, "top_p"),
         ({"prompt": []}, None),
+        ({"regex": "(a"}, "regex"),
+        ({"regex": r"[^\s\S]"}, "regex"),
+        ({"regex": "a", "grammar": "b"}, "regex"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
+        ({"grammar": "root ::= ("}, "grammar"),
+        ({"response_format": schema_format({"type": "text"})}, "json_schema"),
+        ({"tools": [tool("a b")]}, "tools"),
+        ({"tools": [tool("a"), tool("a")]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [tool("a")], "tool_choice": tool("b")}, "tool_choice"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_named(site, fields, param):
@@ -210,14 +228,14 @@ def test_beyond_loopback_an_unknown_name_needs_a_key():
     check("192.0.2.1:8000")
     check("Desk:8000")
     check("other.example", KEY)
-    with pytest.raises(Refusal, match="--api-key"):
+    with pytest.raises(ApiError, match="--api-key"):
         check("other.example")
 
 
 def test_a_full_queue_says_when_to_come_back(held):
     with ThreadPoolExecutor(2) as pool:
         full = [pool.submit(held.http.post, CHAT, json=HELLO | {"n": 128}) for _ in range(2)]
-        wait_until(lambda: len(held.service.orders) == 2)
+        wait_until(lambda: len(held.service.requests) == 2)
         response = held.http.post(CHAT, json=HELLO | {"stream": True})
         assert error_of(response, 429)["code"] == "queue_full"
         assert response.headers["retry-after"] == "1"
@@ -248,7 +266,7 @@ def test_a_client_that_leaves_the_queue_is_never_computed(held, stream):
         first = pool.submit(held.http.post, CHAT, json=LONG | {"max_tokens": 5})
         wait_until(lambda: held.gate.steps)
         with held.send(CHAT, LONG | {"stream": stream}):
-            wait_until(lambda: len(held.service.orders) == 2)
+            wait_until(lambda: len(held.service.requests) == 2)
         wait_until(lambda: held.metric("forerun_abandoned_requests_total") == 1)
         held.gate.open()
         assert first.result().json()["usage"]["completion_tokens"] == 5
@@ -261,11 +279,11 @@ def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(tiny, monkeypatch):
     monkeypatch.setattr(limits, "STALL_SECONDS", 3)
     large = LONG | {"stream": True, "n": 12, "logprobs": True, "top_logprobs": 20}  # about 10 MB
     with serving(tiny) as site, site.send(CHAT, large):
-        wait_until(lambda: site.service.orders)
-        wait_until(lambda: not any(o.samples.unfinished for o in list(site.service.orders)))
+        wait_until(lambda: site.service.requests)
+        wait_until(lambda: not any(r.generation.unfinished for r in list(site.service.requests)))
         assert site.http.post(CHAT, json=HELLO | {"n": 12}).status_code == 200
         wait_until(lambda: site.metric("forerun_abandoned_requests_total") == 1)
-        assert not site.service.orders
+        assert not site.service.requests
 
 
 def test_slow_preparation_holds_up_nobody(tiny, monkeypatch):
@@ -326,7 +344,7 @@ def test_shutting_down_waits_only_so_long(held, monkeypatch, seconds, signals):
     with ThreadPoolExecutor(1) as pool:
         whole = pool.submit(held.http.post, CHAT, json=LONG)
         stream = held.chat(user("a"), stream=True)
-        wait_until(lambda: len(held.service.orders) == 2)
+        wait_until(lambda: len(held.service.requests) == 2)
         for _ in range(signals):
             held.server.handle_exit(signal.SIGTERM, None)
         with pytest.raises(openai.APIError, match="shutting down"):

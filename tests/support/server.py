@@ -14,6 +14,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from forerun._server.dialects import DIALECTS
 from forerun._server.listening import Address, Server, url_of
 from forerun._server.service import Service
 from support.command import FORERUN
@@ -83,11 +84,11 @@ def error_of(response, status):
 
 
 @contextlib.contextmanager
-def serving(model, key=None, **defaults):
+def serving(model, key=None, dialects=DIALECTS, **defaults):
     """On a thread, so that a test can script the model and watch its engine."""
     address, ready = Address.resolve("127.0.0.1", 0), threading.Event()
     with address.bind() as bound:
-        service = Service(model, defaults)
+        service = Service(model, defaults, dialects)
         server = Server(service, address.access(key), ready.set, lambda requests: None)
         thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
         thread.start()

@@ -1,32 +1,37 @@
-"""Checks what callers give, and turns it into the engine's jobs."""
+"""A loaded model as the package itself sees it. Checks what callers give, and makes requests."""
 
 import functools
 import numbers
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
+from forerun._api.handle import RequestHandle
 from forerun._backends.protocol import Feature
+from forerun._engine import scheduler
 from forerun._engine.clock import Clock
 from forerun._engine.engine import Engine
-from forerun._engine.jobs import Generation, fresh_seed, sampling_for
-from forerun._engine.output import OutputProcessor
-from forerun._errors import ContextLengthError, SettingError
+from forerun._engine.jobs import Generation, Scoring, fresh_seed, sampling_for
+from forerun._engine.output import OutputProcessor, ScoreProcessor
+from forerun._errors import ContextLengthError, SettingError, setting_error
+from forerun._events import Scores
 from forerun._results import Info
 from forerun._settings.generation import GenerationSettings, resolve_settings
 from forerun._settings.options import LoadOptions
 from forerun._settings.structure import tool_use
 from forerun._text.chat import encode_chat
-from forerun._text.shaping import Shaper
-from forerun._text.vocabulary import Vocabulary
+from forerun._text.output_parser import OutputParserFactory
+from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
+    """What `Model` wraps. The server and the terminal get it from `runtime_of`."""
+
     engine: Engine
     info: Info
     options: LoadOptions
@@ -37,14 +42,61 @@ class Runtime:
     lacks: Mapping[Feature, str]
     load_ms: float
 
-    def generations(
+    @property
+    def chat_template(self) -> str | None:
+        """The default template's source, or None if the model has no usable one."""
+        template = self.vocabulary.templates.get("default")
+        return None if isinstance(template, BrokenTemplate) else template
+
+    def generation(
         self,
+        prompts: Sequence[Prompt],
+        settings: Mapping[str, object],
+        *,
+        n: int = 1,
+        called: float | None = None,
+    ) -> RequestHandle:
+        """A request, not yet started, whose output i is sample i % n of prompt i // n.
+
+        The times in its stats count from `called`, a reading of time.perf_counter(), or from now.
+        """
+        handle, called = RequestHandle(self.engine), called or time.perf_counter()
+        for prompt in prompts:
+            self.add_samples(handle, prompt, [settings], n, called)
+        return handle
+
+    def scoring(self, texts: Sequence[list[int]], first: int, top: int) -> RequestHandle:
+        """A request, not yet started, with an output for each text.
+
+        It scores each token from index `first` on, with the `top` likeliest tokens in its place.
+        """
+        handle, top = RequestHandle(self.engine), min(top, self.info.vocabulary)
+        for ids in texts:
+            if targets := ids[first:]:
+                self.require("logits", "logprobs", setting="logprobs")
+                self._add_scoring(handle, ids[:-1], first - 1, targets, top)
+            else:
+                handle.add_ended(Scores([]))
+        return handle
+
+    def logits(self, ids: list[int]) -> RequestHandle:
+        """A request, not yet started, whose one output has the logits after each of these ids."""
+        handle = RequestHandle(self.engine)
+        self._add_scoring(handle, ids, 0, [], 0)
+        return handle
+
+    def add_samples(
+        self,
+        handle: RequestHandle,
         prompt: Prompt,
         layers: Sequence[Mapping[str, object]],
-        receivers: Sequence[Callable[[Any], None]],
+        n: int,
         called: float,
-    ) -> list[Generation]:
-        """A job for each receiver: different samples of one prompt."""
+    ) -> None:
+        """Adds `n` outputs for one prompt, or raises and adds none.
+
+        `layers` are mappings of settings, of which later ones override earlier ones.
+        """
         settings = self._settings(layers)
         began = time.perf_counter()
         use = tool_use(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
@@ -53,31 +105,30 @@ class Runtime:
         room = self.require_room(len(ids), to_generate=True)
         limit = min(room, len(ids) + (settings.max_tokens or room))
         seed = fresh_seed() if settings.seed is None else settings.seed
-        samplings = [
-            sampling_for(settings, seed, sample, self.info.vocabulary)
-            for sample in range(len(receivers))
-        ]
+        samplings = [sampling_for(settings, seed, i, self.info.vocabulary) for i in range(n)]
         noise_seeds = [sampling.noise_seed for sampling in samplings]
-        shapes = self._shaper.shapes(settings, use, ids if _is_chat(prompt) else None, noise_seeds)
+        chat = ids if _is_chat(prompt) else None
+        parsers = self._parser_factory.parsers(settings, use, chat, noise_seeds)
         tokenize_seconds = time.perf_counter() - began
-        salt, jobs = self.new_cache_salt(), []
-        for deliver, sampling, shape in zip(receivers, samplings, shapes, strict=True):
+        salt = self._new_cache_salt()
+        for sampling, parser in zip(samplings, parsers, strict=True):
             clock = Clock(self.load_ms, called, tokenize_seconds, len(ids))
             output = OutputProcessor(
-                self.vocabulary, self.end_tokens, settings, shape, seed, clock, deliver
+                self.vocabulary, self.end_tokens, settings, parser, seed, clock, handle.next_post()
             )
             salt = os.urandom(16) if "rewinding" in self.lacks else salt
-            jobs.append(Generation(ids, limit, salt, settings, sampling, output))
-        return jobs
+            handle.add(Generation(ids, limit, salt, settings, sampling, output))
 
-    def new_cache_salt(self) -> bytes:
-        """Without the prefix cache, only the samples of one prompt share their work."""
-        shares = self.options.prefix_cache and "rewinding" not in self.lacks
-        return b"" if shares else os.urandom(16)
-
-    def require(self, feature: Feature, asked: str) -> None:
+    def require(self, feature: Feature, asked: str, *, setting: str | None = None) -> None:
+        """Refuses what was `asked` if the backend lacks the feature that it needs."""
         if feature in self.lacks:
-            raise SettingError(f"{asked} cannot be used: {self.lacks[feature]}")
+            raise setting_error(setting, f"{asked} cannot be used: {self.lacks[feature]}")
+
+    def fitting_ids(self, prompt: Prompt) -> list[int]:
+        """The ids of a prompt that nothing is generated from, so it may fill the whole context."""
+        ids = self.prompt_ids(prompt)
+        self.require_room(len(ids), to_generate=False)
+        return ids
 
     def prompt_ids(
         self,
@@ -89,16 +140,18 @@ class Runtime:
             messages: Any = prompt
             ids = encode_chat(self.vocabulary, messages, tools, keywords or {})
         elif keywords:
-            raise SettingError("chat_template_kwargs needs a prompt that is a list of messages")
+            message = "chat_template_kwargs needs a prompt that is a list of messages"
+            raise setting_error("chat_template_kwargs", message)
         elif tools:
-            raise SettingError("tools need a prompt that is a list of messages (not --raw)")
+            message = "tools need a prompt that is a list of messages (not --raw)"
+            raise setting_error("tools", message)
         elif isinstance(prompt, str):
             ids = self.vocabulary.encode(prompt, True) if prompt else []
         else:
             ids = self.token_ids(prompt, "a prompt must be a string, token ids or messages")
         if not ids:
             raise SettingError("the prompt is empty; give some text, token ids or messages")
-        if max(ids) >= self.info.vocabulary:  # ids given as such have been checked
+        if max(ids) >= self.info.vocabulary:  # only the tokenizer's ids are still unchecked
             raise SettingError(
                 f"the tokenizer gives token id {max(ids)}, which is out of range; this model's ids "
                 f"are 0 to {self.info.vocabulary - 1}, so the tokenizer may be another model's"
@@ -122,7 +175,7 @@ class Runtime:
         return ids
 
     def require_room(self, tokens: int, *, to_generate: bool) -> int:
-        """Returns the most tokens that a sequence can come to."""
+        """Refuses a prompt that does not fit. Returns the most tokens a sequence may have."""
         room = min(self.info.context, self.cache_tokens)
         if tokens + to_generate <= room:
             return room
@@ -137,8 +190,24 @@ class Runtime:
         raise ContextLengthError(message, tokens, room)
 
     @functools.cached_property
-    def _shaper(self) -> Shaper:
-        return Shaper(self.vocabulary, self.info.vocabulary, self.end_tokens)
+    def _parser_factory(self) -> OutputParserFactory:
+        return OutputParserFactory(self.vocabulary, self.info.vocabulary, self.end_tokens)
+
+    def _add_scoring(
+        self, handle: RequestHandle, ids: list[int], first_row: int, targets: list[int], top: int
+    ) -> None:
+        """With no targets, the output has logits instead of scores."""
+        sequence = scheduler.Sequence(ids, len(ids), self._new_cache_salt(), read_from=first_row)
+        output = ScoreProcessor(targets, len(ids) - first_row, handle.next_post())
+        handle.add(Scoring(sequence, targets, top, output.deliver))
+
+    def _new_cache_salt(self) -> bytes:
+        """Sequences share cached work only if their salts are equal.
+
+        With the prefix cache off, each prompt gets its own salt, which its samples share.
+        """
+        shares = self.options.prefix_cache and "rewinding" not in self.lacks
+        return b"" if shares else os.urandom(16)
 
     def _settings(self, layers: Sequence[Mapping[str, object]]) -> GenerationSettings:
         settings = resolve_settings(self.defaults, *layers)
@@ -148,9 +217,9 @@ class Runtime:
         if settings.speculate not in ("auto", "off"):
             self.require("rewinding", f'speculate="{settings.speculate}"')
         if settings.speculate == "lookahead" or any(layer.get("lookahead") for layer in layers):
-            self.require("trees", "lookahead")
+            self.require("trees", "lookahead", setting="lookahead")
         if settings.logprobs is not None:
-            self.require("logits", "logprobs")
+            self.require("logits", "logprobs", setting="logprobs")
         if settings.logprobs and settings.logprobs > self.info.vocabulary:
             return replace(settings, logprobs=self.info.vocabulary)
         return settings

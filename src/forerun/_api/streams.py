@@ -1,63 +1,47 @@
-"""The reading ends of a request."""
+"""The public streams, which read a request's handle and give its updates as chunks."""
 
-import contextlib
-import queue
+import collections
 import weakref
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
-from forerun._engine.engine import Engine
-from forerun._engine.jobs import Job
+from forerun._api.handle import RequestHandle, Update
+from forerun._events import chunk_of, raise_if_failed
 from forerun._results import Chunk
 
-Item = Chunk | Exception | None  # None: closed by the reader
-MakeJob = Callable[[Callable[[Any], None]], Job]
 
+class _ChunkReader:
+    """What the two streams share. Only this object holds the handle, so dropping it cancels."""
 
-class _Reader:
-    """The engine holds only the delivering function, so a reader that is dropped can cancel."""
-
-    _job: Job | None = None
-    _ended = False
-
-    def _start(self, engine: Engine, make_job: MakeJob, deliver: Callable[[Item], None]) -> None:
-        self._engine, self._deliver = engine, deliver
-        self._job = make_job(deliver)
-        engine.submit([self._job])
+    def __init__(self, handle: RequestHandle) -> None:
+        self._handle = handle
+        self._updates: collections.deque[Update] = collections.deque()
+        handle.start()
 
     def close(self) -> None:
         """Cancels the work and ends the iteration. Any thread may call it."""
-        if self._job and not self._ended:
-            self._ended = True
-            self._engine.cancel(self._job)
-            self._deliver(None)
+        self._handle.cancel()
 
-    def __del__(self) -> None:
-        self.close()
-
-    def _unwrap(self, item: Item) -> Chunk | None:
-        if self._ended:
-            return None
-        self._ended = not isinstance(item, Chunk) or item.finish_reason is not None
-        if isinstance(item, Exception):
-            raise item
-        return item
+    def _next_chunk(self) -> Chunk | None:
+        """The next chunk among the updates taken so far. An update without tokens makes none."""
+        while self._updates and not self._handle.cancelled:
+            events = self._updates.popleft().events
+            raise_if_failed(events)
+            if (chunk := chunk_of(events)).tokens:
+                return chunk
+        return None
 
 
-class Stream(_Reader):
+class Stream(_ChunkReader):
     """An iterator of chunks. Closing it, leaving its `with` or dropping it cancels the work."""
-
-    def __init__(self, engine: Engine, make_job: MakeJob) -> None:
-        self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
-        self._start(engine, make_job, self._items.put)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
         try:
-            chunk = None if self._ended else self._unwrap(self._items.get())
-        except BaseException:  # Ctrl-C
+            while not (chunk := self._next_chunk()) and not self._handle.exhausted:
+                self._updates += self._handle.take(eager=True)
+        except BaseException:  # a failure, or Ctrl-C
             self.close()
             raise
         if chunk is None:
@@ -71,29 +55,19 @@ class Stream(_Reader):
         self.close()
 
 
-class AsyncStream(_Reader):
-    """The same for asyncio. Cancelling the task that is reading it cancels the work."""
+class AsyncStream(_ChunkReader):
+    """A stream for asyncio. Cancelling the task that is reading it also cancels the work."""
 
-    def __init__(self, engine: Engine, make_job: MakeJob) -> None:
-        self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
-        self._wakers: list[Callable[[], object]] = []
-        self._task: object = None  # the last to read
-        items, wakers = self._items, self._wakers
-
-        def deliver(item: Item) -> None:
-            items.put(item)
-            for wake in wakers[:]:
-                with contextlib.suppress(RuntimeError):  # its event loop has closed
-                    wake()
-
-        self._start(engine, make_job, deliver)
+    _task: object = None  # the task that read from it last
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
+        self._close_if_task_is_cancelled()
         try:
-            chunk = None if self._ended else self._unwrap(await self._next_item())
+            while not (chunk := self._next_chunk()) and not self._handle.exhausted:
+                self._updates += await self._handle.atake(patience=0)
         except BaseException:
             self.close()
             raise
@@ -111,19 +85,10 @@ class AsyncStream(_Reader):
     async def __aexit__(self, *exception: object) -> None:
         self.close()
 
-    async def _next_item(self) -> Item:
+    def _close_if_task_is_cancelled(self) -> None:
+        """The task may be cancelled between two chunks, while it waits for something else."""
         import asyncio
 
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
         if (task := asyncio.current_task()) and task is not self._task:
-            # The task may be cancelled while it waits for something else, between two chunks.
             self._task, close = task, weakref.WeakMethod(self.close)
             task.add_done_callback(lambda done: done.cancelled() and (live := close()) and live())
-        self._wakers.append(lambda: loop.call_soon_threadsafe(arrived.set))
-        try:
-            while self._items.empty():
-                await arrived.wait()
-                arrived.clear()
-        finally:
-            self._wakers.clear()
-        return self._items.get()

@@ -10,8 +10,9 @@ import forerun
 from forerun import ContextLengthError, ModelError, Request, SettingError
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe, parse
+from forerun._errors import OutOfMemory
 
-_MOST_AHEAD = 4096  # of the oldest unanswered request; their records wait in memory
+_MOST_AHEAD = 4096  # requests begun after the oldest unanswered one; their records stay in memory
 
 
 class Record(NamedTuple):
@@ -46,16 +47,16 @@ class Answerer:
     def _generate(self, request: Request) -> forerun.Result:
         try:
             return self.model.generate_batch([request])[0]
+        except OutOfMemory:  # it fails every request in the step, so this one may be innocent
+            raise
         except ModelError as error:
-            # Memory runs out for all who share a step. Else, if the model still answers others,
-            # this request would stop the job at every attempt.
-            if str(error).startswith("out of memory"):
-                raise
+            # If the model still answers other prompts, record the error for this request alone.
+            # Otherwise it would stop the job at every attempt.
             self._try_out()
             raise SettingError(str(error)) from None
 
     def _try_out(self) -> None:
-        """What is wrong with the flags or the model should not be blamed on every request."""
+        """Raises if the flags or the model are at fault, so that no request gets the blame."""
         settings: dict[str, Any] = self._recipe.settings | {"max_tokens": 1}
         if "tools" not in settings:
             settings.pop("tool_choice", None)  # the requests may bring their own
@@ -66,9 +67,10 @@ class Answerer:
 
 
 def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Record, None, None]:
-    """The records as they are finished, which is in any order. It closes the model."""
+    """Yields the records as they are finished, in any order, and then closes the model."""
     finished: queue.SimpleQueue[Record | BaseException] = queue.SimpleQueue()
-    # A new thread for each: the tokenizer keeps a cache for every thread, which a pool would fill.
+    # Each request gets a new thread. The tokenizer keeps a cache for every thread, and the caches
+    # of a pool's threads would keep growing.
     running: dict[int, threading.Thread] = {}  # by number, oldest first
 
     def answer(entry: Entry) -> None:

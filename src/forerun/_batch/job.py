@@ -1,4 +1,4 @@
-"""A job: finds where it had got to, and writes the remaining records in order."""
+"""A batch job. It finds where an earlier run stopped, and writes the other records in order."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,8 @@ from forerun._engine.jobs import fresh_seed
 _RECORD_START = b'{"id": '
 
 
-class Job:
-    """The output is its only count of what is done, so the two can never disagree."""
+class BatchJob:
+    """Progress is counted from the output file alone, so no second record can disagree with it."""
 
     def __init__(self, recipe: Recipe, source: Input, output: Output) -> None:
         self.output, self.total = output, source.count
@@ -45,7 +45,7 @@ class Job:
             self._skip_what_is_done()
 
     def write(self, records: Iterable[Record], advance: Callable[[], None]) -> None:
-        """They may come in any order."""
+        """Writes records in the order of their requests, whatever order they come in."""
         early: dict[int, Record] = {}
         for record in records:
             early[record.number] = record
@@ -102,7 +102,7 @@ class Job:
 
 
 @contextlib.contextmanager
-def open_job(recipe: Recipe, input: str, output: str) -> Iterator[Job]:
+def open_job(recipe: Recipe, input: str, output: str) -> Iterator[BatchJob]:
     require_apart(input, output)
     with open_input(input) as source, open_output(output) as sink:
-        yield Job(recipe, source, sink)
+        yield BatchJob(recipe, source, sink)

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from forerun import ForerunError, SettingError
 from forerun._batch import cluster
 from forerun._batch.answering import Answerer, Record, answer_here
-from forerun._batch.job import Job, open_job
+from forerun._batch.job import BatchJob, open_job
 from forerun._batch.requests import Recipe
 from forerun._cli.flags import (
     Quiet,
@@ -101,7 +101,7 @@ def _check_usage(arguments: argparse.Namespace) -> None:
         cluster.require_ray()
 
 
-def _answer_the_rest(job: Job, arguments: argparse.Namespace) -> None:
+def _answer_the_rest(job: BatchJob, arguments: argparse.Namespace) -> None:
     records: Generator[Record, None, None]
     with contextlib.ExitStack() as stack:
         if arguments.ray is None:
@@ -123,6 +123,6 @@ def _answer_the_rest(job: Job, arguments: argparse.Namespace) -> None:
             job.write(records, advance)
 
 
-def _how_far(job: Job) -> str:
+def _how_far(job: BatchJob) -> str:
     remedy = "; the same command goes on from there" if job.output.resumable else ""
     return f" after {job.done} of {counted(job.total, 'request')}{remedy}"

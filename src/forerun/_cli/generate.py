@@ -7,12 +7,13 @@ import sys
 from typing import Any
 
 from forerun import Chunk, Model, Result, SettingError
+from forerun._api.model import runtime_of
 from forerun._api.runtime import Prompt
 from forerun._cli.flags import Quiet, add_model_flags, add_setting_flags, load_model, settings_from
 from forerun._cli.inputs import read_input
 from forerun._cli.report import report
 from forerun._cli.terminal import printable, say, write_text
-from forerun._results import join_chunks
+from forerun._events import Event, chunk_of, result_of
 from forerun._settings.fields import whole
 
 
@@ -90,12 +91,13 @@ class _Printer:
 
 
 def _stream(model: Model, prompt: Prompt, settings: dict[str, Any], quiet: bool) -> Result:
-    chunks, printer = [], _Printer(quiet)
-    with model.stream(prompt, **settings) as stream:
-        for chunk in stream:
-            printer.show(chunk)
-            chunks.append(chunk)
-    return join_chunks(chunks)
+    events: list[Event] = []
+    printer = _Printer(quiet)
+    with runtime_of(model).generation([prompt], settings) as handle:
+        for update in handle.stream():
+            printer.show(chunk_of(update.events))
+            events += update.events
+    return result_of(events)
 
 
 def _finish(model: Model, result: Result, arguments: argparse.Namespace) -> None:

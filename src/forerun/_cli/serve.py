@@ -7,6 +7,7 @@ import threading
 import webbrowser
 
 from forerun import SettingError
+from forerun._api.model import runtime_of
 from forerun._cli.flags import add_model_flags, add_setting_flags, load_model, settings_from
 from forerun._cli.report import counted, describe
 from forerun._cli.terminal import say
@@ -34,7 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
     defaults, key = settings_from(arguments), _api_key(arguments)
     port = whole(0, 65535).check("--port", arguments.port)
 
-    from forerun._server.listening import Address, Server, url_of  # FastAPI is slow to import
+    from forerun._server.dialects import DIALECTS  # FastAPI is slow to import
+    from forerun._server.listening import Address, Server, url_of
     from forerun._server.service import Service
 
     address = Address.resolve(arguments.host, port)
@@ -44,14 +46,14 @@ def run(arguments: argparse.Namespace) -> int:
             f"this machine can use the model; set --api-key or {_KEY_VARIABLE}"
         )
     with address.bind() as bound, load_model(arguments) as model:
-        service, url = Service(model, defaults), url_of(bound)
+        service, url = Service(model, defaults, DIALECTS), url_of(bound)
 
         def ready() -> None:
             for note in model.info.notes:
                 say(f"note: {note}")
-            if model.tokenizer._description()["chat_template"] is None:
+            if runtime_of(model).chat_template is None:
                 say("note: the model has no usable chat template; use /v1/completions, not chat")
-            say(f"Serving {service.name} ({describe(model.info)}) at {url}")
+            say(f"Serving {service.model.name} ({describe(model.info)}) at {url}")
             if arguments.open:
                 threading.Thread(target=_open_page, args=[url], daemon=True).start()
 

@@ -8,7 +8,7 @@ from forerun._results import Stats
 
 @dataclass(slots=True)
 class Clock:
-    """Moments are from time.perf_counter()."""
+    """Points in time are readings of time.perf_counter()."""
 
     load_ms: float
     called: float
@@ -40,7 +40,7 @@ class Clock:
         self.accepted_tokens += guessed
 
     def stats(self) -> Stats:
-        """As of the token counted just now."""
+        """The stats of an output whose last token has just been counted."""
         ended = time.perf_counter() if self.generated_tokens > 1 else self.first_token
         total, ttft = 1000 * (ended - self.called), 1000 * (self.first_token - self.called)
         prefill = 1000 * (self.first_token - (self.started or self.called))

@@ -18,7 +18,7 @@ _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
-    """Work goes on whether or not anyone is reading, so a slow reader holds up nobody."""
+    """Work goes on whether or not anyone is reading, so a slow reader delays no other request."""
 
     def __init__(self, loop: Loop, backends: Sequence[Backend]) -> None:
         self._loop: Loop | None = loop
@@ -32,7 +32,7 @@ class Engine:
         _engines.add(self)
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        """The jobs join together, between two steps."""
+        """All these jobs enter the scheduler at once, between two steps."""
         if os.getpid() != self._process:
             raise ForerunError("a model cannot be used after a fork; load it again in the child")
         with self._lock:
@@ -77,7 +77,7 @@ class Engine:
         try:
             while self._take_mail(loop):
                 loop.step(self._announce)
-        except BaseException as error:  # a fault of our own: leave nobody waiting
+        except BaseException as error:  # a bug in the engine: fail every job, or readers would hang
             with self._lock:
                 self._loop = None
             while not self._inbox.empty():
@@ -105,7 +105,8 @@ class Engine:
                 return False
             if isinstance(mail, list):
                 for job in mail:
-                    loop.add(job)
+                    if not job.cancelled:  # its cancellation may have arrived first
+                        loop.add(job)
             elif mail.sequence in loop.jobs:
                 loop.retire(mail)
         return True
@@ -117,7 +118,7 @@ class Engine:
         self._interrupt_if_unwanted()
 
     def _interrupt_if_unwanted(self) -> None:
-        """A long prefill step should not outlive the last job that wants it."""
+        """Cuts a step short once all its jobs are cancelled, since a prefill step can be long."""
         jobs = self._stepping
         if self._loop is None or (jobs and all(job.cancelled for job in jobs)):
             for backend in self._backends:

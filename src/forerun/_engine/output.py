@@ -1,97 +1,105 @@
-"""The one place where tokens are emitted and the end of a text is decided."""
+"""Turns what a job computes into events. This is the one place that decides where a text ends."""
 
 from collections.abc import Callable, Set
-from typing import Any
 
-from forerun._backends.protocol import RawLogprob
+from forerun._backends.protocol import Outcome, RawLogprob
 from forerun._engine.clock import Clock
-from forerun._results import Chunk, FinishReason, Logprob, merge_deltas
+from forerun._errors import ForerunError
+from forerun._events import End, EndCause, Event, Failure, Logits, PrefillProgress, Scores, Token
+from forerun._results import Logprob
 from forerun._settings.generation import GenerationSettings
-from forerun._text.shaping import Shape
-from forerun._text.streaming import TextStream
+from forerun._text.detokenizer import IncrementalDetokenizer
+from forerun._text.output_parser import OutputParser
 from forerun._text.vocabulary import Vocabulary
+
+# Takes some events of one output, and whether they are its last. It must not block.
+Post = Callable[[list[Event], bool], None]
 
 
 class OutputProcessor:
-    """Takes a request's tokens one at a time, and delivers them in chunks."""
+    """Takes a generation's tokens one at a time, and posts their events in groups."""
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         end_tokens: Set[int],
         settings: GenerationSettings,
-        shape: Shape,
+        parser: OutputParser,
         seed: int,
         clock: Clock,
-        deliver: Callable[[Any], None],
+        post: Post,
     ) -> None:
-        self.clock, self.deliver, self.grammar = clock, deliver, shape.guide
-        self.missing = 1  # tokens until the next chunk: the first comes at once
+        self.clock, self.grammar = clock, parser.grammar
+        self.missing = 1  # tokens until the next post; the first token is posted at once
         self._vocabulary, self._end_tokens, self._settings = vocabulary, end_tokens, settings
         self._group, self._seed = settings.accumulate_tokens or 1, seed
-        self._splitter, self._call_reader = shape.reasoning, shape.calls
-        self._stream = TextStream(settings.stop)
-        self._start_chunk()
+        self._detokenizer, self._parser = IncrementalDetokenizer(settings.stop), parser
+        self._events: list[Event] = []
+        self._post = post
+
+    def deliver(self, error: ForerunError) -> None:
+        """Ends the output with an error."""
+        self._post([Failure(error)], True)
 
     def prefilled(self, tokens: int) -> None:
         """Called before each chunk of the prompt, with how many of its tokens are done."""
+        self._post([PrefillProgress(tokens, self.clock.prompt_tokens)], False)
 
     def add(self, token: int, logprob: RawLogprob | None, guessed: bool, full: bool) -> bool:
         """Returns whether the text has ended. `full` says that there is no room for more."""
         self.clock.count_token(guessed)
-        self._tokens.append(token)
-        self._guessed.append(guessed)
-        if logprob is not None:
-            self._logprobs.append(Logprob(token, *logprob))
+        events = self._events
+        events.append(Token(token, guessed, None if logprob is None else Logprob(token, *logprob)))
 
         is_end = token in self._end_tokens
-        ends = is_end and not self._settings.ignore_eos
+        finished = is_end and not self._settings.ignore_eos
         if self.grammar and self.grammar.advance(token):
-            ends = True
+            finished = True
         data = b"" if is_end else self._vocabulary.token_bytes(token)
-        text = self._stream.push(data, last=ends or full)
-        reason: FinishReason | None = None
-        if ends or self._stream.stopped:
-            reason = "stop"
-        elif full:
-            reason = "length"
-        self._sort(text, last=reason is not None)
-        if reason == "stop" and self._call_reader and self._call_reader.has_called:
-            reason = "tool_calls"
+        text = self._detokenizer.push(data, last=finished or full)
+        finished = finished or self._detokenizer.stop_string is not None
+        last = finished or full
+        self._parser.push(text, last, events)
+        if last:
+            cause = self._cause(finished, is_end)
+            events.append(End(cause, self._detokenizer.stop_string, self._seed, self.clock.stats()))
 
         self.missing -= 1
-        if reason or not self.missing:
-            self._flush(reason)
-        return reason is not None
+        if last or not self.missing:
+            self._events, self.missing = [], self._group
+            self._post(events, last)
+        return last
 
-    def _sort(self, text: str, last: bool) -> None:
-        """Shares the text out among reasoning, calls and the answer."""
-        reasoning, text = self._splitter.push(text, last)
-        if self._call_reader:
-            text, deltas = self._call_reader.push(text, last)
-            self._calls += deltas
-        self._reasoning += reasoning
-        self._text += text
+    def _cause(self, finished: bool, is_end: bool) -> EndCause:
+        """`finished` is false if the text was cut short."""
+        if not finished:
+            at_limit = self.clock.generated_tokens == self._settings.max_tokens
+            return "max_tokens" if at_limit else "context_full"
+        if self._parser.has_called:
+            return "tool_calls"
+        if self._detokenizer.stop_string is not None:
+            return "stop_string"
+        return "end_token" if is_end else "grammar_complete"
 
-    def _start_chunk(self) -> None:
-        self._text = self._reasoning = ""
-        self._calls: list[dict[str, Any]] = []
-        self._tokens: list[int] = []
-        self._guessed: list[bool] = []
-        self._logprobs: list[Logprob] = []
 
-    def _flush(self, reason: FinishReason | None) -> None:
-        chunk = Chunk(
-            text=self._text,
-            tokens=self._tokens,
-            guessed=self._guessed,
-            logprobs=None if self._settings.logprobs is None else self._logprobs,
-            reasoning=self._reasoning,
-            tool_calls=merge_deltas(self._calls) if self._calls else [],
-            finish_reason=reason,
-            seed=self._seed if reason else None,
-            stats=self.clock.stats() if reason else None,
-        )
-        self._start_chunk()
-        self.missing = self._group
-        self.deliver(chunk)
+class ScoreProcessor:
+    """Posts the outcomes for `rows` rows of a given text: scores of `targets`, or else logits."""
+
+    def __init__(self, targets: list[int], rows: int, post: Post) -> None:
+        self._targets, self._rows, self._post = targets, rows, post
+        self._done = 0
+
+    def deliver(self, outcome: Outcome | ForerunError) -> None:
+        if isinstance(outcome, ForerunError):
+            self._post([Failure(outcome)], True)
+            return
+        event: Event
+        if self._targets:
+            entries = enumerate(outcome.logprobs, self._done)
+            event = Scores([Logprob(self._targets[row], *entry) for row, entry in entries])
+            self._done += len(outcome.logprobs)
+        else:
+            assert outcome.logits is not None
+            event = Logits(outcome.logits)
+            self._done += len(outcome.logits)
+        self._post([event], self._done == self._rows)

@@ -1,4 +1,4 @@
-"""From the bytes of a request to a checked object, within the limits."""
+"""Reads a request's body within the limits, checks it, and says which field is at fault."""
 
 import asyncio
 import difflib
@@ -8,10 +8,21 @@ from typing import Any, NoReturn, TypeVar
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
+from forerun._errors import ContextLengthError, ForerunError, setting_at_fault
 from forerun._server import limits
-from forerun._server.errors import Refusal
+from forerun._server.errors import ApiError
 
-Body = TypeVar("Body", bound=BaseModel)
+
+class RequestBody(BaseModel):
+    """The base of every dialect's request schemas."""
+
+    @classmethod
+    def field_for(cls, setting: str) -> str | None:
+        """The field that an error about this setting, or about the "prompt", should name."""
+        return setting if setting in cls.model_fields else None
+
+
+Body = TypeVar("Body", bound=RequestBody)
 
 
 async def read_body(request: Request) -> bytes:
@@ -24,40 +35,48 @@ async def read_body(request: Request) -> bytes:
                 _require_small(len(body))
     except (TimeoutError, ClientDisconnect):
         message = f"the body did not arrive whole within {limits.BODY_SECONDS:g} s; send it again"
-        raise Refusal(message, status=408, headers={"Connection": "close"}) from None
+        raise ApiError(message, status=408, headers={"Connection": "close"}) from None
     return bytes(body)
 
 
-def parse_body(data: bytes, shape: type[Body]) -> Body:
+def parse_body(data: bytes, schema: type[Body]) -> Body:
     try:
         given = json.loads(data, parse_constant=_no_constant)
         if not isinstance(given, dict):
-            raise Refusal("the body must be a JSON object")
+            raise ApiError("the body must be a JSON object")
         _check_contents(given)
     except RecursionError:
         raise _too_deep() from None
     except UnicodeError:
-        raise Refusal("the body has text that is not valid Unicode; use UTF-8") from None
+        raise ApiError("the body has text that is not valid Unicode; use UTF-8") from None
     except ValueError as error:
-        raise Refusal(f"the body is not valid JSON ({error})") from None
+        raise ApiError(f"the body is not valid JSON ({error})") from None
     try:
-        return shape.model_validate(given)
+        return schema.model_validate(given)
     except ValidationError as error:
-        raise _explain(error, given, shape) from None
+        raise _explain(error, given, schema) from None
+
+
+def blame_body(error: ForerunError, schema: type[RequestBody]) -> ApiError:
+    """The 400 for an error that was raised while a request was prepared, before any work began."""
+    if isinstance(error, ContextLengthError):
+        return ApiError(str(error), schema.field_for("prompt"), code="context_length_exceeded")
+    setting = setting_at_fault(error)
+    return ApiError(str(error), setting and schema.field_for(setting))
 
 
 def _require_small(size: int) -> None:
     if size > limits.BODY_BYTES:
         message = f"the body is over the limit of {limits.BODY_BYTES:,} bytes; send less"
-        raise Refusal(message, status=413, code="request_too_large")
+        raise ApiError(message, status=413, code="request_too_large")
 
 
 def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
 
 
-def _too_deep() -> Refusal:
-    return Refusal(f"the body is nested more than {limits.JSON_DEPTH} deep; flatten it")
+def _too_deep() -> ApiError:
+    return ApiError(f"the body is nested more than {limits.JSON_DEPTH} deep; flatten it")
 
 
 def _check_contents(given: dict[str, Any]) -> None:
@@ -68,28 +87,30 @@ def _check_contents(given: dict[str, Any]) -> None:
             for value in level
             for item in ([*value, *value.values()] if isinstance(value, dict) else value)
         ]
-        "".join(item for item in items if isinstance(item, str)).encode()  # no half surrogates
+        "".join(
+            item for item in items if isinstance(item, str)
+        ).encode()  # fails on a lone surrogate
         if not (level := [item for item in items if isinstance(item, dict | list)]):
             return
     raise _too_deep()
 
 
-def _explain(error: ValidationError, given: dict[str, Any], shape: type[BaseModel]) -> Refusal:
-    """Of a union's complaints, the one that got furthest into the value says the most."""
+def _explain(error: ValidationError, given: dict[str, Any], schema: type[BaseModel]) -> ApiError:
+    """Each member of a union reports its own error. The deepest one is the most useful."""
     problems = error.errors(include_url=False, include_input=False)
     places = [_place(problem["loc"], given, problem["type"] == "missing") for problem in problems]
     first = max((place for place in places if place[:1] == places[0][:1]), key=len)
     here = [problem for problem, place in zip(problems, places, strict=True) if place == first]
     param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:100]}" for s in first)[1:]
     if here[0]["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(param, shape.model_fields, 1) if len(first) == 1 else []
+        close = difflib.get_close_matches(param, schema.model_fields, 1) if len(first) == 1 else []
         hint = f"did you mean {close[0]!r}?" if close else "/openapi.json lists the fields"
-        return Refusal(f"unknown field {param!r}; {hint}", param, code="unknown_parameter")
+        return ApiError(f"unknown field {param!r}; {hint}", param, code="unknown_parameter")
     if here[0]["type"] == "missing":
-        return Refusal(f"{param} is required", param, code="missing_required_parameter")
+        return ApiError(f"{param} is required", param, code="missing_required_parameter")
     complaints = dict.fromkeys(problem["msg"].removeprefix("Value error, ") for problem in here)
     text = ", or ".join(complaint[0].lower() + complaint[1:] for complaint in complaints)
-    return Refusal(f"{param}: {text}" if param else text, param or None)
+    return ApiError(f"{param}: {text}" if param else text, param or None)
 
 
 def _place(location: tuple[int | str, ...], value: Any, missing: bool) -> list[int | str]:

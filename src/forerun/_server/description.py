@@ -1,51 +1,43 @@
-"""The OpenAPI description. Bodies are read off the event loop, so FastAPI never sees them."""
+"""The OpenAPI description.
 
+The server parses bodies itself, off the event loop. FastAPI therefore does not know their schemas,
+and they are added here.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from forerun._server import shapes
+from forerun._server.protocol import Dialect
 
 _REFERENCE = "#/components/schemas/{model}"
 
 
-class ErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class Error(BaseModel):
-    error: ErrorDetail
-
-
-ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": Error, "description": "The request was refused."},
-    "5XX": {"model": Error, "description": "The model failed, or the server is shutting down."},
-}
-
-
-def takes(shape: type[BaseModel]) -> dict[str, Any]:
-    """A route's `openapi_extra`."""
-    schema = {"$ref": _REFERENCE.format(model=shape.__name__)}
-    extra: dict[str, Any] = {
-        "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}
+def error_responses(dialect: Dialect) -> dict[int | str, dict[str, Any]]:
+    """A router's `responses`."""
+    model = dialect.error_schema
+    return {
+        "4XX": {"model": model, "description": "The request was refused."},
+        "5XX": {"model": model, "description": "The model failed, or the server is shutting down."},
     }
-    if issubclass(shape, shapes.GenerationRequest):
-        extra["responses"] = {"200": {"content": {"text/event-stream": {}}}}
+
+
+def takes(schema: type[BaseModel], *, streams: str | None = None) -> dict[str, Any]:
+    """The `openapi_extra` of a route with this body, which may stream the media type `streams`."""
+    content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=schema.__name__)}}}
+    extra: dict[str, Any] = {"requestBody": {"required": True, "content": content}}
+    if streams:
+        extra["responses"] = {"200": {"content": {streams: {}}}}
     return extra
 
 
-def completed(description: dict[str, Any], needs_key: bool) -> dict[str, Any]:
-    """FastAPI's description, with the bodies' schemas and the key."""
-    bodies = (
-        shapes.ChatRequest,
-        shapes.CompletionRequest,
-        shapes.TokenizeRequest,
-        shapes.DetokenizeRequest,
-    )
+def completed(
+    description: dict[str, Any], dialects: Sequence[Dialect], needs_key: bool
+) -> dict[str, Any]:
+    """FastAPI's description, with the bodies' schemas and the API key added."""
+    bodies = [body for dialect in dialects for body in dialect.body_schemas]
     _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_REFERENCE)
     components = {"schemas": description["components"]["schemas"] | schemas["$defs"]}
     if not needs_key:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forerun._server.errors import Refusal
+from forerun._server.errors import ApiError
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::\d+)?")
 _HEADERS = [
@@ -28,13 +28,13 @@ _HEADERS = [
 class Access:
     api_key: str | None = None
     exposed: bool = False  # it listens beyond loopback
-    names: frozenset[str] = frozenset()  # that it goes by, beside localhost; in lower case
+    names: frozenset[str] = frozenset()  # its host names other than localhost, in lower case
 
     def check(self, path: str, headers: Headers) -> None:
         host = headers.get("host", "").lower()
         if not self._is_own(host):
             remedy = "start the server with --api-key" if self.exposed else "localhost"
-            raise Refusal(
+            raise ApiError(
                 f"this server does not answer to the host {host[:100]!r}; use its IP address, "
                 f"or {remedy}",
                 status=403,
@@ -42,7 +42,7 @@ class Access:
             )
         origin = headers.get("origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
-            raise Refusal(
+            raise ApiError(
                 f"a page from {origin[:100]!r} may not use this server; only its own page may",
                 status=403,
                 code="origin_not_allowed",
@@ -52,7 +52,7 @@ class Access:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             matches = hmac.compare_digest(key.strip().encode(), self.api_key.encode())
             if scheme.lower() != "bearer" or not matches:
-                raise Refusal(
+                raise ApiError(
                     f"the API key is {'wrong' if key else 'missing'}; send the server's key as "
                     "the header 'Authorization: Bearer KEY'",
                     status=401,
@@ -61,7 +61,10 @@ class Access:
                 )
 
     def _is_own(self, host: str) -> bool:
-        """A site can point its own name at this machine. It cannot own an address, or the key."""
+        """Guards against DNS rebinding, where a site points its own name at this machine.
+
+        Such a site cannot use an IP address as its name, and does not know the API key.
+        """
         if not (match := _HOST.fullmatch(host)):
             return False
         name = match[1] or match[2]
@@ -74,9 +77,11 @@ class Access:
 
 
 class Guard:
-    """Checks every request before anything reads it, and gives every response its policy."""
+    """Checks every request before anything reads it, and adds security headers to responses."""
 
-    def __init__(self, app: ASGIApp, access: Access, refuse: Callable[[Refusal], ASGIApp]) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, refuse: Callable[[str, ApiError], ASGIApp]
+    ) -> None:
         self._app, self._access, self._refuse = app, access, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,6 +94,6 @@ class Guard:
         if scope["type"] != "lifespan":
             try:
                 self._access.check(scope["path"], Headers(scope=scope))
-            except Refusal as refusal:
-                app = self._refuse(refusal)
+            except ApiError as error:
+                app = self._refuse(scope["path"], error)
         await app(scope, receive, send_with_policy)

@@ -1,4 +1,4 @@
-"""The socket, and the server's life from ready to shut down."""
+"""The listening socket, and starting and stopping the server."""
 
 import asyncio
 import ipaddress
@@ -17,7 +17,7 @@ from forerun._server.app import make_app
 from forerun._server.guard import Access
 from forerun._server.service import Service
 
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or one could close as it is reused
+_KEEP_ALIVE_SECONDS = 75  # longer than clients', so we never close a connection as it is reused
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ class Server(uvicorn.Server):
         self._hurried, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._service.orders:
-            self._on_draining(len(self._service.orders))
+        if self._service.requests:
+            self._on_draining(len(self._service.requests))
         deadline = asyncio.create_task(self._end_in_time())
         await super().shutdown(sockets)
         deadline.cancel()

@@ -1,12 +1,13 @@
 """Prometheus metrics."""
 
+from collections.abc import Callable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from forerun._api.model import Model
 from forerun._results import Stats
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 2) for step in (1, 2.5, 5)]
-# By the field of Stats that each adds up.
+# Each counter adds up the field of Stats that has its name.
 _TOKEN_COUNTS = {
     "prompt_tokens": "Prompt tokens of finished answers",
     "cached_tokens": "Prompt tokens that came from the prefix cache",
@@ -17,7 +18,8 @@ _TOKEN_COUNTS = {
 
 
 class Metrics:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, load: Callable[[], tuple[int, int]]) -> None:
+        """`load` says how many answers are running, and how many are waiting."""
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -28,7 +30,7 @@ class Metrics:
             name = f"forerun_{name}_seconds"
             return Histogram(name, description, buckets=_SECONDS, registry=registry)
 
-        self.refusals = counter("errors", "Requests that ended in an error", "status")
+        self._errors = counter("errors", "Requests that ended in an error", "status")
         self.abandoned = counter("abandoned_requests", "Requests whose client left early")
         self._answers = counter("answers", "Finished answers", "finish_reason")
         self._tokens = {name: counter(name, text) for name, text in _TOKEN_COUNTS.items()}
@@ -37,8 +39,11 @@ class Metrics:
         self._queue = seconds("queue", "Waiting before prefill began")
         running = Gauge("forerun_running_answers", "Answers being computed", registry=registry)
         waiting = Gauge("forerun_waiting_answers", "Answers in the queue", registry=registry)
-        running.set_function(lambda: model._load()[0])
-        waiting.set_function(lambda: model._load()[1])
+        running.set_function(lambda: load()[0])
+        waiting.set_function(lambda: load()[1])
+
+    def count_error(self, status: int) -> None:
+        self._errors.labels(status).inc()
 
     def record(self, finish_reason: str, stats: Stats) -> None:
         self._answers.labels(finish_reason).inc()

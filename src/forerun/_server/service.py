@@ -1,24 +1,26 @@
-"""The server's state: the model, and the requests that it has taken on."""
+"""The server's state: the model, the dialects, and the requests that it has accepted."""
 
 import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 from starlette.requests import Request
+from starlette.responses import Response
 
-from forerun._api.model import Model
+from forerun._api.model import Model, runtime_of
 from forerun._errors import ForerunError
 from forerun._formats.source import local_path
 from forerun._server import limits
-from forerun._server.bodies import Body, parse_body, read_body
-from forerun._server.errors import Refusal, blame_request
+from forerun._server.bodies import Body, blame_body, parse_body, read_body
+from forerun._server.errors import ApiError
 from forerun._server.metrics import Metrics
-from forerun._server.orders import Order
+from forerun._server.protocol import Dialect, PreparedRequest, ServedModel
+from forerun._server.wire import json_response
 
 T = TypeVar("T")
 
@@ -26,58 +28,79 @@ T = TypeVar("T")
 class Service:
     """Used only from the event loop."""
 
-    def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Model, defaults: Mapping[str, Any], dialects: Sequence[Dialect]
+    ) -> None:
+        runtime, name = runtime_of(model), _public_name(model.info.source)
         # Defaults that do not suit this model should fail now, not in every request.
-        raw = {name: value for name, value in defaults.items() if name != "chat_template_kwargs"}
-        model._samples([[0]], 1, raw, 0.0)
-        self.model, self.defaults = model, defaults
-        self.metrics = Metrics(model)
-        self.name, self.started = _public_name(model.info.source), int(time.time())
+        runtime.generation([[0]], {**defaults, "chat_template_kwargs": None})
+        self.model = ServedModel(
+            name=name, runtime=runtime, tokenizer=model.tokenizer, defaults=defaults
+        )
+        self.dialects = dialects
+        self.metrics = Metrics(runtime.engine.load)
+        self.started = int(time.time())
         self.out_of_time = asyncio.Event()  # set when a shutdown can wait no longer
-        self.orders: set[Order] = set()
+        self.requests: set[PreparedRequest] = set()
         self._preparing = 0
-        # Apart from asyncio's own threads, so that no finished answer waits behind a slow grammar.
+        # Not asyncio's own threads, where a finished answer could wait behind a slow grammar.
         self._preparers = ThreadPoolExecutor(4, "forerun-prepare")
 
     async def prepare(
-        self, request: Request, shape: type[Body], work: Callable[[Body, float], T]
+        self, request: Request, schema: type[Body], work: Callable[[ServedModel, Body, float], T]
     ) -> T:
-        """Reads a body, and calls `work` on a thread with it and the moment that it arrived."""
+        """Reads a body, and calls `work` on a thread with the model, the body and its arrival time.
+
+        If `work` raises one of Forerun's errors, the request is at fault and gets a 400.
+        """
         data = await read_body(request)
         called = time.perf_counter()
         self._require_room(1)
         self._preparing += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(
-                self._preparers, lambda: work(parse_body(data, shape), called)
+                self._preparers, lambda: work(self.model, parse_body(data, schema), called)
             )
         except ForerunError as error:
-            raise blame_request(error, shape.model_fields) from None
+            raise blame_body(error, schema) from None
         finally:
             self._preparing -= 1
 
     @contextlib.contextmanager
-    def running(self, order: Order) -> Iterator[None]:
-        """Gives an order its places in the queue. Leaving cancels whatever is unfinished."""
+    def running(self, request: PreparedRequest) -> Iterator[None]:
+        """Gives a request its places in the queue. Leaving cancels whatever is unfinished."""
         try:
             self.require_model()
-            self._require_room(order.choices)
-            self.orders.add(order)
+            self._require_room(request.answers)
+            self.requests.add(request)
             yield
         finally:
-            self.orders.discard(order)
-            order.scores.close()
-            order.samples.close()
+            self.requests.discard(request)
+            request.scoring.cancel()
+            request.generation.cancel()
 
     def require_model(self) -> None:
-        if self.model._closed:
-            raise Refusal("the model has stopped; start the server again", status=503)
+        if self.model.runtime.engine.closed:
+            raise ApiError("the model has stopped; start the server again", status=503)
 
-    def _require_room(self, choices: int) -> None:
+    def dialect_at(self, path: str) -> Dialect:
+        """The dialect with the longest prefix of this path, or else the first."""
+
+        def match(dialect: Dialect) -> int:
+            return max((len(p) for p in dialect.prefixes if path.startswith(p)), default=0)
+
+        return max(self.dialects, key=match)
+
+    def error_response(self, path: str, error: ApiError) -> Response:
+        """Counts an error, and gives it the form of the dialect that the path belongs to."""
+        self.metrics.count_error(error.status)
+        return json_response(self.dialect_at(path).error_body(error), error.status, error.headers)
+
+    def _require_room(self, answers: int) -> None:
         # An answer that is computed and only waits to be read takes no place.
-        taken = sum(max(o.samples.unfinished, o.scores.unfinished) for o in self.orders)
-        if self._preparing + taken + choices > limits.QUEUE:
-            raise Refusal(
+        taken = sum(max(r.generation.unfinished, r.scoring.unfinished) for r in self.requests)
+        if self._preparing + taken + answers > limits.QUEUE:
+            raise ApiError(
                 f"the queue is full (it holds {limits.QUEUE} answers); try again shortly",
                 status=429,
                 code="queue_full",
@@ -86,6 +109,6 @@ class Service:
 
 
 def _public_name(source: str) -> str:
-    """Clients have no need to know where a model's files are."""
+    """A local model goes by the last part of its path, since clients should not see the rest."""
     path = local_path(source)
     return Path(os.path.normpath(path.absolute())).name if path else source

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from forerun._errors import SettingError
+from forerun._errors import SettingError, setting_error
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class Kind:
             raise
         except (TypeError, ValueError, OverflowError, RecursionError):
             shown = reprlib.repr(value)
-            raise SettingError(f"{name} must be {self.expected}, not {shown}") from None
+            raise setting_error(name, f"{name} must be {self.expected}, not {shown}") from None
 
 
 def declare(default: T, kind: Kind, description: str) -> T:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, get_args
 
-from forerun._errors import SettingError
+from forerun._errors import setting_error
 from forerun._settings.fields import SWITCH, Kind, checked, declare, need, number, one_of, whole
 from forerun._settings.structure import GRAMMAR, REGEX, SCHEMA, TOOL_CHOICE, TOOLS
 
@@ -60,7 +60,8 @@ def _keywords(value: Any) -> dict[str, Any]:
     if value.get("continue_final_message"):  # to transformers it is an option, not a variable
         refused.add("continue_final_message")
     if refused:
-        raise SettingError(f"chat_template_kwargs cannot set {min(refused)!r}; leave it out")
+        message = f"chat_template_kwargs cannot set {min(refused)!r}; leave it out"
+        raise setting_error("chat_template_kwargs", message)
     return dict(value)
 
 

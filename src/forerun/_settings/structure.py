@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forerun._errors import SettingError
+from forerun._errors import SettingError, setting_error
 from forerun._settings.fields import Kind, need
 
 CONSTRAINTS = ("json_schema", "regex", "grammar")  # the settings, of which an answer takes one
@@ -45,11 +45,12 @@ def _tools(value: Any) -> list[dict[str, Any]]:
     for function in map(_function, tools):
         name, parameters = function["name"], function.get("parameters")
         if not _TOOL_NAME.fullmatch(name):
-            raise SettingError(
-                f"tools has the name {name[:140]!r}; use 1 to 128 ASCII letters, digits and _.:/-"
+            raise setting_error(
+                "tools",
+                f"tools has the name {name[:140]!r}; use 1 to 128 ASCII letters, digits and _.:/-",
             )
         if name in names:
-            raise SettingError(f"tools has two named {name!r}; give each its own name")
+            raise setting_error("tools", f"tools has two named {name!r}; give each its own name")
         if parameters is not None and (
             not isinstance(parameters, dict) or parameters.get("type", "object") != "object"
         ):
@@ -114,11 +115,14 @@ def tool_use(
     mode, names = _read_choice(choice)
     functions = {tool["function"]["name"]: tool["function"] for tool in tools or ()}
     if not functions and (names or mode == "required"):
-        raise SettingError("tool_choice asks for a tool, but there are none; give tools too")
+        raise setting_error(
+            "tool_choice", "tool_choice asks for a tool, but there are none; give tools too"
+        )
     for name in names or ():
         if name not in functions:
-            raise SettingError(
-                f"tool_choice names {name[:140]!r}, but the tools are {', '.join(functions)}"
+            raise setting_error(
+                "tool_choice",
+                f"tool_choice names {name[:140]!r}, but the tools are {', '.join(functions)}",
             )
     if not functions or mode == "none":
         return None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from forerun._events import Event, Text, ToolArguments, ToolCall
 from forerun._text.patterns import SPACE, Spell, as_far_as_it_goes, exactly
 
 
@@ -18,8 +19,8 @@ class CallFormat:
     closing: str
     key: str
     separator: str  # between calls
-    # If so, a call is known by its opening tag, and may follow text. If not, the tag may be left
-    # out; a call is known by its first words, and only at the start of the answer.
+    # In a tagged format, a call is recognised by its opening tag and may follow text. Otherwise the
+    # tag is optional, and a call is recognised by its first words, only at the start of the answer.
     tagged: bool
 
     def write(self, name: str, arguments: Any) -> str:
@@ -47,7 +48,7 @@ LLAMA3 = CallFormat("<|python_tag|>", "", "parameters", "; ", tagged=False)
 
 
 class CallReader:
-    """Takes calls out of an answer. The grammar has seen to it that they are well formed."""
+    """Separates tool calls from an answer's text. The grammar ensures that they are well formed."""
 
     def __init__(self, format: CallFormat, names: Sequence[str], id_key: bytes) -> None:
         self._format, self._id_key = format, id_key
@@ -59,58 +60,55 @@ class CallReader:
         self._count = 0
         self._may_call = True
         self._arguments: _ObjectScanner | None = None
-        self._tail = ""  # what is still to come of a call's ending, less any white space
+        self._tail = ""  # the rest of the current call's ending, without white space
 
     @property
     def has_called(self) -> bool:
-        """Whether there are calls, and the last is whole."""
+        """Whether there is at least one call, and the last one is complete."""
         return self._count > 0 and self._arguments is None
 
-    def push(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
-        """The text and the deltas that this releases."""
-        rest, self._held, said = self._held + text, "", ""
-        deltas: list[dict[str, Any]] = []
+    def push(self, text: str, last: bool, events: list[Event]) -> None:
+        """Appends the text and the parts of calls that this releases, in their order."""
+        rest, self._held = self._held + text, ""
         while rest:
             if self._arguments:
-                rest = self._read_arguments(self._arguments, rest, deltas)
+                rest = self._read_arguments(self._arguments, rest, events)
             elif self._tail:
                 rest = self._skip_tail(rest)
             else:
-                before, rest = self._find_call(rest, last, deltas)
-                said += before
-        return said, deltas
+                before, call, rest = self._find_call(rest, last)
+                if before:
+                    events.append(Text(before))
+                if call:
+                    events.append(call)
 
-    def _find_call(self, text: str, last: bool, deltas: list[dict[str, Any]]) -> tuple[str, str]:
-        """The text before the next call, and that from its arguments on."""
+    def _find_call(self, text: str, last: bool) -> tuple[str, ToolCall | None, str]:
+        """The text before the next call, that call, and the text from its arguments on."""
         if not self._may_call:
-            return text, ""
+            return text, None, ""
         tagged = self._format.tagged
         if self._count and not tagged:
             text = text.removeprefix(";")
         find = re.Pattern.search if tagged else re.Pattern.match
         if head := find(self._head, text):
-            deltas.append(self._begin(json.loads(head[1])))
-            return text[: head.start()], text[head.end() :]
+            return text[: head.start()], self._begin(json.loads(head[1])), text[head.end() :]
         if last:
-            return ("" if self._count and text.isspace() else text), ""
+            return ("" if self._count and text.isspace() else text), None, ""
         unsure = find(self._may_be_head, text)
         self._may_call = unsure is not None
         safe = unsure.start() if unsure else len(text)
         self._held = text[safe:]
-        return text[:safe], ""
+        return text[:safe], None, ""
 
-    def _begin(self, name: str) -> dict[str, Any]:
+    def _begin(self, name: str) -> ToolCall:
         index, self._count = self._count, self._count + 1
         self._arguments, self._tail = _ObjectScanner(), "}" + self._format.closing
         digest = hashlib.blake2b(b"%d" % index, key=self._id_key, digest_size=12).hexdigest()
-        function = {"name": name, "arguments": ""}
-        return {"index": index, "id": f"call_{digest}", "type": "function", "function": function}
+        return ToolCall(index, f"call_{digest}", name)
 
-    def _read_arguments(
-        self, scanner: "_ObjectScanner", text: str, deltas: list[dict[str, Any]]
-    ) -> str:
+    def _read_arguments(self, scanner: "_ObjectScanner", text: str, events: list[Event]) -> str:
         end = scanner.end_in(text)
-        deltas.append({"index": self._count - 1, "function": {"arguments": text[:end]}})
+        events.append(ToolArguments(self._count - 1, text[:end]))
         if end is None:
             return ""
         self._arguments = None

@@ -5,9 +5,10 @@ Terminals there are matched greedily and never given back, which decides how the
 """
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
-from forerun._errors import SettingError
+from forerun._errors import SettingError, setting_error
 from forerun._settings.generation import GenerationSettings
 from forerun._settings.structure import CONSTRAINTS, ToolUse
 from forerun._text.calls import CallFormat
@@ -29,11 +30,23 @@ _LOOSE = {"lenient": True, "coerce_one_of": True}
 _ANY = "(?s:.*)"
 
 
+@dataclass(frozen=True)
+class GrammarSource:
+    """Where a grammar came from, for the errors that it causes."""
+
+    name: str  # as a message calls it
+    setting: str | None = None
+
+    def error(self, problem: str) -> SettingError:
+        return setting_error(self.setting, f"{self.name} {problem}")
+
+
 def answer_part(settings: GenerationSettings) -> tuple[str, Part] | None:
     """The setting that constrains the answer, and its grammar."""
     given = [name for name in CONSTRAINTS if getattr(settings, name) is not None]
     if len(given) > 1:
-        raise SettingError(f"{' and '.join(given)} cannot be used together; give one of them")
+        message = f"{' and '.join(given)} cannot be used together; give one of them"
+        raise setting_error(given[0], message)
     if (schema := settings.json_schema) is not None:
         has_free_keys = schema.get("type") == "object" and not schema.get("properties")
         # Beside tools, an answer has to be cut into the same pieces as a call.
@@ -49,9 +62,10 @@ def answer_part(settings: GenerationSettings) -> tuple[str, Part] | None:
         try:
             return given[0], {"lark_grammar": any_to_lark(settings.grammar)}
         except Exception as error:  # the converter raises nothing more specific
-            raise SettingError(
+            raise setting_error(
+                "grammar",
                 "grammar is neither Lark, with a rule named start, nor GBNF, with one named "
-                f"root ({' '.join(str(error).split())[:200]}); mend it"
+                f"root ({' '.join(str(error).split())[:200]}); mend it",
             ) from None
     return None
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from forerun import ModelError
+from forerun._api.model import runtime_of
 from forerun._cli.chat.conversation import Conversation
 from forerun._cli.chat.lines import history_file, piped_lines, typed_lines
 from forerun._cli.chat.saved import read_chat
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     typed = sys.stdin is not None and sys.stdin.isatty()
 
     with load_model(arguments) as model:
-        if model.tokenizer._description()["chat_template"] is None:
+        if runtime_of(model).chat_template is None:
             raise ModelError(
                 f"{model.info.source} has no usable chat template; choose a model made for chat, "
                 "or continue a text with `forerun generate --raw`"

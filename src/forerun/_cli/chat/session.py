@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from forerun import Chunk, ContextLengthError, ForerunError, Model, SettingError, Stream
+from forerun import ContextLengthError, ForerunError, Model, SettingError
+from forerun._api.handle import RequestHandle
+from forerun._api.model import runtime_of
 from forerun._cli.chat.conversation import Conversation, Message, text_of
 from forerun._cli.chat.keyboard import listening_for_stop
 from forerun._cli.chat.saved import read_chat, write_chat
@@ -14,7 +16,9 @@ from forerun._cli.chat.screen import Screen, complain, note
 from forerun._cli.chat.settings import SETTINGS, describe_setting, parse_setting, setting_named
 from forerun._cli.report import counted, duration, rate
 from forerun._cli.terminal import say
+from forerun._events import End, Event, chunk_of
 from forerun._settings.structure import CONSTRAINTS
+from forerun._text.chat import encode_chat
 
 # A path such as /etc/hosts, or a comment such as // or /*, starts an ordinary message.
 _COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)
@@ -28,7 +32,7 @@ To send a message that looks like a command, start it with a space."""
 
 
 class Session:
-    """Whatever fails leaves the conversation as it was."""
+    """A message or a command that fails leaves the conversation as it was."""
 
     def __init__(
         self,
@@ -40,7 +44,8 @@ class Session:
         typed: bool,
         quiet: bool,
     ) -> None:
-        self._model, self._conversation, self._settings = model, conversation, settings
+        self._runtime = runtime_of(model)
+        self._conversation, self._settings = conversation, settings
         self._screen, self._typed, self._quiet = screen, typed, quiet
         self._room = model.info.context
         self._unanswered: str | None = None  # a message that got no answer, for /retry
@@ -68,7 +73,7 @@ class Session:
         return succeeded
 
     def resume(self, file: str) -> None:
-        """Says where the conversation that was just read from this file had got to."""
+        """Reports on the conversation just loaded from this file, and shows how it ended."""
         self._file, messages = file, self._conversation.messages
         note(f"Loaded {counted(len(messages), 'message')} from {file}.")
         for message in messages[-2:] if self._typed else ():
@@ -93,64 +98,64 @@ class Session:
     def _answer(self, messages: list[Message]) -> None:
         """These messages and their answer become the conversation, once there is some answer."""
         asked = Conversation(messages, self._conversation.dropped)
-        chunks: list[Chunk] = []
+        events: list[Event] = []
         try:
-            with self._start(asked) as stream:
+            with self._request(asked) as handle:
                 if more := asked.dropped - self._conversation.dropped:
                     note(
                         f"The context is full: dropped the oldest {counted(more, 'turn')} "
                         "from what the model sees. /save still writes them all."
                     )
                 with (
-                    listening_for_stop(stream.close) if self._typed else contextlib.nullcontext(),
+                    listening_for_stop(handle.cancel) if self._typed else contextlib.nullcontext(),
                     self._screen.answer(verbatim=bool(self._settings.keys() & CONSTRAINTS)) as show,
                 ):
-                    for chunk in stream:
-                        chunks.append(chunk)
-                        show(chunk.reasoning, chunk.text)
+                    for update in handle.stream():
+                        events += update.events
+                        if (chunk := chunk_of(update.events)).tokens:
+                            show(chunk.reasoning, chunk.text)
         finally:
-            reply = {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}
-            if reasoning := "".join(chunk.reasoning for chunk in chunks):
-                reply["reasoning_content"] = reasoning
-            last = chunks[-1] if chunks and chunks[-1].finish_reason else None
-            if last or reply["content"]:
+            said = chunk_of(events)
+            reply = {"role": "assistant", "content": said.text}
+            if said.reasoning:
+                reply["reasoning_content"] = said.reasoning
+            if said.finish_reason or said.text:
                 self._replace(Conversation([*messages, reply], asked.dropped))
-        if last:
-            self._report(last)
-        elif reply["content"]:
+        if events and isinstance(end := events[-1], End):
+            self._report(end)
+        elif said.text:
             note("Stopped. The answer so far is kept.")
         else:
             note("Stopped before any answer. /retry asks again.")
 
-    def _start(self, asked: Conversation) -> Stream:
+    def _request(self, asked: Conversation) -> RequestHandle:
+        """Drops old turns from `asked` until it fits, and makes the request for its answer."""
         keywords = self._settings.get("chat_template_kwargs", {})
 
         def count(messages: list[Message]) -> int:
-            return len(self._model.tokenizer._encode_chat(messages, None, keywords))
+            return len(encode_chat(self._runtime.vocabulary, messages, None, keywords))
 
         while True:
             asked.fit(count, self._room, self._settings.get("max_tokens"))
             try:
-                return self._model.stream(asked.prompt(), **self._settings)
+                return self._runtime.generation([asked.prompt()], self._settings)
             except ContextLengthError as error:
                 if error.context >= self._room:
                     raise
                 self._room = error.context  # the KV cache holds less than the context
 
-    def _report(self, last: Chunk) -> None:
-        stats = last.stats
-        assert stats
+    def _report(self, end: End) -> None:
+        stats = end.stats
         used = stats.prompt_tokens + stats.generated_tokens
-        if last.finish_reason == "length":
-            if stats.generated_tokens == self._settings.get("max_tokens"):
-                note("Cut short by max_tokens.")
-            else:
-                self._room = min(self._room, used)
-                note("Cut short: the context is full.")
+        if end.cause == "max_tokens":
+            note("Cut short by max_tokens.")
+        elif end.cause == "context_full":
+            self._room = min(self._room, used)
+            note("Cut short: the context is full.")
         if not self._quiet:
             note(
                 f"{counted(stats.generated_tokens, 'token')}{rate(stats.decode_tps)}, first in "
-                f"{duration(stats.ttft_ms)}, context {used / self._room:.0%}, seed {last.seed}"
+                f"{duration(stats.ttft_ms)}, context {used / self._room:.0%}, seed {end.seed}"
             )
 
     def _replace(self, conversation: Conversation) -> None:

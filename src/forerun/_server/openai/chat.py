@@ -1,33 +1,29 @@
 """/v1/chat/completions"""
 
-from collections.abc import Mapping
-from typing import Any
-
-from forerun._api.model import Model
 from forerun._results import Chunk, Logprob, Result
-from forerun._server.errors import Refusal
-from forerun._server.orders import Order, finite, settings_of, token_name
-from forerun._server.shapes import ChatRequest, Object
+from forerun._server.errors import ApiError
+from forerun._server.openai.generation import PreparedChoices, finite, settings_of
+from forerun._server.openai.schemas import ChatRequest, Object
+from forerun._server.protocol import ServedModel
+from forerun._text.chat import with_instruction
 
 
-class ChatOrder(Order):
+class PreparedChat(PreparedChoices):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(
-        self, model: Model, body: ChatRequest, defaults: Mapping[str, Any], called: float
-    ) -> None:
+    def __init__(self, model: ServedModel, body: ChatRequest, called: float) -> None:
         super().__init__(model, body, 1)
-        settings = settings_of(body, defaults)
+        settings = settings_of(body, model.defaults)
         if bounds := [bound for bound in (body.max_tokens, body.max_completion_tokens) if bound]:
             settings["max_tokens"] = min(bounds)
         if body.logprobs:
             settings["logprobs"] = body.top_logprobs or 0
         elif body.top_logprobs:
-            raise Refusal("top_logprobs needs logprobs to be true", "top_logprobs")
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         messages = [message.for_template() for message in body.messages]
-        if body.response_format and body.response_format.description:
-            messages = self.tokenizer._with_instruction(messages, body.response_format.description)
-        self.samples = model._samples([messages], self.n, settings, called)
+        if body.response_format and (description := body.response_format.description):
+            messages = with_instruction(model.runtime.vocabulary, messages, description)
+        self.generation = model.runtime.generation([messages], settings, n=self.n, called=called)
         self._begun: set[int] = set()
 
     def choice(self, index: int, result: Result | None) -> Object:
@@ -73,6 +69,5 @@ class ChatOrder(Order):
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Object:
-        spelling = self.tokenizer._bytes(token)
-        added = b"" if self.tokenizer._is_end(token) else spelling
-        return {"token": token_name(spelling), "logprob": finite(logprob), "bytes": list(added)}
+        added = list(self.added_bytes(token))
+        return {"token": self.token_name(token), "logprob": finite(logprob), "bytes": added}

@@ -1,25 +1,26 @@
-"""Turns tokens into text as they come, giving out only what can never be taken back."""
+"""Turns the bytes of tokens into text as they come, and releases only text that is final."""
 
 import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Holds back half a character, and anything that may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that was found
 
     def push(self, data: bytes, *, last: bool = False) -> str:
         """The text that these bytes release. After a stop string or `last`, nothing is held."""
         text = self._held + self._decoder.decode(data, last)
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+            at, self.stop_string = min(found)  # of two that start together, the shorter
+            self._held = ""
+            return text[:at]
         safe = len(text) if last else min(self._starts(text), default=len(text))
         self._held = text[safe:]
         return text[:safe]

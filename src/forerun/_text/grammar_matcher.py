@@ -1,6 +1,7 @@
 """Follows a grammar token by token, by way of llguidance."""
 
 import json
+import re
 import threading
 from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
@@ -11,38 +12,42 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from forerun._backends.protocol import Draft
 from forerun._errors import ModelError, SettingError
 from forerun._text.calls import HERMES, LLAMA3
+from forerun._text.grammars import GrammarSource
 from forerun._text.reasoning import CLOSE, OPEN
 from forerun._text.vocabulary import Vocabulary
 
-# Control tokens in some vocabularies, plain tokens or several in others. Here they are all text.
+# A vocabulary may have each of these as a control token, a plain token or several tokens.
+# Grammars always treat them as text.
 _TAGS = {OPEN, CLOSE, HERMES.opening, HERMES.closing, LLAMA3.opening}
 _LONGEST_REASON = 300
+_DEAD_END = re.compile("^NoExtension.*")  # llguidance's word for it, which would puzzle a user
 
 # llguidance compiles by recursion, and a long chain of rules or references would overflow an
-# ordinary stack, ending the process. Each level takes under 10 KiB, and at least one of these.
+# ordinary stack, ending the process. Each level of recursion takes under 10 KiB, and needs at
+# least one of these characters in the grammar.
 _JOINTS = "{[(:?*+"
 _MOST_JOINTS = 30_000
 _stack_size_lock = threading.Lock()
 
 
 class _Tokens:
-    """A vocabulary as llguidance reads it, with the very bytes that the answer is made of."""
+    """A vocabulary as llguidance reads it, with the same bytes that the answer is made of."""
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: list[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, end_tokens: list[int]) -> None:
         self._vocabulary = vocabulary
         self.eos_token_id = end_tokens[0]
-        self.tokens = [vocabulary.token_bytes(token) for token in range(size)]
+        self.tokens = [vocabulary.token_bytes(token) for token in range(vocab_size)]
         added = vocabulary.tokenizer.get_added_tokens_decoder().items()
         control = {id for id, token in added if token.special and token.content not in _TAGS}
-        self._control = {id for id in control if id < size} | set(end_tokens)
+        self._control = {id for id in control if id < vocab_size} | set(end_tokens)
         self.special_token_ids = sorted(self._control)
         plain = [(data, id) for id, data in enumerate(self.tokens) if id not in self._control]
         self._shortest = {data: id for data, id in plain if len(data) <= 4}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Spells text that a grammar forces: as the model is used to, if that gives these bytes."""
+        """Tokenizes text that a grammar forces: as usual, or else character by character."""
         ids = self._vocabulary.encode_continuation(data.decode())
         if self._control.isdisjoint(ids) and self._bytes_of(ids) == data:
             return ids
@@ -57,44 +62,47 @@ class _Tokens:
 
 
 class GrammarCompiler:
-    """One for a model, since reading the vocabulary takes a moment."""
+    """Each model keeps one, since reading the vocabulary is slow."""
 
-    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Set[int]) -> None:
-        self._ends = sorted(token for token in end_tokens if token < size)
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, end_tokens: Set[int]) -> None:
+        self._ends = sorted(token for token in end_tokens if token < vocab_size)
         if not self._ends:
             raise ModelError(
                 "the model has no end-of-text token, which constraints and tools need; "
                 "set eos_token_id in its config.json"
             )
-        tokens = TokenizerWrapper(_Tokens(vocabulary, size, self._ends))
+        tokens = TokenizerWrapper(_Tokens(vocabulary, vocab_size, self._ends))
         self._tokenizer = LLTokenizer(tokens, eos_token=self._ends)
-        self._mask_bytes = 4 * -(-size // 32)
+        self._mask_bytes = 4 * -(-vocab_size // 32)
 
-    def guides(self, parts: list[dict[str, Any]], name: str, count: int) -> list["Guide"]:
-        """`name` is what to blame if the grammar is of no use."""
-        start = self._compile(json.dumps({"grammars": parts}), name)
+    def matchers(
+        self, parts: list[dict[str, Any]], source: GrammarSource, count: int
+    ) -> list["GrammarMatcher"]:
+        """Compiles a grammar, and returns `count` matchers at its start."""
+        start = self._compile(json.dumps({"grammars": parts}), source)
         if start.is_error():
-            raise SettingError(f"{name} does not compile ({_reason(start)}); mend or simplify it")
-        guides = [Guide(start, name, self._ends, self._mask_bytes) for _ in range(count)]
-        allowed = int.from_bytes(guides[0].mask(), "little")  # raises if no text fits
+            raise source.error(f"does not compile ({_reason(start)}); mend or simplify it")
+        matchers = [
+            GrammarMatcher(start, source, self._ends, self._mask_bytes) for _ in range(count)
+        ]
+        allowed = int.from_bytes(matchers[0].mask(), "little")  # raises if no text fits
         trial, token = start.deep_copy(), allowed.bit_length() - 1
         if trial.consume_token(token) and not trial.rollback(1):
-            raise SettingError(
-                f"{name} has stop= or max_tokens= on a rule, which is not supported; "
+            raise source.error(
+                "has stop= or max_tokens= on a rule, which is not supported; "
                 "use suffix= or a bounded pattern"
             )
-        return guides
+        return matchers
 
-    def _compile(self, grammar: str, name: str) -> LLMatcher:
+    def _compile(self, grammar: str, source: GrammarSource) -> LLMatcher:
         joints = sum(map(grammar.count, _JOINTS))
         if joints > _MOST_JOINTS:
-            raise SettingError(
-                f"{name} is too large, with over {_MOST_JOINTS:,} keys, groups and repeats; "
-                "simplify it"
+            raise source.error(
+                f"is too large, with over {_MOST_JOINTS:,} keys, groups and repeats; simplify it"
             )
         limits = LLParserLimits(verbose_errors=False)
         with ThreadPoolExecutor(1, "forerun-grammar") as thread:
-            with _stack_size_lock:  # the size is the process's, for threads started meanwhile
+            with _stack_size_lock:  # the stack size is a setting of the whole process
                 usual = threading.stack_size((8 << 20) + joints * (16 << 10))
                 try:
                     work = thread.submit(
@@ -105,18 +113,20 @@ class GrammarCompiler:
             return work.result()
 
 
-class Guide:
+class GrammarMatcher:
     """One output's place in a grammar."""
 
-    def __init__(self, start: LLMatcher, name: str, ends: Sequence[int], mask_bytes: int) -> None:
-        self._start, self._name, self._ends, self._mask_bytes = start, name, ends, mask_bytes
+    def __init__(
+        self, start: LLMatcher, source: GrammarSource, ends: Sequence[int], mask_bytes: int
+    ) -> None:
+        self._start, self._source, self._ends, self._mask_bytes = start, source, ends, mask_bytes
         self._matcher = start.deep_copy()
         self._tokens: list[int] = []
         self._mask: bytes | None = None
         self.can_look_ahead = True
 
     def mask(self) -> bytes:
-        """The tokens that may come next, a bit each."""
+        """The tokens that may come next, as one bit for each token."""
         if self._mask is None:
             self._mask = self._compute_mask()
             if self._is_stuck():
@@ -138,7 +148,7 @@ class Guide:
         return self._matcher.compute_ff_tokens()
 
     def masks_after(self, draft: Draft) -> dict[int, bytes]:
-        """By index, for each guess that the grammar allows and that does not end the text."""
+        """The mask after each guess, by its index, if it is allowed and does not end the text."""
         children: dict[int, list[int]] = {}
         for index, parent in enumerate(draft.parents[: draft.guesses]):
             children.setdefault(parent, []).append(index)
@@ -160,7 +170,7 @@ class Guide:
                 masks[index] = mask
                 waiting += children.get(index, ())
         if path and not matcher.rollback(len(path)):
-            # A guess hit one of llguidance's limits, which the text itself may never do.
+            # A guess hit one of llguidance's limits. The real text may not, so replay it afresh.
             self._matcher, self.can_look_ahead = self._start.deep_copy(), False
             for token in self._tokens:
                 self._matcher.compute_bitmask()
@@ -177,11 +187,9 @@ class Guide:
         return matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting())
 
     def _failure(self) -> SettingError:
-        reason = _reason(self._matcher)
-        if not reason or reason.startswith("NoExtension"):
-            reason = "no text fits it"
+        reason = _DEAD_END.sub("", _reason(self._matcher)) or "no text fits it"
         place = f" after {len(self._tokens)} tokens" if self._tokens else ""
-        return SettingError(f"{self._name} cannot be met{place} ({reason}); mend or simplify it")
+        return self._source.error(f"cannot be met{place} ({reason}); mend or simplify it")
 
 
 def _reason(matcher: LLMatcher) -> str:

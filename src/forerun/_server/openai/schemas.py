@@ -1,4 +1,7 @@
-"""The fields of each request. Settings get their ranges checked where they are declared."""
+"""The fields of each request. The ranges of settings are checked later, by `_settings`.
+
+The names and docstrings of these classes appear in /openapi.json.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +16,7 @@ from pydantic import (
 )
 
 from forerun._server import limits
+from forerun._server.bodies import RequestBody
 from forerun._settings.generation import Speculate
 
 Object = dict[str, Any]
@@ -43,7 +47,7 @@ _Positive = Annotated[int, Field(ge=1)]
 _Lookahead = Annotated[list[int], Field(min_length=3, max_length=3), AfterValidator(_few_guesses)]
 
 
-class _Shape(BaseModel):
+class _Strict(RequestBody):
     """An unknown field might have been meant to change the answer, so it is refused."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
@@ -73,14 +77,14 @@ class Message(BaseModel):
         return message
 
 
-class NamedSchema(_Shape):
+class NamedSchema(_Strict):
     name: str | None = None
     description: str | None = Field(None, description="Added to the system message.")
     schema_: Object = Field(alias="schema")
     strict: bool | None = Field(None, description="The schema is enforced either way.")
 
 
-class ResponseFormat(_Shape):
+class ResponseFormat(_Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -100,12 +104,12 @@ class ResponseFormat(_Shape):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class StreamOptions(_Shape):
+class StreamOptions(_Strict):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
 
-class GenerationRequest(_Shape):
+class GenerationRequest(_Strict):
     model: str | None = Field(None, description="Any name: there is one model.")
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
     stream: bool | None = None
@@ -171,6 +175,10 @@ class ChatRequest(GenerationRequest):
         }
     )
 
+    @classmethod
+    def field_for(cls, setting: str) -> str | None:
+        return "messages" if setting == "prompt" else super().field_for(setting)
+
 
 class CompletionRequest(GenerationRequest):
     prompt: str | list[int] | list[str] | list[list[int]]
@@ -183,7 +191,7 @@ class CompletionRequest(GenerationRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
 
 
-class TokenizeRequest(_Shape):
+class TokenizeRequest(_Strict):
     model: str | None = None
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content", "text"))
     add_special_tokens: bool | None = None
@@ -204,6 +212,6 @@ class TokenizeRequest(_Shape):
         return self
 
 
-class DetokenizeRequest(_Shape):
+class DetokenizeRequest(_Strict):
     model: str | None = None
     tokens: list[int]

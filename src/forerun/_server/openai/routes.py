@@ -1,0 +1,101 @@
+"""The dialect's routes. Their names and docstrings appear in /openapi.json."""
+
+from fastapi import APIRouter, Request, Response
+
+from forerun._server.description import takes
+from forerun._server.errors import ApiError
+from forerun._server.openai.chat import PreparedChat
+from forerun._server.openai.completions import PreparedCompletion
+from forerun._server.openai.schemas import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    Object,
+    TokenizeRequest,
+)
+from forerun._server.protocol import ServedModel
+from forerun._server.replies import Reply
+from forerun._server.service import Service
+from forerun._server.wire import json_response
+from forerun._text.chat import encode_chat
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    for add in (_add_generation, _add_tokens, _add_models):
+        add(router, service)
+    return router
+
+
+def _add_generation(router: APIRouter, service: Service) -> None:
+    chat = takes(ChatRequest, streams=PreparedChat.stream_type)
+    text = takes(CompletionRequest, streams=PreparedCompletion.stream_type)
+
+    @router.post("/v1/chat/completions", openapi_extra=chat)
+    async def chat_completion(request: Request) -> Response:
+        """Answers a chat, as OpenAI's route does."""
+        return Reply(service, await service.prepare(request, ChatRequest, PreparedChat))
+
+    @router.post("/v1/completions", openapi_extra=text)
+    async def completion(request: Request) -> Response:
+        """Continues or scores texts, as OpenAI's route does."""
+        return Reply(service, await service.prepare(request, CompletionRequest, PreparedCompletion))
+
+
+def _add_tokens(router: APIRouter, service: Service) -> None:
+    @router.post("/tokenize", openapi_extra=takes(TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        """The token ids of a text or a chat."""
+        return await service.prepare(request, TokenizeRequest, _encode)
+
+    @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        """The text of some token ids."""
+        return await service.prepare(request, DetokenizeRequest, _decode)
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """The named tokens and the chat template."""
+        runtime = service.model.runtime
+        tokens = {"eos_token": None, **runtime.vocabulary.named_tokens}
+        return json_response(tokens | {"chat_template": runtime.chat_template})
+
+
+def _encode(model: ServedModel, body: TokenizeRequest, called: float) -> Response:
+    if body.prompt is not None:
+        ids = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+    else:
+        messages = [message.for_template() for message in body.messages or ()]
+        variables = model.defaults.get("chat_template_kwargs", {})
+        variables = variables | (body.chat_template_kwargs or {})
+        ids = encode_chat(model.runtime.vocabulary, messages, body.tools, variables)
+    context = model.runtime.info.context
+    return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
+
+
+def _decode(model: ServedModel, body: DetokenizeRequest, called: float) -> Response:
+    return json_response({"prompt": model.tokenizer.decode(body.tokens)})
+
+
+def _add_models(router: APIRouter, service: Service) -> None:
+    served = service.model
+    card: Object = {
+        "id": served.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "forerun",
+        "max_model_len": served.runtime.info.context,
+    }
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        """A list of the one model."""
+        return json_response({"object": "list", "data": [card]})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        """The model, by its id."""
+        if name != served.name:
+            message = f"there is no model {name[:100]!r} here; there is {served.name!r}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return json_response(card)

@@ -1,0 +1,81 @@
+"""What a dialect gives the transport."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from forerun._api.handle import RequestHandle, Update
+from forerun._api.runtime import Runtime
+from forerun._api.tokenizer import Tokenizer
+from forerun._events import Event
+from forerun._results import Logprob
+from forerun._server.bodies import RequestBody
+from forerun._server.errors import ApiError
+
+if TYPE_CHECKING:
+    from forerun._server.service import Service
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """One protocol's routes, and the form of its errors."""
+
+    # An error takes the form of the dialect with the longest prefix of the request's path. That
+    # includes errors from before any route is chosen, such as a wrong key or a 404.
+    prefixes: Sequence[str]
+    routes: Callable[["Service"], APIRouter]
+    error_body: Callable[[ApiError], object]
+    # For /openapi.json, where a class's name has to be unique among all dialects.
+    error_schema: type[BaseModel]
+    body_schemas: Sequence[type[RequestBody]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    name: str  # as clients know it
+    runtime: Runtime
+    tokenizer: Tokenizer
+    defaults: Mapping[str, Any]  # settings from the server's flags, which a request overrides
+
+
+class PreparedRequest(ABC):
+    """A request that is checked and tokenized but not started, and that can render its answer.
+
+    A dialect makes one in `Service.prepare`, off the event loop, and returns it in a `Reply`. The
+    methods for streams return text as it goes on the wire, so they also decide the framing.
+    """
+
+    stream_type: ClassVar[str]  # the Content-Type of a streamed answer
+
+    def __init__(self, model: ServedModel, *, stream: bool, answers: int = 1) -> None:
+        self.model, self.stream = model, stream
+        self.answers = answers  # the places that it needs in the queue
+        # A subclass replaces the handles that it needs. The transport first runs `scoring` to its
+        # end and fills `scores` from it, one list for each output. Then it runs `generation`.
+        self.generation = RequestHandle(model.runtime.engine)
+        self.scoring = RequestHandle(model.runtime.engine)
+        self.scores: list[list[Logprob]] = []
+
+    @abstractmethod
+    def whole(self, outputs: list[list[Event]]) -> object:
+        """The JSON body of an answer that is not streamed, from each output's events."""
+
+    def opening_frames(self) -> list[str]:
+        """What a stream begins with. Each item is written separately, so items may be large."""
+        return []
+
+    @abstractmethod
+    def frames(self, update: Update) -> str:
+        """What an update adds to a stream, which may be nothing."""
+
+    def closing_frames(self) -> str:
+        """What a stream ends with, once every output has ended."""
+        return ""
+
+    @abstractmethod
+    def error_frames(self, error: ApiError) -> str:
+        """What a stream ends with if it fails after it has begun."""
