@@ -116,7 +116,7 @@ class Model:
     def score(
         self, prompt: Prompt, continuation: str | Sequence[int], *, logprobs: int = 0
     ) -> list[Logprob]:
-        """Each continuation token's log probability, and the `logprobs` likeliest there.
+        """Each continuation token's log probability, with the top `logprobs` alternatives.
 
         A string continuation is tokenized on its own, with no start token or space put before it.
         """

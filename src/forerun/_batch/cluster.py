@@ -74,7 +74,7 @@ def connected(address: str, workers: int | None, options: Mapping[str, Any]) -> 
 
 
 def keep_to_this_machine() -> None:
-    """Before Ray is imported."""
+    """Makes Ray listen on loopback only. Call it before Ray is imported."""
     # The name is odd, but it makes Ray use loopback on Linux too.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or it saves one in ~/.ray
@@ -92,7 +92,7 @@ def start_instance(cores: int) -> None:
         ray.init(
             LOCAL,
             num_cpus=cores,
-            resources={"TPU": 0},  # finding one would lead to such an address too
+            resources={"TPU": 0},  # detecting a TPU would query such an address too
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.CRITICAL,
@@ -101,7 +101,7 @@ def start_instance(cores: int) -> None:
 
 
 def _require_listener(host: str, port: int, address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Fails quickly if nothing listens there. Ray itself would keep trying for many minutes."""
     try:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
@@ -114,7 +114,7 @@ def _require_listener(host: str, port: int, address: str) -> None:
 def divide(
     nodes: Sequence[Mapping[str, float]], workers: int | None, options: Mapping[str, Any]
 ) -> Split:
-    """`nodes` has each machine's resources. What was not asked for is chosen to fill them."""
+    """`nodes` has each machine's resources. Workers and threads default to filling them."""
     gpus = int(_uses_gpus(options, any(node.get("GPU") for node in nodes)))
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
 
@@ -127,7 +127,7 @@ def divide(
         sizes = range(1, int(max((node["CPU"] for node in nodes), default=0)) + 1)
         threads = max((size for size in sizes if room(size) >= workers), default=1)
     elif threads is None:
-        # The most GPUs, or else cores, in use; of equals, the largest workers.
+        # Use as many GPUs, or else cores, as possible. In a tie, prefer larger workers.
         sizes = range(_MOST_THREADS, 0, -1)
         threads = max(sizes, key=lambda size: room(size) * (1 if gpus else size))
     if room(threads) < (workers or 1):

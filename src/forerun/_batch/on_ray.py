@@ -31,7 +31,7 @@ _MOST_STARTS = 5  # for each worker, with no block finished meanwhile
 
 
 class Starts:
-    """An actor. Ray restarts workers without end, also when the work is what kills them."""
+    """An actor that limits restarts. Ray would restart workers forever, even if work kills them."""
 
     def __init__(self, most: int) -> None:
         self._most, self._count = most, 0
@@ -81,18 +81,18 @@ class Worker:
 def answer_on_ray(
     recipe: Recipe, model_fingerprint: str, entries: Iterator[Entry], split: Split
 ) -> Generator[Record, None, None]:
-    """The records as they are finished, which is in any order."""
+    """Yields the records as they are finished, in any order."""
     _configure(split.workers)
     most_starts = ray.put(_MOST_STARTS * split.workers)
-    # Once in a process, Ray's C++ warns of an actor whose arguments are in the object store, as
-    # those of every actor pool are. They stay there for as long as needed, so it may warn unheard.
+    # Ray warns, once in each process, about an actor whose arguments are in the object store, as an
+    # actor pool's are. The warning does not apply here, so trigger it now with stderr diverted.
     with diverted_stderr():
         counter = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Starts)
         starts: Any = counter.remote(most_starts)
     options: dict[str, Any] = recipe.options | {"threads": split.threads, "progress": False}
     options |= {key: _absolute(options[key]) for key in {"tokenizer", "draft_model"} & {*options}}
     recipe = dataclasses.replace(recipe, model=_absolute(recipe.model), options=options)
-    # A block stays until its slowest request is done, so it takes more to keep a batch full.
+    # A block ends only with its slowest request, so extra blocks are needed to keep a batch full.
     most_blocks = max(2, 2 * recipe.in_flight // _BLOCK_REQUESTS)
     while blocks := _next_blocks(entries, split.workers):
         # The first worker to be ready should not take all of a short job.

@@ -23,7 +23,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """All that decides the answers, besides the requests."""
+    """Everything that decides the answers, apart from the requests themselves."""
 
     model: str
     options: dict[str, Any]
@@ -34,7 +34,7 @@ class Recipe:
 
     @property
     def in_flight(self) -> int:
-        """Twice the requests that share a pass, so that a free place is taken at once."""
+        """How many requests to submit: two batches, so that a free place is filled at once."""
         return 2 * resolve_options(self.options).most_sequences
 
     def prompt(self, given: Any) -> Any:
@@ -129,7 +129,7 @@ def _can_be_copied(value: Any, depth: int = 32) -> bool:
 
 
 def _whole(value: Any) -> Any:
-    """Tables write 64.0 in a column of whole numbers that has gaps."""
+    """Turns 64.0 into 64, since data frames write floats in an integer column that has gaps."""
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_IN_JSON
     return int(value) if is_whole else value
 

@@ -18,12 +18,12 @@ from forerun._settings.options import LoadOptions
 from forerun._text.beside import tokenizer_folder
 
 _FORMAT, _VERSION = "forerun-batch", 1
-# The other options, and these settings, decide how the answers are computed, not what they are.
+# Other options, and the settings named here, change how answers are computed but not what they are.
 _BINDING_OPTIONS = ("quant", "dtype", "context")
 _FREE_SETTINGS = ("speculate", "lookahead", "accumulate_tokens")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.*")
 _MODEL_FILES = ("*.safetensors", "config.json", "generation_config.json", *_TOKENIZER_FILES)
-_SAMPLES, _SAMPLE_BYTES = 256, 16384  # of each file, so that a large model takes no longer
+_SAMPLES, _SAMPLE_BYTES = 256, 16384  # read from each file, however large it is
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ def describe(recipe: Recipe, source: Input) -> State:
 
 
 def fingerprint(recipe: Recipe) -> str:
-    """Of the model's content, wherever it lies. It is downloaded if need be."""
+    """A digest of the model's files that ignores their path. It downloads them if need be."""
     progress = wanted(recipe.options.get("progress"))
     files = _files(model := locate(recipe.model, progress=progress), _MODEL_FILES)
     if tokenizer := recipe.options.get("tokenizer"):
@@ -119,6 +119,6 @@ def read_state(path: Path) -> State | None:
 
 def write_state(path: Path, state: State) -> None:
     stored = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(state)}
-    # Under the output's lock a fixed name will do, and a killed run's remains are overwritten.
+    # We hold the output's lock, so a fixed name is safe. It overwrites what a killed run left.
     with explaining_writes(path), replacing(path, path.with_name(f".{path.name}.partial")) as new:
         new.write_text(json.dumps(stored, indent=2) + "\n")

@@ -73,5 +73,5 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _discard_output() -> None:
-    """Or the interpreter would try to flush it again on its way out, and complain."""
+    """Redirects standard output, or Python would fail to flush it again at exit and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

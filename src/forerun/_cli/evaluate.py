@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _load_reference(arguments: argparse.Namespace) -> Model:
-    """On the same processor as the model, but with the weights exactly as they are stored."""
+    """Loads it on the same device as the model, but with the weights exactly as they are stored."""
     shared = {
         name: getattr(arguments, name) for name in ("threads", "progress", "backend", "device")
     }
@@ -96,7 +96,7 @@ def _pieces(text: str) -> Iterator[str]:
 
 
 def _windows(model: Model, reference: Model | None, text: str, size: int) -> Iterator[list[int]]:
-    """Every token but a window's first is predicted, and every token of the text only once."""
+    """Cuts the text so that each token is predicted once. A window's first is only context."""
     marked, bare = model.tokenizer.encode("a"), model.tokenizer.encode("a", False)
     start = marked[:1] if marked[:1] != bare[:1] else []
     waiting = start[:]

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         say(_summary(target, export_gguf(arguments.model, target, options)))
         return
-    stages = arguments.progress is not False  # also in a log: a line each, and minutes apart
+    stages = arguments.progress is not False  # shown in logs too, since each is only one line
     written = export_program(arguments.model, target, options, arguments.include_sampler, stages)
     say(f"{_summary(target, written.parameters)}, context {written.context}")
     names = ", ".join(file.name for file in written.tokenizer)

@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
         raise forerun.SettingError(f"{message} (see `{self.prog} --help`)")
 
     def parse_all(self, argv: Sequence[str]) -> argparse.Namespace:
-        """Flags and other arguments in any order. What is left over gets a likely remedy."""
+        """Takes flags and other arguments in any order, and suggests a fix for an unknown one."""
         arguments, rest = self.parse_known_intermixed_args(argv)
         if rest:
             self.error(f"unrecognized arguments: {' '.join(rest)}{self._hint(rest[0], arguments)}")
@@ -112,7 +112,7 @@ def parse_value(kind: Kind, text: str) -> Any:
 
 
 def _names_a_file(text: str) -> bool:
-    """A mistyped name counts too: no JSON object, list or grammar is without these characters."""
+    """True for a mistyped name too, since JSON and grammars have one of these characters."""
     return os.path.lexists(text) or (text not in ("", "-") and not set(text) & set('{[":='))
 
 

@@ -1,4 +1,4 @@
-"""Writing to a terminal without letting text drive it."""
+"""Writes to a terminal without letting escape sequences in the text control it."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ def printable(text: str) -> str:
 
 
 def write_text(text: str) -> None:
-    """A model's text, at once. Files and pipes get it unchanged."""
+    """Writes and flushes a model's text. Files and pipes get it unchanged."""
     sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
 

@@ -1,4 +1,4 @@
-"""What the server refuses to go beyond. docs/server.md states each figure."""
+"""The server's limits. docs/server.md states each figure."""
 
 BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 30.0  # for a request's body to arrive
@@ -11,5 +11,5 @@ SCORED_TOKENS = 2**18  # prompt tokens that one request may get logprobs for
 LOOKAHEAD_ROWS = 256  # guesses in a pass, each with a row of logits
 QUEUE = 256  # answers running or waiting, of all requests
 RETRY_SECONDS = 1
-STALL_SECONDS = 60.0  # for a client to take any of what it is being sent
+STALL_SECONDS = 60.0  # for a client to read any of what is sent to it
 SHUTDOWN_SECONDS = 20.0  # for running answers to finish

@@ -10,13 +10,15 @@ from forerun._errors import SettingError
 
 _SECONDS = 5.0  # of its own thread's processor time; real templates take milliseconds
 _LEAST_CHARACTERS = 1 << 22  # in any one value, and in the output
-_GROWTH = 16  # more for each character of the input
-_TURNOVER = 64  # times as much may be made in all, since templates build by repeated adding
+_GROWTH = 16  # characters added to that limit for each character of the input
+# All values together may be this many times the limit, since templates build text by appending.
+_TURNOVER = 64
 _ITEM = 8  # characters that an item of a list counts as
 _LONGEST_INTEGER = 1 << 14  # bits
 _PLAIN = (str, bytes, range)
 
-# By the name of a method or filter: what its result can outgrow its subject by.
+# Methods and filters whose result can be far larger than their subject: by a width that an argument
+# gives, or by an argument that they repeat.
 _PADS = {"center", "ljust", "rjust", "zfill", "to_bytes", "batch", "slice"}
 _REPEATS = {"expandtabs", "translate", "urlize", "wordwrap"}
 _PERCENT_FIELD = re.compile(r"%%|%(?:\([^%]*\))?([^%A-Za-z]*)")
@@ -26,7 +28,8 @@ class Allowance:
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._deadline = time.thread_time() + _SECONDS
         self._ticks = self._made = self._written = 0
-        # By id, each with its value, which keeps the id taken. Templates cannot change them.
+        # Known weights by id. Each entry holds its value, so that the id cannot be reused. A
+        # template cannot change a value, so a weight stays true.
         self._weights: dict[int, tuple[object, int]] = {}
         self.limit = _LEAST_CHARACTERS + _GROWTH * self.weight(variables)
 
@@ -36,7 +39,7 @@ class Allowance:
             raise _exceeded(f"ran for over {_SECONDS:g} seconds")
 
     def weight(self, value: Any) -> int:
-        """About the characters in str(value): an item counts each time that it is held."""
+        """Roughly len(str(value)). An item that appears several times counts each time."""
         if isinstance(value, _PLAIN):
             return len(value) * (_ITEM if isinstance(value, range) else 1)
         if isinstance(value, int):
@@ -63,7 +66,7 @@ class Allowance:
         return value
 
     def write(self, value: Any) -> Any:
-        """Counts output, also that which a macro or a block collects and never gives out."""
+        """Counts output, including what a macro or a block collects and then discards."""
         self._written += self.weight(value) + _ITEM
         self.require(self._written)
         return value
@@ -81,7 +84,7 @@ class Allowance:
     def before_call(self, name: str, subject: Any, arguments: Sequence[Any]) -> None:
         """Refuses a method or filter whose result could be too large, before it is made.
 
-        The subject of "join" is the items; "%" is that operator, and the filter that applies it.
+        For "join", the subject is the items. The name "%" covers the operator and its filter.
         """
         size = self.weight(subject) + sum(map(self.weight, arguments))
         widest = max(map(self.extent, arguments), default=0)
@@ -108,7 +111,7 @@ class Allowance:
         self.require(size)
 
     def extent(self, value: Any) -> int:
-        """As a width or a filling: a number's value, and anything else's weight."""
+        """The size of an argument used as a width or as padding: its value, or else its weight."""
         return abs(value) if isinstance(value, int) else self.weight(value)
 
     def _fields(self, specifications: Iterable[str | None], arguments: Sequence[Any]) -> int:

@@ -1,7 +1,7 @@
 """The tokenizer and chat template that lie beside an exported file.
 
-They have their usual names, which other runtimes look for. Where another model's files have those
-names, they go in a folder named after the export.
+The files have their usual names, which other runtimes look for. If another model's files already
+have those names, ours go in a folder named after the export.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from forerun._formats.atomic import replacing
 from forerun._text.from_folder import vocabulary_from_folder
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
-# All that vocabulary_from_folder reads.
+# Every file and folder that vocabulary_from_folder reads.
 _NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -30,7 +30,7 @@ def fingerprint(vocabulary: Vocabulary) -> str:
 
 
 def template_fingerprint(vocabulary: Vocabulary) -> str | None:
-    """Of all that makes a chat's prompt, apart from the tokens. None without a template."""
+    """A digest of the chat templates and named tokens, or None if there is no template."""
     if not (templates := _sound_templates(vocabulary)):
         return None
     return _digest([sorted(templates.items()), sorted(vocabulary.named_tokens.items())])
@@ -41,7 +41,7 @@ def tokenizer_folder(export: Path) -> Path:
 
 
 def write_beside(export: Path, vocabulary: Vocabulary) -> list[Path]:
-    """Returns the files, all in one folder. No file of another model's is touched."""
+    """Writes the files into one folder and returns them. It never replaces another model's."""
     files, folder = _files(vocabulary), export.parent
     if not _own_folder(export).exists():
         with contextlib.suppress(ModelError):
@@ -60,7 +60,7 @@ def write_beside(export: Path, vocabulary: Vocabulary) -> list[Path]:
 
 
 def read_beside(export: Path, expected: str | None) -> Vocabulary:
-    """`expected` is the fingerprint that the export has, if it has one."""
+    """`expected` is the tokenizer's fingerprint as the export recorded it, if it did."""
     folder = tokenizer_folder(export)
     remedy = "name the model that it came from with the tokenizer option (--tokenizer)"
     if not (folder / "tokenizer.json").exists():
@@ -87,7 +87,7 @@ def _own_folder(export: Path) -> Path:
 
 
 def _files(vocabulary: Vocabulary) -> dict[str, str | None]:
-    """By name; None for a file that it has no use for."""
+    """Each file's text by its name, or None for a file that this vocabulary does not need."""
     config: dict[str, object] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     config |= sorted(vocabulary.named_tokens.items())
     templates = _sound_templates(vocabulary)

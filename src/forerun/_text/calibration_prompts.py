@@ -1,4 +1,4 @@
-"""Beginnings for the texts that a model writes to calibrate itself. A model wrote them."""
+"""Prompts from which a model generates its own calibration texts. They are model-written."""
 
 import contextlib
 import datetime

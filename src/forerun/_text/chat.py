@@ -11,7 +11,7 @@ from forerun._settings.structure import TOOLS
 from forerun._text.tool_prompts import Message, describe_tools, tool_support, with_calls_written
 from forerun._text.vocabulary import Vocabulary
 
-_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # in transformers' order of rank
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # the first wins, as in transformers
 
 
 def encode_chat(
@@ -38,7 +38,7 @@ def encode_chat(
 def with_instruction(
     vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], text: str
 ) -> list[Message]:
-    """The text joins the system message or, if the template has no such role, the first one."""
+    """Adds text to the system message, or to the first one if the template has no such role."""
     return _instructed(_checked_chat(messages), text, chat_template(vocabulary, with_tools=False))
 
 
@@ -75,7 +75,7 @@ def _checked(message: object, index: int) -> Message:
         checked.setdefault("thinking", thoughts[0])
         checked["reasoning_content"] = thoughts[0]
     content = message.get("content")
-    # Templates ask whether the key is there, so it may not stay with nothing in it.
+    # Templates test whether this key is present, so an empty one has to be removed.
     if calls := checked.pop("tool_calls", None):
         calls = calls if isinstance(calls, list | tuple) else [None]
         checked["tool_calls"] = [_checked_call(call, index) for call in calls]

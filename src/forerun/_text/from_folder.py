@@ -114,7 +114,7 @@ def _follow_wrapping_flags(
 
 
 def _templates(folder: Path, config: Config) -> dict[str, str]:
-    """From the first place that has any. A bad one is an error only when it is used."""
+    """The chat templates from the first file that has any. A bad one fails only when used."""
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if os.path.lexists(folder / "chat_template.jinja"):
         files["default"] = folder / "chat_template.jinja"

@@ -90,7 +90,7 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
 
 
 def _split_rule(config: Config) -> SplitRule | None:
-    """None for SentencePiece, which does not split."""
+    """The pre-tokenizer's rule, or None for SentencePiece, which does not split text."""
     kind = config.text("model", "none")
     if kind == "llama":
         return None
@@ -125,7 +125,7 @@ def _byte_level(config: Config, rule: SplitRule, tokens: list[str], types: list[
     if "merges" in config or any(len(piece) > 1 for piece in pieces):
         merges = [tuple(merge.split(" ")) for merge in config.items("merges", str)]
     ids = {token: id for id, token in enumerate(tokens)}
-    # The library's own check can panic, which is no Exception.
+    # The library's own check can panic, and a panic is not an Exception.
     if any(len(merge) != 2 or merge[0] + merge[1] not in ids for merge in merges):
         raise config.invalid("merges", "a list of pairs that each make a token")
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))

@@ -1,7 +1,8 @@
 """Writes the one grammar of a whole output: a thought, then an answer or tool calls.
 
 It is in llguidance's form: a list of grammars, of which the first, in Lark, refers to the others.
-Terminals there are matched greedily and never given back, which decides how they are cut here.
+llguidance matches a terminal greedily and never backtracks, so alternatives that start with the
+same text have to split it into the same terminals.
 """
 
 import json
@@ -17,9 +18,9 @@ from forerun._text.reasoning import CLOSE, GAP, OPEN, Thinking
 
 Part = dict[str, Any]
 
-# One spacing leaves a model no way to run on in white space, and the most text for drafts.
+# Fixed spacing stops a model from writing endless white space, and forces more text for drafts.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Denied its usual new line after a brace, a model makes nonsense of a key that it may choose.
+# Where the model chooses the keys, it writes nonsense unless it may start a new line after a brace.
 _ROOMY = {
     "whitespace_flexible": True,
     "whitespace_pattern": r"( |\n {0,16})",
@@ -49,7 +50,7 @@ def answer_part(settings: GenerationSettings) -> tuple[str, Part] | None:
         raise setting_error(given[0], message)
     if (schema := settings.json_schema) is not None:
         has_free_keys = schema.get("type") == "object" and not schema.get("properties")
-        # Beside tools, an answer has to be cut into the same pieces as a call.
+        # With tools, an answer needs the same terminals as a call, and so the same spacing.
         spacing = _ROOMY if has_free_keys and not settings.tools else {}
         return given[0], _schema_part(schema, spacing)
     if settings.regex is not None:
@@ -78,7 +79,7 @@ def arguments_part(function: dict[str, Any]) -> Part:
 
 
 def _may_need_more(schema: dict[str, Any]) -> bool:
-    """Whether it may ask for arguments beside those that it lists."""
+    """Whether the schema may require arguments that are not among its properties."""
     listed, required = schema["properties"], schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list):
         return True  # malformed; llguidance will say how
@@ -117,7 +118,7 @@ def output_grammar(
 
 
 def _call_rule(use: ToolUse, format: CallFormat) -> str:
-    """In the pieces that a JSON answer is cut into, so that either can come of a first brace."""
+    """It has the same terminals as a JSON answer, so that an opening brace can begin either."""
     names = [json.dumps(f'"{function["name"]}"') for function in use.functions]
     key = json.dumps(f'"{format.key}"')
     choices = " | ".join(f'{name} ", " {key} ": " @f{i}' for i, name in enumerate(names))

@@ -13,5 +13,5 @@ def exactly(text: str) -> str:
 
 
 def as_far_as_it_goes(text: str) -> str:
-    """For Python only. With it for `exactly`, a pattern also matches where the input runs out."""
+    """Like `exactly`, but also matches if the input ends part of the way. For Python only."""
     return "".join(f"(?:{exactly(c)}|\\Z)" for c in text)

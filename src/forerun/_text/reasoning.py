@@ -1,4 +1,4 @@
-"""Tells what a model thinks from what it answers, as the text comes."""
+"""Separates a model's reasoning from its answer, as the text comes."""
 
 import re
 from typing import Literal
@@ -8,7 +8,8 @@ from forerun._text.patterns import SPACE, as_far_as_it_goes, exactly
 OPEN, CLOSE = "<think>", "</think>"
 GAP = "\n\n"  # between the thought and the answer, and part of neither
 
-# At the start of the output: no thought can come, one may, or the prompt has opened it.
+# Whether an output starts with a thought: it cannot ("no"), it may ("maybe"), or the prompt has
+# already opened one ("begun").
 Thinking = Literal["no", "maybe", "begun"]
 
 _OPENING = re.compile(SPACE + exactly(OPEN))

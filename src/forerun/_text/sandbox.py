@@ -1,4 +1,4 @@
-"""Jinja's immutable sandbox, with every way to loop or to grow a value put under an allowance."""
+"""Jinja's immutable sandbox, with limits on every way to loop or to grow a value."""
 
 import contextvars
 import functools
@@ -14,7 +14,7 @@ from jinja2 import nodes
 
 from forerun._text.allowance import Allowance
 
-# Unset while compiling, which also keeps Jinja from working out constant expressions then.
+# It is unset during compilation, which also stops Jinja from evaluating constant expressions.
 _allowance: contextvars.ContextVar[Allowance] = contextvars.ContextVar("allowance")
 _SCOPES = ("_loop_vars", "_block_vars")  # Jinja's own additions to a call's keywords
 _MAKERS = (nodes.List, nodes.Tuple, nodes.Dict, nodes.Getitem, nodes.Compare, nodes.Test, nodes.Sub)
@@ -123,7 +123,7 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             allowance().before_call("%", str(subject), given)
         else:
             allowance().before_call(name, subject, given)
-        if name == "sum":  # of lists, each addition copies all that came before
+        if name == "sum":  # summing lists is quadratic, so check the time at each item
             subject = _each(subject)
         return allowance().admit(function(*args[:at], subject, *rest, **keywords))
 

@@ -9,7 +9,7 @@ class SplitRule:
     whole_words: bool = False  # a piece that is a token is taken without trying merges
     composes: bool = False  # text is put in Unicode's form NFC first
     starts: bool = False  # a start token is added unless the file says otherwise
-    ends: tuple[str, ...] = ()  # end a text, though chat models' files name another end token
+    ends: tuple[str, ...] = ()  # tokens that end a text even if the file names another end token
 
 
 DIGIT = r"\p{N}"

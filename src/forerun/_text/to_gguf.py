@@ -130,7 +130,7 @@ def _sentencepiece(
                 raise _refusal(f"the step {step['type']} with byte fallback")
     if not replaced or model.get("ignore_merges") or not model["vocab"].keys() >= _BYTE_TOKENS:
         raise _refusal("byte fallback that is not SentencePiece's")
-    # A piece scores the higher, the earlier its first merge comes.
+    # The earlier a piece's first merge comes, the higher its score.
     ranks = {piece: rank for rank, piece in enumerate(dict.fromkeys(map("".join, merges)))}
     scores = [-float(ranks.get(token, len(ranks))) for token in tokens]
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixed}

@@ -1,4 +1,4 @@
-"""Gets tools, calls and their results into a prompt, whatever its template knows of them."""
+"""Gets tools, calls and their results into a prompt, even if the template does not support them."""
 
 import functools
 import json
@@ -38,7 +38,7 @@ class ToolSupport:
 
 @functools.lru_cache(maxsize=16)
 def tool_support(source: str) -> ToolSupport:
-    """Found by trying it. A template with a call format of its own is not shown any tools."""
+    """Renders probe chats to find out. A template with an unknown call format gets no tools."""
     parameters = {"type": "object", "properties": {}, "required": []}
     function = {"name": "probe_name", "description": "probe_description", "parameters": parameters}
     call = {"name": "probe_name", "arguments": {"probe_key": "x"}}

@@ -15,14 +15,14 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 @functools.cache
 def _byte_of_symbol() -> dict[str, int]:
-    """Byte-level BPE writes each byte as a visible character: itself if it is one, else 256 on."""
+    """Byte-level BPE writes a visible byte as itself, and the others as characters from 256 on."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in visible]
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
 class BrokenTemplate(str):
-    """Stands for a chat template that could not be read, and says why. Raw prompts need none."""
+    """The reason why a chat template could not be read, kept in its place until a chat needs it."""
 
 
 def wrapping(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -59,7 +59,7 @@ class Vocabulary:
         self.end_tokens = end_tokens
         self.templates = templates  # by name; "default" is the usual one
         self._bytes: dict[int, bytes] = {}
-        # No input can contain this, so it can set stand-ins apart from text.
+        # A random string that no input will contain. It marks placeholders in rendered text.
         self._nonce = "Z" + secrets.token_hex(12)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

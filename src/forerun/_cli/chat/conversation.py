@@ -32,7 +32,7 @@ class Conversation:
         return [index for index, message in enumerate(self.messages) if message["role"] == "user"]
 
     def prompt(self, dropped: int | None = None) -> list[Message]:
-        """What is sent. System messages outlive the turns around them."""
+        """The messages that the model sees. System messages are kept even in dropped turns."""
         dropped = self.dropped if dropped is None else dropped
         first = self.turn_starts[dropped] if dropped else 0
         kept = [message for message in self.messages[:first] if message["role"] in _SYSTEM_ROLES]
@@ -43,7 +43,7 @@ class Conversation:
         limit = room - max(1, min(wanted or _MOST_RESERVED, room // (2 if wanted else 4)))
         if count(self.prompt()) <= limit:
             return
-        # What is left after a drop must be read afresh, so make room for several turns at once.
+        # A drop invalidates the prefix cache, so make room for several turns at once.
         self.dropped = bisect.bisect_left(
             range(len(self.turn_starts) - 1),
             True,

@@ -11,9 +11,9 @@ _INPUT_MODES, _LOCAL_MODES = 0, 3  # in the list that termios gives
 
 @contextlib.contextmanager
 def listening_for_stop(stop: Callable[[], None]) -> Iterator[None]:
-    """Ctrl-C calls `stop`. Other keys wait, unseen, for the next prompt.
+    """Ctrl-C calls `stop`. Other keys are not echoed, and wait for the next prompt.
 
-    An exception could arrive in the middle of drawing, and an echo would move the cursor.
+    A KeyboardInterrupt could arrive in the middle of drawing, and an echo would move the cursor.
     """
     before, during = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
     during[_INPUT_MODES] &= ~termios.ICRNL

@@ -73,7 +73,7 @@ class _Markdown(Markdown):
 
 def split_finished(text: str) -> tuple[str, str]:
     """The blocks that no further text can change, and the rest."""
-    # An unfinished line may yet turn out to belong to the block before it, as "2" may to a list.
+    # An unfinished line may still join the block before it: "2" may become a list's next item.
     lines = text.split("\n")
     tokens = _PARSER.parse("\n".join(lines[:-1]))
     last = max((token.map[0] for token in tokens if token.level == 0 and token.map), default=0)
@@ -138,7 +138,7 @@ class _Answer:
 
 
 def _tidied(line: Line) -> Line:
-    """Without rich's padding, and without controls, which Markdown can spell as `&#12;`."""
+    """Removes rich's padding, and control characters, which Markdown can spell as `&#12;`."""
     line = [Segment(printable(piece.text), piece.style) for piece in line]
     while line and not line[-1].text.strip():
         line.pop()

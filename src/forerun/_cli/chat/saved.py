@@ -31,7 +31,7 @@ def read_chat(name: str) -> list[Message]:
 
 
 def write_chat(name: str, messages: list[Message]) -> None:
-    """The file is either as it was or whole. One that holds something else is left alone."""
+    """Replaces the file atomically, but refuses if it holds something other than a chat."""
     path, text = _path(name), json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
     with explaining_writes(name):
         if path.exists():

@@ -43,7 +43,7 @@ def gguf_links(repository: Repository, model: str) -> list[Path]:
 
 
 def own_files(path: Path) -> list[Path]:
-    """The files that the packed weights of a model at this path can have been made from."""
+    """The files of the model at this path from which packed weights may have been made."""
     if path.is_dir():
         return [
             file for file in path.glob("*") if file.suffix == ".safetensors" or is_gguf(file.name)

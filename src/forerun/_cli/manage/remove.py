@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     source = source_from(arguments)
     if path := local_path(source):
-        # A folder stands for every model in it, where loading would ask for one.
+        # Here a folder means every model in it, though loading would ask the user to pick one.
         model = path if path.is_dir() else local_model(source) or path
         _remove_packed(source, own_files(model), arguments.yes)
     elif gone := [
