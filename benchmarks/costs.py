@@ -11,7 +11,7 @@ from benchmarks.ggufs import gguf_file
 from benchmarks.measure import Plan, alternate, median_ratio, table_head, table_row
 from benchmarks.speed import PLAIN, cache_bytes_per_token, random_tokens
 from forerun._backends.choose import open_backends
-from forerun._backends.protocol import Draft, Span
+from forerun._backends.protocol import Draft, Sample, Span
 from forerun._engine.jobs import sampling_for
 from forerun._models.from_gguf import open_gguf
 from forerun._settings.generation import GenerationSettings
@@ -40,20 +40,16 @@ def rows(plan: Plan) -> None:
     table_head("Time of a pass against one row, 100 tokens deep", "Rows", *map(str, counts))
     for size, kind in (("135M", "Q4_0"), ("360M", "Q4_0"), ("360M", "Q8_0"), ("1.7B", "Q4_0")):
         network = open_gguf(gguf_file(size, kind), None).network
-        (backend,) = open_backends(
-            [network], LoadOptions(threads=plan.threads), calibration_prompts=list
-        )
-        greedy = sampling_for(
-            GenerationSettings(temperature=0), 0, 0, network.architecture.vocab_size
-        )
-        sampler, pages = backend.new_sampler(greedy, []), [0, 1, 2, 3]
-        backend.submit([Span(pages, 0, random_tokens(100, 0))])
+        (backend,) = open_backends([network], LoadOptions(threads=plan.threads), prompts=list)
+        greedy = sampling_for(GenerationSettings(temperature=0), 0, 0, network.config.vocab_size)
+        sampler, tables = backend.new_sampler(greedy, []), [[0, 1, 2, 3]]
+        backend.submit([Span(tables, 0, random_tokens(100, 0))])
         seconds: dict[int, list[float]] = {count: [] for count in counts}
         for _ in range(10 * plan.rounds):
             for count in counts:
                 draft = Draft(random_tokens(count - 1, 1), list(range(-1, count - 2)))
                 began = time.perf_counter()
-                backend.submit([Span(pages, 100, [1000], sampler, draft)])
+                backend.submit([Span(tables, 100, [1000], Sample(sampler, draft))])
                 seconds[count].append(time.perf_counter() - began)
         table_row(
             f"{size} {kind}", *(f"{median_ratio(seconds[n], seconds[1]):.2f}" for n in counts)

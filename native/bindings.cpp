@@ -33,27 +33,50 @@ std::vector<float> to_vector(const std::optional<Floats>& floats) {
                 : std::vector<float>();
 }
 
-// Reads the Python Span of the backend protocol.
-Span to_span(nb::handle from) {
-  const auto ints = [](nb::handle list) { return nb::cast<std::vector<int>>(list); };
-  Span span;
-  span.pages = ints(from.attr("pages"));
-  span.start = nb::cast<int>(from.attr("start"));
-  span.tokens = ints(from.attr("tokens"));
+std::vector<int> to_ints(nb::handle list) {
+  return list.is_none() ? std::vector<int>() : nb::cast<std::vector<int>>(list);
+}
+
+void read_sample(nb::handle from, Span& span) {
+  span.sampler = nb::cast<Sampler*>(from.attr("sampler"));
   if (nb::object draft = from.attr("draft"); !draft.is_none()) {
-    span.guesses = ints(draft.attr("tokens"));
-    span.parents = ints(draft.attr("parents"));
+    span.guesses = to_ints(draft.attr("tokens"));
+    span.parents = to_ints(draft.attr("parents"));
     span.lookahead_rows = nb::cast<int>(draft.attr("lookahead_rows"));
   }
-  span.sampler = nb::cast<Sampler*>(from.attr("sampler"));
   if (nb::object masks = from.attr("masks"); !masks.is_none()) {
     const auto bytes = nb::cast<nb::bytes>(masks);
     span.masks.resize(bytes.size() / sizeof(uint32_t));
     std::memcpy(span.masks.data(), bytes.data(), span.masks.size() * sizeof(uint32_t));
   }
   span.top_logprobs = nb::cast<std::optional<int>>(from.attr("top_logprobs")).value_or(-1);
-  span.read_rows = nb::cast<int>(from.attr("read_rows"));
-  span.targets = ints(from.attr("targets"));
+}
+
+// Reads the Python Span of the backend protocol.
+Span to_span(nb::handle from) {
+  Span span;
+  span.tables = nb::cast<std::vector<std::vector<int>>>(from.attr("tables"));
+  span.start = nb::cast<int>(from.attr("start"));
+  span.tokens = to_ints(from.attr("tokens"));
+  span.positions = to_ints(from.attr("positions"));
+  span.bounds = to_ints(from.attr("bounds"));
+  const nb::object want = from.attr("want");
+  if (want.is_none()) return span;
+  const auto kind = nb::cast<std::string>(want.attr("kind"));
+  if (kind == "sample") {
+    span.want = Want::sample;
+    read_sample(want, span);
+    return span;
+  }
+  span.read_rows = nb::cast<int>(want.attr("rows"));
+  if (kind == "scores") {
+    span.want = Want::scores;
+    span.targets = to_ints(want.attr("targets"));
+    span.top_logprobs = nb::cast<int>(want.attr("top_logprobs"));
+  } else {
+    require(kind == "logits" || kind == "hidden_states", "no such result");
+    span.want = kind == "logits" ? Want::logits : Want::hidden_states;
+  }
   return span;
 }
 
@@ -90,9 +113,9 @@ void bind_weights(nb::module_& m) {
   m.def("packed_bytes", &packed_bytes);
   m.def(
       "pack",
-      [](Pool& pool, const Bytes& data, Source source, int rows, int columns, Format format,
+      [](Team& team, const Bytes& data, Source source, int rows, int columns, Format format,
          const WritableBytes& out) {
-        return pack(pool, {data.data(), data.size()}, source, rows, columns, format,
+        return pack(team, {data.data(), data.size()}, source, rows, columns, format,
                     {out.data(), out.size()});
       },
       WithoutGil());
@@ -195,23 +218,32 @@ void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
+  nb::enum_<RowSet>(m, "RowSet")
+      .value("all", RowSet::all)
+      .value("outputs", RowSet::outputs)
+      .value("logits", RowSet::logits)
+      .value("hidden_states", RowSet::hidden_states);
   nb::class_<Tensor>(m, "Tensor");
   nb::class_<Rotary>(m, "Rotary");
 
   plan.def("add_tensor", &Plan::add_tensor, nb::rv_policy::reference_internal);
   plan.def("add_rotary", &Plan::add_rotary, nb::rv_policy::reference_internal);
-  plan.def("finish", &Plan::finish);
+  plan.def("finish", &Plan::finish, "logits"_a, "hidden_states"_a = nb::none());
   plan.def(
       "embed",
       [](Plan& self, const Matrix& table, float scale, std::optional<Matrix> positions,
          Tensor& output) { self.add(embed_op(table, scale, positions, output)); },
       "table"_a, "scale"_a, "positions"_a.none(), "output"_a, nb::keep_alive<1, 2>(),
       nb::keep_alive<1, 4>());
-  plan.def("keep_outputs",
-           [](Plan& self, Tensor& input, Tensor& output) { self.add(outputs_op(input, output)); });
-  plan.def("add_norm", [](Plan& self, Tensor& input, const Norm& norm, Tensor& output) {
-    self.add(add_norm_op(input, norm, output));
+  plan.def("select_rows", [](Plan& self, Tensor& input, Tensor& output) {
+    self.add(select_rows_op(input, output));
   });
+  plan.def(
+      "norm",
+      [](Plan& self, Tensor& input, const Norm& norm, Tensor& output, bool add) {
+        self.add(norm_op(input, norm, output, add));
+      },
+      "input"_a, "norm"_a, "output"_a, "add"_a = false);
   plan.def(
       "project",
       [](Plan& self, Tensor& input, std::optional<Norm> norm, std::vector<Linear> linears,
@@ -222,36 +254,37 @@ void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
       "input"_a, "norm"_a.none(), "linears"_a, "outputs"_a, "scale"_a = 1.0f, "cap"_a = 0.0f,
       "add"_a = false, nb::keep_alive<1, 4>());
   plan.def(
-      "expand",
+      "ffn_up",
       [](Plan& self, Tensor& input, std::optional<Norm> norm, std::optional<Linear> gate,
          const Linear& up, Activation activation,
-         Tensor& output) { self.add(expand_op(input, norm, gate, up, activation, output)); },
+         Tensor& output) { self.add(ffn_up_op(input, norm, gate, up, activation, output)); },
       "input"_a, "norm"_a.none(), "gate"_a.none(), "up"_a, "activation"_a, "output"_a,
       nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>());
   plan.def(
       "attend",
-      [](Plan& self, Tensor& queries, Tensor& keys, Tensor& values, Tensor& output, int layer,
-         const Rotary& rotary, float scale, int window, float cap, std::optional<Norm> query_norm,
+      [](Plan& self, Tensor& queries, Tensor& keys, Tensor& values, Tensor& output, int group,
+         int layer, const Rotary& rotary, float scale, float cap, std::optional<Norm> query_norm,
          std::optional<Norm> key_norm) {
-        self.add(attend_op(self.cache(), {layer, scale, window, cap, query_norm, key_norm}, rotary,
+        self.add(attend_op(self.context(), {group, layer, scale, cap, query_norm, key_norm}, rotary,
                            queries, keys, values, output));
       },
-      "queries"_a, "keys"_a, "values"_a, "output"_a, "layer"_a, "rotary"_a, "scale"_a,
-      "window"_a = 0, "cap"_a = 0.0f, "query_norm"_a = nb::none(), "key_norm"_a = nb::none());
+      "queries"_a, "keys"_a, "values"_a, "output"_a, "group"_a, "layer"_a, "rotary"_a, "scale"_a,
+      "cap"_a = 0.0f, "query_norm"_a = nb::none(), "key_norm"_a = nb::none());
 }
 
 void bind_plan(nb::module_& m) {
   nb::class_<KvCache>(m, "KvCache")
-      .def(nb::init<int, int, int, int>())
-      .def_static("page_bytes", &KvCache::page_bytes)
-      .def("copy_page", &KvCache::copy_page);
+      .def(nb::init<int, int, int, int, int, size_t>())
+      .def_static("least_page_bytes", &KvCache::least_page_bytes)
+      .def("copy_page", &KvCache::copy_page)
+      .def("discard_page", &KvCache::discard_page);
 
   nb::class_<Plan> plan(m, "Plan");
   bind_recording(m, plan);
   plan.def(
           "__init__",
-          [](Plan* self, const std::string& isa, Pool& pool, KvCache& cache) {
-            new (self) Plan(kernels_named(isa), pool, cache);
+          [](Plan* self, const std::string& isa, Team& team, const nb::tuple& caches) {
+            new (self) Plan(kernels_named(isa), team, nb::cast<std::vector<KvCache*>>(caches));
           },
           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("set_interrupted", &Plan::set_interrupted)
@@ -262,15 +295,15 @@ void bind_plan(nb::module_& m) {
              return self.run(spans);
            })
       .def(
-          "copy_logits",
-          [](Plan& self, int first, const FloatRows& out) {
+          "copy_results",
+          [](Plan& self, RowSet set, int first, const FloatRows& out) {
             for (size_t row = 0; row < out.shape(0); ++row) {
-              const std::span<const float> logits = self.logits(first + int(row));
-              require(logits.size() == out.shape(1), "wrong width for logits");
-              std::ranges::copy(logits, &out(row, 0));
+              const std::span<const float> result = self.result(set, first + int(row));
+              require(result.size() == out.shape(1), "wrong width for the results");
+              std::ranges::copy(result, &out(row, 0));
             }
           },
-          "first"_a, "out"_a.noconvert());
+          "set"_a, "first"_a, "out"_a.noconvert());
 }
 
 void bind_gptq(nb::module_& m) {
@@ -306,11 +339,14 @@ NB_MODULE(_native, m) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
-  nb::class_<Pool>(m, "Pool").def(nb::init<int>()).def_prop_ro("size", &Pool::size);
+  nb::class_<Pool>(m, "Pool").def(nb::init<>());
+  nb::class_<Team>(m, "Team")
+      .def(nb::init<Pool&, int>(), nb::keep_alive<1, 2>(), WithoutGil())
+      .def_prop_ro("size", &Team::size);
   m.def(
       "read_bandwidth",
-      [](const std::string& isa, Pool& pool, size_t bytes) {
-        return read_bandwidth(kernels_named(isa), pool, bytes);
+      [](const std::string& isa, Team& team, size_t bytes) {
+        return read_bandwidth(kernels_named(isa), team, bytes);
       },
       WithoutGil());
 

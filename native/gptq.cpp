@@ -58,7 +58,7 @@ void round_best(const Kernels& kernels, const RoundingBlock& block, bool positiv
 GptqQuantizer::GptqQuantizer(Context& context, Tensor& input, const std::optional<Norm>& norm,
                              bool positive_scales)
     : kernels_(context.kernels),
-      pool_(context.pool),
+      team_(context.team),
       positive_scales_(positive_scales),
       columns_(int(input.stride())),
       stride_(columns_ + kPanel),
@@ -69,7 +69,7 @@ GptqQuantizer::GptqQuantizer(Context& context, Tensor& input, const std::optiona
   if (norm) {
     norm->require_width(input.width);
     normed.resize(rows * input.stride());
-    pool_.run(rows, [&](int r, int) {
+    team_.run(rows, [&](int r, int) {
       kernels_.normalize(input.row(r), norm->view(), input.width, &normed[r * input.stride()]);
     });
   }
@@ -101,7 +101,7 @@ void GptqQuantizer::add_to_gram(const float* inputs, int rows) {
   Buffer<float> panels(size_t(columns_) * kChunk), vectors(columns_ * kLength);
   for (int first = 0; first < rows; first += kChunk) {
     const int depth = lesser(kChunk, rows - first);
-    pool_.run(columns_ / kPanel, [&](int panel, int) {
+    team_.run(columns_ / kPanel, [&](int panel, int) {
       for (int r = 0; r < depth; ++r) {
         for (int l = 0, place = panel * kPanel; l < kPanel; ++l, ++place) {
           const float x = inputs[size_t(first + r) * columns_ + order_[place]];
@@ -110,7 +110,7 @@ void GptqQuantizer::add_to_gram(const float* inputs, int rows) {
       }
     });
     constexpr int kGroup = 48;
-    pool_.run(ceil_div(columns_, kGroup), [&](int group, int) {
+    team_.run(ceil_div(columns_, kGroup), [&](int group, int) {
       const int top = group * kGroup, count = lesser(kGroup, columns_ - top);
       Lanes sums[kGroup];
       for (int left = top / kBlock * kBlock; left < columns_; left += kPanel) {
@@ -161,7 +161,7 @@ void GptqQuantizer::factor() {
       }
     };
     solve(top);
-    pool_.run((columns_ - top) / kPanel - 1, [&](int p, int) { solve(top + (p + 1) * kPanel); });
+    team_.run((columns_ - top) / kPanel - 1, [&](int p, int) { solve(top + (p + 1) * kPanel); });
   }
 }
 
@@ -169,9 +169,9 @@ void GptqQuantizer::round(std::span<const float> weights, std::span<uint8_t> out
   const int rows = int(weights.size() / columns_);
   const size_t row_bytes = columns_ / kBlock * kQ4Bytes, panel_floats = size_t(columns_) * kPanel;
   require(weights.size() % columns_ == 0 && out.size() == rows * row_bytes, "wrong size for rows");
-  Buffer<float> errors(pool_.size() * panel_floats);
+  Buffer<float> errors(team_.size() * panel_floats);
   std::ranges::fill(out, 0);
-  pool_.run(ceil_div(rows, kPanel), [&](int panel, int thread) {
+  team_.run(ceil_div(rows, kPanel), [&](int panel, int thread) {
     round_panel(&weights[panel * panel_floats], lesser(kPanel, rows - panel * kPanel),
                 &errors[thread * panel_floats], &out[panel * kPanel * row_bytes]);
   });

@@ -35,7 +35,7 @@ class GptqQuantizer {
   const float* row(int index) const { return matrix_.data() + index * stride_; }
 
   const Kernels& kernels_;
-  Pool& pool_;
+  Team& team_;
   const bool positive_scales_;
   const int columns_;
   const size_t stride_;

@@ -1,23 +1,33 @@
 #include "kv_cache.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 
 namespace forerun {
 
-size_t KvCache::page_bytes(int layers, int heads, int head_dim) {
+#ifdef __APPLE__
+constexpr int kGiveBack = MADV_FREE;
+#else
+constexpr int kGiveBack = MADV_DONTNEED;
+#endif
+
+size_t KvCache::least_page_bytes(int layers, int heads, int head_dim) {
   require(layers > 0 && heads > 0 && head_dim > 0, "bad cache shape");
-  // An odd number of heads a page, or one head's pages would all compete for the same cache sets.
-  return (size_t(layers) * heads | 1) * head_halves(head_dim) * sizeof(Half);
+  return size_t(layers) * heads * head_halves(head_dim) * sizeof(Half);
 }
 
-KvCache::KvCache(int layers, int heads, int head_dim, int pages)
+KvCache::KvCache(int layers, int heads, int head_dim, int window, int pages, size_t page_bytes)
     : layers(layers),
       heads(heads),
       head_dim(head_dim),
+      window(window),
       pages(pages),
-      stride_(page_bytes(layers, heads, head_dim) / sizeof(Half)) {
+      stride_(page_bytes / sizeof(Half)) {
+  require(page_bytes >= least_page_bytes(layers, heads, head_dim) && page_bytes % 64 == 0,
+          "bad page size");
+  require(window >= 0, "bad window");
   require(pages > 0 && size_t(pages) < SIZE_MAX / 2 / stride_, "bad number of pages");
   const size_t bytes = pages * stride_ * sizeof(Half);
   void* memory =
@@ -38,24 +48,34 @@ void KvCache::copy_page(int from, int to) {
   if (from != to) std::copy_n(memory_ + from * stride_, stride_, memory_ + to * stride_);
 }
 
-void KvCache::write(Slot slot, int layer, int head, const Half* key, const Half* value) {
-  Half* to = slot.page + head_offset(layer, head);
-  Half* keys = to + key_index(head_dim, slot.index, 0);
+void KvCache::discard_page(int page) {
+  require(0 <= page && page < pages, "page out of range");
+  // Only whole pages of the system's can go, and those at the ends may hold a neighbour's keys.
+  const uintptr_t unit = sysconf(_SC_PAGESIZE), start = uintptr_t(memory_ + page * stride_);
+  const uintptr_t from = (start + unit - 1) / unit * unit;
+  const uintptr_t to = (start + stride_ * sizeof(Half)) / unit * unit;
+  if (from < to) madvise(reinterpret_cast<void*>(from), to - from, kGiveBack);
+}
+
+void KvCache::write(Cell cell, int layer, int head, const Half* key, const Half* value) {
+  Half* to = cell.page + head_offset(layer, head);
+  Half* keys = to + key_index(head_dim, cell.index, 0);
   for (int d = 0; d < head_dim; ++d) keys[d * kPanel] = key[d];
   for (int d = 0; d < head_dim; d += kPanel) {
-    std::copy_n(value + d, kPanel, to + value_index(head_dim, slot.index, d));
+    std::copy_n(value + d, kPanel, to + value_index(head_dim, cell.index, d));
   }
 }
 
-void KvCache::copy(Slot from, Slot to) {
-  const size_t end = head_offset(layers, 0);
-  for (size_t head = 0; head < end; head += head_halves(head_dim)) {
-    const Half* key = from.page + head + key_index(head_dim, from.index, 0);
-    Half* keys = to.page + head + key_index(head_dim, to.index, 0);
+void KvCache::copy(Cell from, Cell to, int layer) {
+  for (int head = 0; head < heads; ++head) {
+    const Half* source = from.page + head_offset(layer, head);
+    Half* target = to.page + head_offset(layer, head);
+    const Half* key = source + key_index(head_dim, from.index, 0);
+    Half* keys = target + key_index(head_dim, to.index, 0);
     for (int d = 0; d < head_dim; ++d) keys[d * kPanel] = key[d * kPanel];
     for (int d = 0; d < head_dim; d += kPanel) {
-      std::copy_n(from.page + head + value_index(head_dim, from.index, d), kPanel,
-                  to.page + head + value_index(head_dim, to.index, d));
+      std::copy_n(source + value_index(head_dim, from.index, d), kPanel,
+                  target + value_index(head_dim, to.index, d));
     }
   }
 }

@@ -14,7 +14,7 @@ namespace forerun {
 // Floats for each row of a step, padded with zeros to whole blocks.
 struct Tensor {
   int width;
-  bool outputs_only;  // it has only the rows that give logits
+  RowSet rows;
   Buffer<float> data;
 
   size_t stride() const { return round_up(width, kBlock); }
@@ -24,13 +24,11 @@ struct Tensor {
 // What operations share while a step runs.
 struct Context {
   const Kernels& kernels;
-  Pool& pool;
-  KvCache& cache;
+  Team& team;
+  const std::vector<KvCache*> caches;  // one for each group
   Rows rows;
 
-  int row_count(const Tensor& tensor) const {
-    return int(tensor.outputs_only ? rows.outputs.size() : rows.all.size());
-  }
+  int row_count(const Tensor& tensor) const { return rows.count(tensor.rows); }
 
   // Scratch that any operation may overwrite.
   Buffer<float> floats;
@@ -42,6 +40,11 @@ struct Context {
 struct Op {
   virtual ~Op() = default;
   virtual void run(Context& context) = 0;
+
+  // An operation that keeps a cache is told, after sampling, which guesses were accepted: it has to
+  // make them part of their sequences. The rows are in order. Operations commit in parallel.
+  virtual bool has_cache() const { return false; }
+  virtual void commit(const Context&, std::span<const Row* const>) {}
 };
 
 struct Norm {
@@ -75,18 +78,18 @@ struct Finish {
 std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Matrix> positions,
                              Tensor& output);
 
-// Keeps the rows that give logits.
-std::unique_ptr<Op> outputs_op(Tensor& input, Tensor& output);
+// Copies the rows that the output has: the input's own, or the next smaller set.
+std::unique_ptr<Op> select_rows_op(Tensor& input, Tensor& output);
 
-// output += norm(input)
-std::unique_ptr<Op> add_norm_op(Tensor& input, Norm norm, Tensor& output);
+// output = norm(input); or with `add`, output += norm(input).
+std::unique_ptr<Op> norm_op(Tensor& input, Norm norm, Tensor& output, bool add);
 
 // Normalises the input and multiplies it by each matrix.
 std::unique_ptr<Op> project_op(Tensor& input, std::optional<Norm> norm, std::vector<Linear> linears,
                                std::vector<Tensor*> outputs, Finish finish);
 
 // activation(gate x) * (up x), or activation(up x) without a gate, of the normalised input.
-std::unique_ptr<Op> expand_op(Tensor& input, std::optional<Norm> norm, std::optional<Linear> gate,
+std::unique_ptr<Op> ffn_up_op(Tensor& input, std::optional<Norm> norm, std::optional<Linear> gate,
                               Linear up, Activation activation, Tensor& output);
 
 // Rotation angles for the rows of a step, shared by the layers that use them.
@@ -95,22 +98,21 @@ struct Rotary : Op {
       : frequencies(std::move(frequencies)), magnitude(magnitude) {}
   void run(Context& context) override;
 
-  const std::vector<float>
-      frequencies;  // dimension i turns with dimension i + size(); may be empty
+  // Dimension i turns with dimension i + size(). It may be empty.
+  const std::vector<float> frequencies;
   const float magnitude;
   Buffer<float> table;  // [row][cosines, sines]
 };
 
 struct Attention {
-  int layer;
+  int group, layer;  // of its cache
   float scale;
-  int window;  // how many positions a row sees, its own included; zero: all
-  float cap;   // zero: none
+  float cap;                                 // zero: none
   std::optional<Norm> query_norm, key_norm;  // over each head, before rotating
 };
 
 // Rotates the queries and keys in place, stores keys and values, and attends.
-std::unique_ptr<Op> attend_op(const KvCache& cache, Attention attention, const Rotary& rotary,
+std::unique_ptr<Op> attend_op(const Context& context, Attention attention, const Rotary& rotary,
                               Tensor& queries, Tensor& keys, Tensor& values, Tensor& output);
 
 }  // namespace forerun

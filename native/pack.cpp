@@ -169,7 +169,7 @@ size_t packed_bytes(Format format, int rows, int columns) {
   return ceil_div(rows, kPanel) * panel_bytes(format, columns);
 }
 
-bool pack(Pool& pool, std::span<const uint8_t> rows_in, Source source, int rows, int columns,
+bool pack(Team& team, std::span<const uint8_t> rows_in, Source source, int rows, int columns,
           Format format, std::span<uint8_t> out) {
   const SourceShape shape = shape_of(source);
   const size_t row_bytes = size_t(columns / shape.elements) * shape.bytes;
@@ -182,7 +182,7 @@ bool pack(Pool& pool, std::span<const uint8_t> rows_in, Source source, int rows,
   const auto pack_row = is_quantized(format) ? pack_quantized_row : pack_float_row;
   const size_t bytes = panel_bytes(format, columns);
   std::atomic<bool> finite = true;
-  pool.run(ceil_div(rows, kPanel), [&](int panel, int) {
+  team.run(ceil_div(rows, kPanel), [&](int panel, int) {
     uint8_t* to = out.data() + panel * bytes;
     std::memset(to, 0, bytes);
     for (int row = panel * kPanel; row < lesser(rows, (panel + 1) * kPanel); ++row) {

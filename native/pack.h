@@ -14,7 +14,7 @@ bool can_pack(Source source, Format format);
 size_t packed_bytes(Format format, int rows, int columns);
 
 // Returns false if a weight is not finite, or too large for the format.
-bool pack(Pool& pool, std::span<const uint8_t> rows_in, Source source, int rows, int columns,
+bool pack(Team& team, std::span<const uint8_t> rows_in, Source source, int rows, int columns,
           Format format, std::span<uint8_t> out);
 
 // Writes `matrix.columns` floats.

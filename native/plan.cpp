@@ -6,12 +6,14 @@
 
 namespace forerun {
 
-Plan::Plan(const Kernels& kernels, Pool& pool, KvCache& cache)
-    : context_{kernels, pool, cache, {}, {}, {}, {}}, scratch_(pool.size()) {}
+Plan::Plan(const Kernels& kernels, Team& team, std::vector<KvCache*> caches)
+    : context_{kernels, team, std::move(caches), {}, {}, {}, {}}, scratch_(team.size()) {
+  for (const KvCache* cache : context_.caches) require(cache, "no such cache");
+}
 
-Tensor& Plan::add_tensor(int width, bool outputs_only) {
+Tensor& Plan::add_tensor(int width, RowSet rows) {
   require(0 < width && width < 1 << 28, "bad tensor width");
-  return tensors_.emplace_back(Tensor{width, outputs_only, {}});
+  return tensors_.emplace_back(Tensor{width, rows, {}});
 }
 
 Rotary& Plan::add_rotary(std::vector<float> frequencies, float magnitude) {
@@ -19,25 +21,38 @@ Rotary& Plan::add_rotary(std::vector<float> frequencies, float magnitude) {
   return static_cast<Rotary&>(*ops_.back());
 }
 
-void Plan::finish(Tensor& logits) {
-  require(logits.outputs_only, "logits are for the output rows");
+void Plan::add(std::unique_ptr<Op> op) {
+  ops_.push_back(std::move(op));
+  if (ops_.back()->has_cache()) caching_ops_.push_back(ops_.back().get());
+}
+
+void Plan::finish(Tensor& logits, Tensor* hidden_states) {
+  require(logits.rows == RowSet::logits &&
+              (!hidden_states || hidden_states->rows == RowSet::hidden_states),
+          "a result has the wrong rows");
   logits_ = &logits;
+  hidden_states_ = hidden_states;
   for (SamplerScratch& scratch : scratch_) scratch.fit(logits_->width);
 }
 
-std::span<const float> Plan::logits(int output) {
-  require(0 <= output && output < finished_outputs_, "no such row of logits");
-  return {logits_->row(output), size_t(logits_->width)};
+std::span<const float> Plan::result(RowSet set, int row) {
+  Tensor* tensor = set == RowSet::logits ? logits_ : hidden_states_;
+  require(
+      has_results_ && tensor && tensor->rows == set && 0 <= row && row < context_.rows.count(set),
+      "no such row of results");
+  return {tensor->row(row), size_t(tensor->width)};
 }
 
 void Plan::make_room() {
-  context_.cache.reserve_scratch(context_.rows.scratch_slots);
+  for (KvCache* cache : context_.caches) cache->reserve_scratch(context_.rows.scratch_slots);
   for (Tensor& tensor : tensors_) grow(tensor.data, context_.row_count(tensor) * tensor.stride());
 }
 
 Context& Plan::catch_up(const std::vector<Span>& spans) {
+  const Team::Turn turn(context_.team);
+  has_results_ = false;
   context_.rows = {};
-  for (const Span& span : spans) context_.rows.add(span, INT_MAX, context_.cache.pages);
+  for (const Span& span : spans) context_.rows.add(span, INT_MAX, context_.caches);
   make_room();
   while (caught_up_ < ops_.size()) ops_[caught_up_++]->run(context_);
   return context_;
@@ -45,22 +60,24 @@ Context& Plan::catch_up(const std::vector<Span>& spans) {
 
 std::optional<std::vector<Outcome>> Plan::run(const std::vector<Span>& spans) {
   require(logits_, "the plan is not complete");
-  finished_outputs_ = 0;
+  has_results_ = false;
   Rows& rows = context_.rows = {};
   std::vector<Outcome> outcomes(spans.size());
   for (size_t i = 0; i < spans.size(); ++i) {
     for (size_t j = 0; spans[i].sampler && j < i; ++j) {
       require(spans[i].sampler != spans[j].sampler, "two spans share a sampler");
     }
-    outcomes[i].first_output = int(rows.outputs.size());
-    rows.add(spans[i], logits_->width, context_.cache.pages);
+    const bool wants_states = spans[i].want == Want::hidden_states;
+    outcomes[i].first_output = rows.count(wants_states ? RowSet::hidden_states : RowSet::logits);
+    rows.add(spans[i], logits_->width, context_.caches);
   }
   make_room();
+  const Team::Turn turn(context_.team);
   for (const auto& op : ops_) {
     if (interrupted_) return std::nullopt;
     op->run(context_);
   }
-  finished_outputs_ = int(rows.outputs.size());
+  has_results_ = true;
   conclude(spans, outcomes);
   return outcomes;
 }
@@ -80,12 +97,13 @@ void Plan::conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcom
     }
   }
   const int vocab_size = logits_->width;
-  context_.pool.run(int(jobs.size()), [&](int index, int thread) {
+  std::vector<std::vector<const Row*>> paths(spans.size());
+  context_.team.run(int(jobs.size()), [&](int index, int thread) {
     const auto [i, row] = jobs[index];
     const Span& span = spans[i];
     Outcome& outcome = outcomes[i];
     if (row < 0) {
-      sample(span, outcome, scratch_[thread]);
+      sample(span, outcome, scratch_[thread], paths[i]);
     } else if (span.lookahead_rows) {
       const int output =
           outcome.first_output + 1 + int(span.guesses.size()) - span.lookahead_rows + row;
@@ -97,10 +115,17 @@ void Plan::conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcom
                      span.targets[row], std::max(0, span.top_logprobs), scratch_[thread]);
     }
   });
+
+  std::vector<const Row*> accepted;
+  for (const auto& path : paths) accepted.insert(accepted.end(), path.begin(), path.end());
+  if (accepted.empty()) return;
+  context_.team.run(int(caching_ops_.size()),
+                    [&](int index, int) { caching_ops_[index]->commit(context_, accepted); });
 }
 
 // Samples as plain decoding would, for as long as each token turns out to have been guessed.
-void Plan::sample(const Span& span, Outcome& outcome, SamplerScratch& scratch) {
+void Plan::sample(const Span& span, Outcome& outcome, SamplerScratch& scratch,
+                  std::vector<const Row*>& accepted) {
   const int vocab_size = logits_->width,
             candidates = int(span.guesses.size()) - span.lookahead_rows;
   for (int node = -1;;) {
@@ -126,9 +151,8 @@ void Plan::sample(const Span& span, Outcome& outcome, SamplerScratch& scratch) {
     }
     if (child >= candidates || outcome.broken) return;
     node = child;
-    const Row& row = context_.rows.all[context_.rows.outputs[outcome.first_output + 1 + node]];
-    KvCache& cache = context_.cache;
-    cache.copy(cache.scratch(row.scratch_slot), cache.paged(row.pages, row.position));
+    const Rows& rows = context_.rows;
+    accepted.push_back(&rows.all[rows.outputs[rows.logits[outcome.first_output + 1 + node]]]);
   }
 }
 

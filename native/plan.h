@@ -8,19 +8,20 @@
 
 namespace forerun {
 
-// The pool, the cache and the weights belong to the caller and must outlive the plan.
+// The team, the caches and the weights belong to the caller and must outlive the plan.
 class Plan {
  public:
-  Plan(const Kernels& kernels, Pool& pool, KvCache& cache);
+  Plan(const Kernels& kernels, Team& team, std::vector<KvCache*> caches);
 
   // Recording: the plan owns its tensors and operations, and runs the operations in order.
-  Tensor& add_tensor(int width, bool outputs_only);
+  Tensor& add_tensor(int width, RowSet rows);
   Rotary& add_rotary(std::vector<float> frequencies, float magnitude);
-  void add(std::unique_ptr<Op> op) { ops_.push_back(std::move(op)); }
-  void finish(Tensor& logits);
-  const KvCache& cache() const { return context_.cache; }
+  void add(std::unique_ptr<Op> op);
+  // `hidden_states` may be null, if no span will want them.
+  void finish(Tensor& logits, Tensor* hidden_states);
+  const Context& context() const { return context_; }
 
-  // Runs the spans, samples, and moves accepted guesses into their pages.
+  // Runs the spans, samples, and has the operations commit the accepted guesses.
   // Returns nothing if it was interrupted: the spans' rows are then only partly written.
   std::optional<std::vector<Outcome>> run(const std::vector<Span>& spans);
   // From any thread: while set, run() gives up at the next operation.
@@ -30,20 +31,22 @@ class Plan {
   // Tensors then hold what those operations made.
   Context& catch_up(const std::vector<Span>& spans);
 
-  // A row of the last step's logits.
-  std::span<const float> logits(int output);
+  // A row of the last step's logits or hidden states.
+  std::span<const float> result(RowSet set, int row);
 
  private:
   void make_room();
-  void sample(const Span& span, Outcome& outcome, SamplerScratch& scratch);
+  void sample(const Span& span, Outcome& outcome, SamplerScratch& scratch,
+              std::vector<const Row*>& accepted);
   void conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcomes);
 
   Context context_;
   std::deque<Tensor> tensors_;  // a deque, since operations keep references
   std::vector<std::unique_ptr<Op>> ops_;
+  std::vector<Op*> caching_ops_;
   std::vector<SamplerScratch> scratch_;  // by thread
-  Tensor* logits_ = nullptr;
-  int finished_outputs_ = 0;
+  Tensor *logits_ = nullptr, *hidden_states_ = nullptr;
+  bool has_results_ = false;
   size_t caught_up_ = 0;
   std::atomic<bool> interrupted_{false};
 };

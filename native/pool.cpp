@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <chrono>
-
 #include "support.h"
 
 namespace forerun {
@@ -12,6 +10,12 @@ namespace {
 constexpr int kSpinsBeforeYield = 256;
 // Long enough to bridge the Python between two steps.
 constexpr auto kPatience = std::chrono::milliseconds(1);
+// How long a team keeps the pool while another waits. A long prefill then only halves the speed of
+// another model's answer.
+constexpr auto kLongestTurn = std::chrono::milliseconds(10);
+// A run's bounds have this many bits for each of two task numbers, and the rest for a team's size.
+constexpr int kTaskBits = 26;
+constexpr int kMostTasks = (1 << kTaskBits) - 1, kMostThreads = (1 << (64 - 2 * kTaskBits)) - 1;
 
 void relax() {
 #if defined(__x86_64__)
@@ -39,26 +43,9 @@ int await(const std::atomic<int>& value, Accept accept) {
   }
 }
 
-int checked_size(int threads) {
-  require(threads >= 1, "a pool needs at least one thread");
-  return threads;
-}
-
 }  // namespace
 
-Pool::Pool(int threads)
-    : size_(checked_size(threads)),
-      process_(getpid()),
-      runs_(threads),
-      workers_(std::make_unique<std::vector<std::thread>>()) {
-  try {
-    for (int thread = 1; thread < threads; ++thread)
-      workers_->emplace_back(&Pool::work, this, thread);
-  } catch (...) {
-    stop();
-    throw;
-  }
-}
+Pool::Pool() : process_(getpid()), workers_(std::make_unique<std::vector<std::thread>>()) {}
 
 Pool::~Pool() {
   if (getpid() == process_) {
@@ -68,21 +55,51 @@ Pool::~Pool() {
   }
 }
 
+void Pool::take_turn() {
+  const unsigned ticket = next_ticket_.fetch_add(1);
+  for (unsigned seen; (seen = serving_) != ticket;) serving_.wait(seen);
+}
+
+void Pool::end_turn() {
+  serving_.fetch_add(1);
+  serving_.notify_all();
+}
+
+void Pool::fit_teams() {
+  const size_t size = team_sizes_.empty() ? 1 : *team_sizes_.rbegin();
+  if (size == workers_->size() + 1) return;
+  stop();
+  runs_ = std::vector<Run>(size);
+  for (size_t thread = 1; thread < size; ++thread) {
+    workers_->emplace_back(&Pool::work, this, int(thread));
+  }
+}
+
 void Pool::stop() {
   stopping_ = true;
+  active_ = 0;
+  active_.notify_all();
   job_.fetch_add(1);
   job_.notify_all();
   for (std::thread& worker : *workers_) worker.join();
+  workers_->clear();
+  active_ = 1;
+  stopping_ = false;
 }
 
-void Pool::share(int count, const void* task, Call call) {
+void Pool::share(int size, int count, const void* task, Call call) {
   task_ = task;
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
-  for (int thread = 0; thread < size_; ++thread) {
-    const uint64_t first = uint64_t(count) * thread / size_;
-    const uint64_t end = uint64_t(count) * (thread + 1) / size_;
-    runs_[thread].bounds.store(first | end << 32, std::memory_order_release);
+  for (int thread = 0; thread < size; ++thread) {
+    const uint64_t first = uint64_t(count) * thread / size;
+    const uint64_t end = uint64_t(count) * (thread + 1) / size;
+    runs_[thread].bounds.store(first | end << kTaskBits | uint64_t(size) << 2 * kTaskBits,
+                               std::memory_order_release);
+  }
+  if (active_ != size) {
+    active_ = size;
+    active_.notify_all();
   }
   job_.fetch_add(1);
   job_.notify_all();
@@ -90,24 +107,27 @@ void Pool::share(int count, const void* task, Call call) {
   await(unfinished_, [](int left) { return left == 0; });
 }
 
-int Pool::claim(int owner, bool from_front) {
+int Pool::claim(int owner, int thread) {
   std::atomic<uint64_t>& bounds = runs_[owner].bounds;
   uint64_t seen = bounds.load(std::memory_order_relaxed);
   for (;;) {
-    const uint32_t next = uint32_t(seen), end = uint32_t(seen >> 32);
-    if (next >= end) return -1;
-    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t(1) << 32);
+    const int next = seen & kMostTasks, end = seen >> kTaskBits & kMostTasks;
+    // A thread that comes late from a larger team's job must stay out of this one.
+    if (next >= end || thread >= int(seen >> 2 * kTaskBits)) return -1;
+    const bool from_front = owner == thread;
+    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t(1) << kTaskBits);
     if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire,
                                      std::memory_order_relaxed)) {
-      return int(from_front ? next : end - 1);
+      return from_front ? next : end - 1;
     }
   }
 }
 
 void Pool::drain(int thread) {
+  const int size = active_.load(std::memory_order_relaxed);
   int done = 0;
-  for (int offset = 0; offset < size_; ++offset) {
-    for (int index; (index = claim((thread + offset) % size_, offset == 0)) >= 0; ++done) {
+  for (int offset = 0; offset < size; ++offset) {
+    for (int index; (index = claim((thread + offset) % size, thread)) >= 0; ++done) {
       call_(task_, index, thread);
     }
   }
@@ -116,10 +136,57 @@ void Pool::drain(int thread) {
 
 void Pool::work(int thread) {
   for (int last = 0;;) {
-    last = await(job_, [last](int job) { return job != last; });
+    for (int size; (size = active_) <= thread && !stopping_;) active_.wait(size);
+    last = await(job_, [&](int job) { return job != last || stopping_; });
     if (stopping_) return;
     drain(thread);
   }
+}
+
+Team::Team(Pool& pool, int size) : pool_(pool), size_(size) {
+  require(1 <= size && size <= kMostThreads, "bad number of threads");
+  if (size == 1) return;
+  const Turn turn(*this);
+  const auto entry = pool_.team_sizes_.insert(size);
+  try {
+    pool_.fit_teams();
+  } catch (...) {
+    pool_.team_sizes_.erase(entry);
+    pool_.fit_teams();
+    throw;
+  }
+}
+
+Team::~Team() {
+  if (size_ == 1 || getpid() != pool_.process_) return;
+  const Turn turn(*this);
+  pool_.team_sizes_.erase(pool_.team_sizes_.find(size_));
+  try {
+    pool_.fit_teams();
+  } catch (const std::exception&) {
+    // The remaining teams then run on fewer threads, which share out all the same tasks.
+  }
+}
+
+void Team::take_turn() {
+  pool_.take_turn();
+  has_turn_ = true;
+  turn_began_ = std::chrono::steady_clock::now();
+}
+
+void Team::end_turn() {
+  has_turn_ = false;
+  pool_.end_turn();
+}
+
+void Team::share(int count, const void* task, Pool::Call call) {
+  require(count <= kMostTasks, "too many tasks");
+  const Turn turn(*this);
+  if (pool_.others_wait() && std::chrono::steady_clock::now() - turn_began_ > kLongestTurn) {
+    end_turn();
+    take_turn();
+  }
+  pool_.share(size_, count, task, call);
 }
 
 }  // namespace forerun

@@ -21,7 +21,7 @@ struct Multiplying : Op {
     require(linear.bias.empty() || int(linear.bias.size()) == matrix.rows, "bad bias shape");
     linear.bias.resize(round_up(int(linear.bias.size()), kPanel));
     require(matrix.columns == input.width && matrix.rows == output.width &&
-                output.outputs_only == input.outputs_only && &output != &input,
+                output.rows == input.rows && &output != &input,
             "bad projection shape");
     (is_quantized(matrix.format) ? needs_blocks : needs_floats) = true;
   }
@@ -30,7 +30,7 @@ struct Multiplying : Op {
     const size_t stride = input.stride(), blocks = stride / kBlock;
     float* normed = norm ? grow(context.floats, rows * stride) : input.row(0);
     ActivationBlock* quantized = needs_blocks ? grow(context.blocks, rows * blocks) : nullptr;
-    context.pool.run(ceil_div(rows, kRowsPerTask), [&](int task, int) {
+    context.team.run(ceil_div(rows, kRowsPerTask), [&](int task, int) {
       for (int row = task * kRowsPerTask; row < lesser(rows, (task + 1) * kRowsPerTask); ++row) {
         float* x = normed + row * stride;
         if (norm) {
@@ -58,7 +58,7 @@ struct Multiplying : Op {
     const int task_panels = greater(1, int(kTaskWork / (stride * kPanel)));
     const int tasks_per_group = ceil_div(panels, task_panels);
 
-    context.pool.run(ceil_div(rows, group_rows) * tasks_per_group, [&](int task, int) {
+    context.team.run(ceil_div(rows, group_rows) * tasks_per_group, [&](int task, int) {
       const int row = task / tasks_per_group * group_rows;
       const int first = task % tasks_per_group * task_panels;
       const Activations x{all.floats + row * stride, stride,
@@ -141,9 +141,9 @@ struct Project : Multiplying {
   int panels = 0;
 };
 
-struct Expand : Multiplying {
-  Expand(Tensor& input, std::optional<Norm> norm, std::optional<Linear> gate_in, Linear up_in,
-         Activation activation, Tensor& output)
+struct FfnUp : Multiplying {
+  FfnUp(Tensor& input, std::optional<Norm> norm, std::optional<Linear> gate_in, Linear up_in,
+        Activation activation, Tensor& output)
       : Multiplying(input, std::move(norm)),
         gate(std::move(gate_in)),
         up(std::move(up_in)),
@@ -183,10 +183,10 @@ std::unique_ptr<Op> project_op(Tensor& input, std::optional<Norm> norm, std::vec
                                    finish);
 }
 
-std::unique_ptr<Op> expand_op(Tensor& input, std::optional<Norm> norm, std::optional<Linear> gate,
+std::unique_ptr<Op> ffn_up_op(Tensor& input, std::optional<Norm> norm, std::optional<Linear> gate,
                               Linear up, Activation activation, Tensor& output) {
-  return std::make_unique<Expand>(input, std::move(norm), std::move(gate), std::move(up),
-                                  activation, output);
+  return std::make_unique<FfnUp>(input, std::move(norm), std::move(gate), std::move(up), activation,
+                                 output);
 }
 
 }  // namespace forerun

@@ -10,7 +10,7 @@ namespace {
 struct Embed : Op {
   Embed(const Matrix& table, float scale, std::optional<Matrix> positions, Tensor& output)
       : table(table), scale(scale), positions(positions), output(output) {
-    require(output.width == table.columns && !output.outputs_only &&
+    require(output.width == table.columns && output.rows == RowSet::all &&
                 (!positions || positions->columns == table.columns),
             "bad embedding shape");
   }
@@ -21,8 +21,8 @@ struct Embed : Op {
       require(row.token < table.rows, "token out of range");
       require(!positions || row.position < positions->rows, "position out of range");
     }
-    float* room = grow(context.floats, context.pool.size() * output.stride());
-    context.pool.run(int(rows.size()), [&](int row, int thread) {
+    float* room = grow(context.floats, context.team.size() * output.stride());
+    context.team.run(int(rows.size()), [&](int row, int thread) {
       float *x = output.row(row), *place = room + thread * output.stride();
       unpack_row(table, rows[row].token, x);
       for (int i = 0; i < output.width; ++i) x[i] *= scale;
@@ -39,41 +39,49 @@ struct Embed : Op {
   Tensor& output;
 };
 
-struct Outputs : Op {
-  Outputs(Tensor& input, Tensor& output) : input(input), output(output) {
-    require(input.width == output.width && !input.outputs_only && output.outputs_only,
-            "bad shape for the output rows");
+struct SelectRows : Op {
+  SelectRows(Tensor& input, Tensor& output) : input(input), output(output) {
+    const RowSet wider = output.rows == RowSet::outputs ? RowSet::all : RowSet::outputs;
+    const bool narrows = output.rows != RowSet::all && input.rows == wider;
+    require(
+        input.width == output.width && &input != &output && (narrows || input.rows == output.rows),
+        "bad shape for the selected rows");
   }
 
   void run(Context& context) override {
     for (int row = 0; row < context.row_count(output); ++row) {
-      std::copy_n(input.row(context.rows.outputs[row]), input.stride(), output.row(row));
+      const int source = input.rows == output.rows ? row : context.rows.of(output.rows)[row];
+      std::copy_n(input.row(source), input.stride(), output.row(row));
     }
   }
 
   Tensor &input, &output;
 };
 
-struct AddNorm : Op {
-  AddNorm(Tensor& input, Norm norm_in, Tensor& output)
-      : input(input), norm(std::move(norm_in)), output(output) {
+struct Normalize : Op {
+  Normalize(Tensor& input, Norm norm_in, Tensor& output, bool add)
+      : input(input), norm(std::move(norm_in)), output(output), add(add) {
     norm.require_width(input.width);
-    require(input.width == output.width && input.outputs_only == output.outputs_only,
-            "bad shape for a sum");
+    require(input.width == output.width && input.rows == output.rows, "bad shape for a norm");
   }
 
   void run(Context& context) override {
-    float* room = grow(context.floats, context.pool.size() * input.stride());
-    context.pool.run(context.row_count(input), [&](int row, int thread) {
-      float *normed = room + thread * input.stride(), *sum = output.row(row);
+    float* room = grow(context.floats, context.team.size() * input.stride());
+    context.team.run(context.row_count(input), [&](int row, int thread) {
+      float *normed = room + thread * input.stride(), *out = output.row(row);
       context.kernels.normalize(input.row(row), norm.view(), input.width, normed);
-      for (int i = 0; i < input.width; ++i) sum[i] += normed[i];
+      if (add) {
+        for (int i = 0; i < input.width; ++i) out[i] += normed[i];
+      } else {
+        std::copy_n(normed, input.width, out);
+      }
     });
   }
 
   Tensor& input;
   Norm norm;
   Tensor& output;
+  bool add;
 };
 
 }  // namespace
@@ -83,12 +91,12 @@ std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Mat
   return std::make_unique<Embed>(table, scale, positions, output);
 }
 
-std::unique_ptr<Op> outputs_op(Tensor& input, Tensor& output) {
-  return std::make_unique<Outputs>(input, output);
+std::unique_ptr<Op> select_rows_op(Tensor& input, Tensor& output) {
+  return std::make_unique<SelectRows>(input, output);
 }
 
-std::unique_ptr<Op> add_norm_op(Tensor& input, Norm norm, Tensor& output) {
-  return std::make_unique<AddNorm>(input, std::move(norm), output);
+std::unique_ptr<Op> norm_op(Tensor& input, Norm norm, Tensor& output, bool add) {
+  return std::make_unique<Normalize>(input, std::move(norm), output, add);
 }
 
 }  // namespace forerun

@@ -5,24 +5,40 @@
 namespace forerun {
 namespace {
 
-void check(const Span& span, int vocab_size, int page_count) {
-  const int chain = int(span.tokens.size()), guesses = int(span.guesses.size());
+constexpr int kMostPositions = 1 << 30;
+
+void check_chain(const Span& span) {
+  const int chain = int(span.tokens.size());
   require(chain > 0, "a span needs a token");
-  require(0 <= span.start && span.start < 1 << 30, "position out of range");
-  for (int page : span.pages) require(0 <= page && page < page_count, "page out of range");
+  require(0 <= span.start && span.start < kMostPositions, "position out of range");
+  require(span.positions.empty() || int(span.positions.size()) == chain,
+          "each token needs a position");
+  for (int position : span.positions) {
+    require(0 <= position && position < kMostPositions, "position out of range");
+  }
+  require(span.bounds.empty() || int(span.bounds.size()) == chain, "each token needs a bound");
+  for (int i = 0; i < int(span.bounds.size()); ++i) {
+    require(span.start + i < span.bounds[i] && span.bounds[i] <= span.start + chain,
+            "bound out of range");
+  }
+}
+
+void check_want(const Span& span, int vocab_size) {
+  const int guesses = int(span.guesses.size());
   for (int token : span.targets) require(0 <= token && token < vocab_size, "target out of range");
   require(span.parents.size() == span.guesses.size(), "each guess needs a parent");
   require(0 <= span.lookahead_rows && span.lookahead_rows <= guesses,
-          "more lookahead_rows than guesses");
+          "more lookahead rows than guesses");
   for (int i = 0; i < guesses; ++i) {
     require(-1 <= span.parents[i] && span.parents[i] < i, "a parent must come before its child");
   }
-  require(0 <= span.read_rows && span.read_rows <= chain, "more rows to read than tokens");
-  require(span.targets.empty() || int(span.targets.size()) == span.read_rows,
-          "each row read needs a target");
+  require(0 <= span.read_rows && span.read_rows <= int(span.tokens.size()),
+          "more rows to read than tokens");
+  require(int(span.targets.size()) == (span.want == Want::scores ? span.read_rows : 0),
+          "each row scored needs a target");
+  require((span.want == Want::sample) == bool(span.sampler), "a sample needs a sampler");
   if (span.sampler) {
     require(span.sampler->vocab_size() == vocab_size, "the sampler has another vocabulary");
-    require(span.read_rows == 0, "a span samples or reads, not both");
     const size_t words = size_t(1 + guesses - span.lookahead_rows) * ceil_div(vocab_size, 32);
     require(span.masks.empty() || span.masks.size() == words, "each sampled row needs a mask");
   } else {
@@ -30,23 +46,41 @@ void check(const Span& span, int vocab_size, int page_count) {
   }
 }
 
+// Every page that the span reads or may write has to be there. `end` is the slot after the last.
+void check_tables(const Span& span, int end, std::span<KvCache* const> caches) {
+  require(span.tables.size() == caches.size(), "each cache group needs a table");
+  for (size_t group = 0; group < caches.size(); ++group) {
+    const std::vector<int>& table = span.tables[group];
+    const int first = caches[group]->first_seen(span.start) / kPage;
+    require(ceil_div(end, kPage) <= int(table.size()), "too few pages");
+    for (int i = 0; i < int(table.size()); ++i) {
+      require((i < first ? kNoPage : 0) <= table[i] && table[i] < caches[group]->pages,
+              "page out of range");
+    }
+  }
+}
+
 }  // namespace
 
-void Rows::add(const Span& span, int vocab_size, int page_count) {
-  check(span, vocab_size, page_count);
+void Rows::add(const Span& span, int vocab_size, std::span<KvCache* const> caches) {
+  check_chain(span);
+  check_want(span, vocab_size);
+  int end = 0;
   const auto add_row = [&](Row row, bool may_be_kept) {
     require(0 <= row.token && row.token < vocab_size, "token out of range");
-    require(!may_be_kept || size_t(row.position / kPage) < span.pages.size(), "too few pages");
+    if (may_be_kept) end = greater(end, row.slot + 1);
     all.push_back(row);
   };
 
-  int position = span.start;
-  for (int token : span.tokens) {
+  for (int i = 0; i < int(span.tokens.size()); ++i) {
+    int token = span.tokens[i];
     if (token == kLastSample && span.sampler && !span.sampler->output().empty()) {
       token = span.sampler->output().back();
     }
-    add_row({token, position, span.pages.data(), -1, position + 1, 0, 0}, true);
-    ++position;
+    const int slot = span.start + i;
+    const int position = span.positions.empty() ? slot : span.positions[i];
+    const int bound = span.bounds.empty() ? slot + 1 : span.bounds[i];
+    add_row({&span, token, position, slot, -1, bound, 0, 0}, true);
   }
 
   const int first_guess = int(all.size()), guesses = int(span.guesses.size());
@@ -57,13 +91,17 @@ void Rows::add(const Span& span, int vocab_size, int page_count) {
       paths.push_back(int(paths[parent.path_start + step]));
     }
     paths.push_back(scratch_slots);
-    add_row({span.guesses[i], parent.position + 1, parent.pages, scratch_slots++, parent.paged,
-             path_start, parent.path_length + 1},
+    add_row({&span, span.guesses[i], parent.position + 1, parent.slot + 1, scratch_slots++,
+             parent.bound, path_start, parent.path_length + 1},
             i < guesses - span.lookahead_rows);
   }
+  check_tables(span, end, caches);
 
   const int from_chain = span.sampler ? 1 : span.read_rows;
-  for (int row = first_guess - from_chain; row < int(all.size()); ++row) outputs.push_back(row);
+  for (int row = first_guess - from_chain; row < int(all.size()); ++row) {
+    (span.want == Want::hidden_states ? hidden_states : logits).push_back(int(outputs.size()));
+    outputs.push_back(row);
+  }
 }
 
 }  // namespace forerun

@@ -10,7 +10,7 @@ class ModelError(ForerunError):
 
 
 class OutOfMemory(ModelError):
-    """Memory ran out during a step. Every request in that step gets this, whichever caused it."""
+    """Memory ran out. During a step, every request in it gets this, whichever caused it."""
 
 
 class SettingError(ForerunError, ValueError):

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 from support.drafters import ScriptedDrafter, use_drafter
-from support.engine import assert_idle_without_leaks, loop_of, wait_until, watch_steps
+from support.engine import assert_idle_without_leaks, page_bytes_of, wait_until, watch_steps
 from support.tiny import user
 
 import forerun
@@ -18,7 +18,7 @@ def rows(steps):
 
 
 def with_pages(folder, pages, **options):
-    page_bytes = loop_of(forerun.load(folder))._backend.capabilities.page_bytes
+    page_bytes = page_bytes_of(forerun.load(folder))
     return forerun.load(folder, quant="none", cache_bytes=pages * page_bytes, **options)
 
 
@@ -110,13 +110,14 @@ def test_a_failed_step_leaves_the_engine_right(tiny, tiny_folder):
 @pytest.mark.parametrize("group", [1, 8])
 def test_a_small_budget_makes_requests_wait_or_start_again(tiny, tiny_folder, group):
     model, prompts = with_pages(tiny_folder, 6), [letter * 20 for letter in "abcde"]
-    steps, settings = watch_steps(model), FIXED | {"max_tokens": 150, "accumulate_tokens": group}
+    used, settings = set(), FIXED | {"max_tokens": 150, "accumulate_tokens": group}
+    steps = watch_steps(model, lambda spans: used.update(*(span.tables[0] for span in spans)))
     results = model.generate_batch(prompts, **settings)
     assert [r.tokens for r in results] == [
         r.tokens for r in tiny.generate_batch(prompts, **settings)
     ]
     assert sum(rows(steps)) > 5 * (20 + 149)
-    assert max(page for spans in steps for span in spans for page in [0, *span.pages]) < 6
+    assert used == set(range(6))
     assert_idle_without_leaks(model)
 
 

@@ -14,7 +14,7 @@ from support.mutations import gguf_bytes, gguf_string, safetensors_bytes
 from support.tiny import byte_tokenizer, random_model, user
 
 import forerun
-from forerun._formats.files import decode_text, read_json, read_text
+from forerun._formats.files import decode_text, read_json
 from forerun._formats.gguf import read_gguf
 from forerun._formats.safetensors import read_folder, read_header
 
@@ -160,43 +160,10 @@ def test_the_index_names_the_shard_that_counts(tmp_path):
         read_folder(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [
-        ("", "utf-8"),
-        ("\ufeff", "utf-8"),
-        ("\ufeff\ufeff", "utf-8"),
-        ("\ufeff", "utf-16-le"),
-        ("\ufeff", "utf-16-be"),
-        ("\ufeff", "utf-32-le"),
-    ],
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["Why?\nSay.\n", "Почему небо синее", "空はなぜ青いの? 🙂"])
-def test_text_as_editors_save_it(text, mark, encoding):
-    assert decode_text((mark + text).replace("\n", "\r\n").encode(encoding)) == text
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["Why?\nSay.\n", "¿Por qué?", '{"a": "空はなぜ青いの? 🙂"}'])
-def test_unmarked_utf16_that_starts_in_latin_1(text, encoding):
+def test_text_as_editors_save_it(text, encoding):
     assert decode_text(text.replace("\n", "\r\n").encode(encoding)) == text
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize(
-    "text",
-    ["Почему небо синее", "Почему?", "空はなぜ青いの? 🙂", "你好\n", "一二三\n", "“Why?” he said."],
-)
-def test_other_unmarked_utf16_is_refused_and_not_misread(tmp_path, text, encoding):
-    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    with pytest.raises(forerun.ModelError, match=r"byte-order mark.*save it as UTF-8"):
-        read_text(tmp_path / "a.txt")
-
-
-def test_zero_bytes_inside_text_are_named(tmp_path):
-    (tmp_path / "a.txt").write_bytes(b"padded\0\0\nfield\n")
-    with pytest.raises(forerun.ModelError, match="zero bytes"):
-        read_text(tmp_path / "a.txt")
 
 
 def test_half_a_character_in_json(tmp_path):
@@ -206,3 +173,9 @@ def test_half_a_character_in_json(tmp_path):
 
 def test_a_stray_zero_does_not_make_text_utf16():
     assert decode_text(b"copied from a terminal.\0") == "copied from a terminal.\0"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-16", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("text", ["Почему?", "你好\n", "一二三\n", "“Why?” he said.", "¿Qué"])
+def test_wide_text_whatever_it_starts_with(text, encoding):
+    assert decode_text(text.encode(encoding)) == text

@@ -1,9 +1,11 @@
 """Each family and each switch from safetensors, against transformers."""
 
+import ast
 import copy
-import dataclasses
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,14 +14,16 @@ import torch
 import transformers
 from hypothesis import given, settings
 from support.families import CASES, FULL, LINEAR, SLIDING, YARN, family_model, longrope
+from support.gguf_metadata import gguf_contents, write_values
 from support.oracle import PROSE, greedy_loop, mean_kl, reference_logits
 from support.scenarios import SCENARIOS, run_scenario
 from support.tiny import edit_json, random_model, save_model
 
 import forerun
-from forerun._models.families import FAMILIES
+from forerun._models import families
 from forerun._models.from_folder import open_folder
 
+NEW_FAMILY = Path(__file__).with_name("new_family")
 IDS = np.random.default_rng(0).integers(0, 259, 300).tolist()
 
 
@@ -156,26 +160,37 @@ def test_absent_keys_have_the_familys_own_defaults(tmp_path, name):
     for parameter in reference.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     save_model(tmp_path, reference.eval())
-    explicit = open_folder(tmp_path, None).network.architecture
+    explicit = open_folder(tmp_path, None).network.config
     (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": model_type}))
-    assert open_folder(tmp_path, None).network.architecture == explicit
+    assert open_folder(tmp_path, None).network.config == explicit
     assert_agrees(tmp_path, reference, IDS[:40])
 
 
-def test_a_family_that_only_renames_keys_and_tensors_needs_no_code(tmp_path, monkeypatch):
-    llama = FAMILIES[0]
-    starcoder2 = dataclasses.replace(
-        llama,
-        model_types=("starcoder2",),
-        defaults={},
-        renamed={"rms_norm_eps": "norm_epsilon"}
-        | dict.fromkeys(("attention_bias", "mlp_bias"), "use_bias"),
-        switches={"gated": False, "layer_norm": True},
-        tensors=llama.tensors | {"up": "layers.{}.mlp.c_fc", "down": "layers.{}.mlp.c_proj"},
-    )
-    monkeypatch.setattr("forerun._models.from_config.FAMILIES", [starcoder2])
+def test_a_new_family_is_one_file(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(NEW_FAMILY)])
+    families.all_families.cache_clear()
+    request.addfinalizer(families.all_families.cache_clear)
+    request.addfinalizer(lambda: sys.modules.pop(f"{families.__name__}.starcoder2"))
     reference = random_model(model_type="starcoder2", norm_epsilon=0.01)
     assert_agrees(save_model(tmp_path, reference), reference)
+    written = write_values(tmp_path / "model.gguf", *gguf_contents(tmp_path))
+    assert_agrees(written, reference)
+    assert forerun.load(written).info.family == "starcoder2"
+
+
+def test_no_code_outside_a_family_compares_its_name():
+    names = {name for f in families.all_families() for name in (f.name, *f.hf.model_types)}
+    found = {
+        (path.name, node.value)
+        for path in Path(forerun.__file__).parent.rglob("*.py")
+        if path.parent.name != "families"
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and node.value in names
+    }
+    # GGUF also has two kinds of tokenizer that go by these names, whatever the model.
+    assert found == {
+        (f, name) for f in ("from_gguf.py", "to_gguf.py") for name in ("llama", "gpt2")
+    }
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

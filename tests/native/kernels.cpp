@@ -40,9 +40,10 @@ std::vector<uint8_t> random_rows(Source source, int rows, int columns, int extre
 void test_multiply(const Kernels& kernels, Source source, int columns, int extreme) {
   const int rows = 19, blocks = ceil_div(columns, kBlock), stride = blocks * kBlock;
   const Format format = shape_of(source).exact;
-  Pool pool(1);
+  Pool pool;
+  Team team(pool, 1);
   Buffer<uint8_t> packed(packed_bytes(format, rows, columns));
-  CHECK(pack(pool, random_rows(source, rows, columns, extreme), source, rows, columns, format,
+  CHECK(pack(team, random_rows(source, rows, columns, extreme), source, rows, columns, format,
              packed));
   const Matrix matrix{packed.data(), format, rows, columns};
 

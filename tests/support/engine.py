@@ -17,9 +17,14 @@ def wait_until(condition, seconds=30):
 def assert_idle_without_leaks(model):
     loop = loop_of(model)
     draft_model = loop._speculator.draft_model
-    all_pages = [loop.pages, *([draft_model.pages] if draft_model else [])]
-    wait_until(lambda: not loop.busy and all(p.available == p.count for p in all_pages))
-    assert [pages.unaccounted for pages in all_pages] == [0] * len(all_pages)
+    pools = [loop.cache.pool, *([draft_model.cache.pool] if draft_model else [])]
+    wait_until(lambda: not loop.busy and not any(pool.held_bytes for pool in pools))
+    assert [pool.lost_pages for pool in pools] == [0] * len(pools)
+
+
+def page_bytes_of(model):
+    """A page in every group."""
+    return sum(group.page_bytes for group in loop_of(model).cache.layout.groups)
 
 
 def watch_steps(model, before=None):

@@ -27,7 +27,7 @@ def gguf_contents(folder):
     """The arguments of write_values for a model's folder, as the docstrings in to_gguf.py say."""
     checkpoint = open_folder(folder, None)
     architecture, metadata = gguf_metadata(checkpoint)
-    rows = checkpoint.network.architecture.vocab_size
+    rows = checkpoint.network.config.vocab_size
     metadata |= tokenizer_metadata(vocabulary_from_folder(folder), rows, checkpoint.end_tokens)
     tensors = gguf_vectors(checkpoint)
     for name, weights, heads in gguf_tensors(checkpoint):

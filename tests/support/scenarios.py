@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import forerun
 from support.drafters import ScriptedDrafter, use_drafter
-from support.engine import assert_idle_without_leaks, loop_of
+from support.engine import assert_idle_without_leaks, loop_of, page_bytes_of
 
 SCRIPTED = {"always right": 1.0, "always wrong": 0.0, "partly right": 0.7}
 _SAMPLING = st.fixed_dictionaries(
@@ -48,7 +48,7 @@ def run_scenario(scenario, folder, draft_folder, common_options, busy_options):
     """Yields each result with plain decoding's. Later waves continue earlier texts."""
     common_options = common_options | {"context": scenario["context"]}
     plain = forerun.load(folder, threads=1, prefix_cache=False, **common_options)
-    page_bytes = loop_of(plain)._backend.capabilities.page_bytes
+    page_bytes = page_bytes_of(plain)
     busy = forerun.load(
         folder,
         draft_model=draft_folder,

@@ -70,18 +70,18 @@ def _follow(model, answer_to):
         return sampler
 
     def narrowed(span):
-        if span.sampler is None:
+        if span.sample is None:
             return span
-        text, positions = texts[id(span.sampler)], [span.start + len(span.tokens)]
+        text, positions = texts[id(span.sample.sampler)], [span.start + len(span.tokens)]
         for parent in span.draft.parents[: span.draft.guesses] if span.draft else []:
             positions.append(positions[parent + 1] + 1)
-        masks = b""
+        masks, own = b"", span.sample.masks
         for row, position in enumerate(positions):
             wanted = 1 << (text[position] if position < len(text) else END_TURN)
-            given = span.masks[row * size :][:size] if span.masks else b"\xff" * size
+            given = own[row * size :][:size] if own else b"\xff" * size
             allowed = int.from_bytes(given, "little")
             masks += (wanted & allowed or allowed).to_bytes(size, "little")
-        return dataclasses.replace(span, masks=masks)
+        return dataclasses.replace(span, want=dataclasses.replace(span.sample, masks=masks))
 
     backend.new_sampler = remember
     backend.submit = lambda spans: submit([narrowed(span) for span in spans])

@@ -188,7 +188,7 @@ def test_trees_of_guesses_are_masked_like_the_text_itself(tiny, constraint):
         assert result.stats.accepted_tokens > 0 or len(plain.tokens) < 4
         for (span,) in steps:
             texts = [tuple(whole[: span.start + len(span.tokens)])]
-            rows = [span.masks[at : at + 36] for at in range(0, len(span.masks), 36)]
+            rows = [span.sample.masks[at : at + 36] for at in range(0, len(span.sample.masks), 36)]
             guesses = zip(span.draft.tokens, span.draft.parents, strict=True) if span.draft else ()
             for token, parent in guesses:
                 assert int.from_bytes(rows[parent + 1], "little") >> token & 1

@@ -16,7 +16,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 import forerun
 from forerun._formats.gguf import read_gguf
 from forerun._formats.source import locate
-from forerun._models.from_gguf import blueprint_from_gguf
+from forerun._models.from_gguf import config_from_gguf
 from forerun._text.from_folder import vocabulary_from_folder
 from forerun._text.from_gguf import vocabulary_from_gguf
 from forerun._text.split_rules import SPLIT_RULES
@@ -114,7 +114,7 @@ def test_a_wrong_value_in_metadata_is_a_model_error_or_harmless(tmp_path, name):
         for wrong in wrongs:
             changed = replace(file, metadata=file.metadata | {key: wrong})
             try:
-                blueprint_from_gguf(changed).architecture(None)
+                config_from_gguf(changed)
                 vocabulary_from_gguf(changed).encode("ab é", True)
             except forerun.ModelError:
                 refused += 1

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
-from forerun._api.memory import shortage
+from forerun._api.memory import crowding, enter_in_ledger, shortage
 from forerun._api.model import Model
 from forerun._api.opening import open_checkpoint, open_drafts, open_vocabulary
 from forerun._api.runtime import Runtime
@@ -60,11 +60,15 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
         raise SettingError(f"prefix_cache cannot be used: {why}")
     draft_model = None
     if parts.drafts:
-        small = parts.drafts[0].architecture
+        small = parts.drafts[0].info
         shared_ids = min(model_info.vocab_size, small.vocab_size)
         draft_model = DraftModel(backends[1], shared_ids, small.context, chosen.prefill_chunk)
+        enter_in_ledger(str(chosen.draft_model), backends[1].capabilities, draft_model.cache.pool)
     speculator = Speculator(draft_model, capabilities.lacks)
     loop = Loop(backends[0], speculator, model_info.context, chosen.prefill_chunk)
+    enter_in_ledger(name, capabilities, loop.cache.pool)
+    if capabilities.device == "cpu" and (note := crowding(usable_memory())):
+        capabilities = dataclasses.replace(capabilities, notes=[*capabilities.notes, note])
     return Model(
         Runtime(
             engine=Engine(loop, backends),
@@ -73,7 +77,8 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
             vocabulary=parts.vocabulary,
             end_tokens=parts.end_tokens | parts.vocabulary.end_tokens,
             defaults={"accumulate_tokens": capabilities.accumulate_tokens, **parts.sampling},
-            cache_tokens=capabilities.pages * capabilities.page_tokens,
+            cache_tokens=capabilities.cache.tokens,
+            needs_checkpoints=loop.cache.needs_checkpoints,
             lacks=capabilities.lacks,
             load_ms=1000 * (time.perf_counter() - began),
         )
@@ -86,7 +91,7 @@ def _checkpoint_parts(name: str, path: Path, options: LoadOptions) -> Parts:
     drafts = open_drafts(name, vocabulary, options)
     backends = _open_backends(name, [network, *drafts], vocabulary, options)
     end_tokens, sampling = checkpoint.end_tokens, checkpoint.sampling
-    return Parts(network.model_info, vocabulary, end_tokens, sampling, drafts, backends)
+    return Parts(network.info, vocabulary, end_tokens, sampling, drafts, backends)
 
 
 def program_parts(name: str, path: Path, options: LoadOptions) -> Parts:
@@ -127,7 +132,7 @@ def _open_backends(
 
 
 def describe(name: str, model_info: ModelInfo, capabilities: Capabilities) -> Info:
-    cache_tokens, notes = capabilities.pages * capabilities.page_tokens, list(capabilities.notes)
+    cache_tokens, notes = capabilities.cache.tokens, list(capabilities.notes)
     if cache_tokens < model_info.context:
         notes.append(f"cache_bytes holds only {cache_tokens} tokens of the context")
     return Info(
@@ -138,7 +143,7 @@ def describe(name: str, model_info: ModelInfo, capabilities: Capabilities) -> In
         context=model_info.context,
         weight_formats=capabilities.weight_formats,
         weight_bytes=capabilities.weight_bytes,
-        cache_bytes=capabilities.pages * capabilities.page_bytes,
+        cache_bytes=capabilities.cache.budget,
         backend=capabilities.name,
         device=capabilities.device,
         instruction_set=capabilities.instruction_set,

@@ -63,9 +63,9 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
     for weight in networks[0].weights:
         stored[weight.stored.type] += weight.size
     return Preview(
-        info=describe(name, networks[0].model_info, dataclasses.replace(capabilities, notes=notes)),
+        info=describe(name, networks[0].info, dataclasses.replace(capabilities, notes=notes)),
         path=path,
-        layers=networks[0].architecture.layers,
+        layers=len(networks[0].layers),
         stored_formats=dict(stored.most_common()),
         chat_template=bool(vocabulary.templates),
         sampling=checkpoint.sampling,
@@ -87,7 +87,7 @@ def _of_program(name: str, path: Path, options: LoadOptions) -> Preview:
         chat_template=bool(parts.vocabulary.templates),
         sampling=dict(parts.sampling),
         memory_bytes=memory,
-        fits=capabilities.weight_bytes + capabilities.page_bytes <= memory,
+        fits=capabilities.weight_bytes + capabilities.cache.budget <= memory,
     )
 
 

@@ -1,24 +1,59 @@
-"""How large the KV cache may grow."""
+"""How large the KV cache may grow, and how its groups share that."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from forerun._cache.layout import MOST_PAGES, CacheLayout, GroupLayout
 from forerun._errors import SettingError
+from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
 _LEAST_DEFAULT = 1 << 30  # room for a batch, or for several conversations' prefixes
+_WINDOWS_KEPT = 2  # by a sequence that fills the context: its current one, and a checkpoint
 
 
-def page_budget(
-    options: LoadOptions, context: int, page_tokens: int, page_bytes: int, memory: int
-) -> int:
-    """The number of pages, on a device with this much memory."""
-    budget = options.cache_bytes
+def shared_layout(
+    network: Network, options: LoadOptions, page_tokens: int, page_bytes: Sequence[int], memory: int
+) -> CacheLayout:
+    """For a backend that takes memory page by page: any group may use the whole budget."""
+    windows = [group.spec.window for group in network.cache_groups]
+    least, budget = sum(page_bytes), options.cache_bytes
     if budget is None:
-        one_context = -(-context // page_tokens) * page_bytes
-        budget = max(page_bytes, min(max(one_context, _LEAST_DEFAULT), memory // 4))
+        kept = (min(network.context, _WINDOWS_KEPT * (w or network.context)) for w in windows)
+        one_context = sum(
+            -(-tokens // page_tokens) * size for tokens, size in zip(kept, page_bytes, strict=True)
+        )
+        budget = max(least, min(max(one_context, _LEAST_DEFAULT), memory // 4))
         if options.context:
             budget = max(budget, one_context)
-    if budget < page_bytes:
+    if budget < least:
         raise SettingError(
-            f"cache_bytes is {budget}, but one page of {page_tokens} tokens takes {page_bytes} "
+            f"cache_bytes is {budget}, but one page of {page_tokens} tokens takes {least} "
             "for this model; give at least that"
         )
-    return min(budget // page_bytes, 1 << 24)
+    budget = min(budget - budget % math.gcd(*page_bytes), MOST_PAGES * least)
+    groups = (
+        GroupLayout(window, size, min(budget // size, MOST_PAGES))
+        for window, size in zip(windows, page_bytes, strict=True)
+    )
+    return CacheLayout(page_tokens, tuple(groups), budget)
+
+
+def divided_layout(shared: CacheLayout, context: int) -> CacheLayout:
+    """For a backend that reserves its whole cache while loading: each group gets a fixed part.
+
+    The groups get equally many pages. If that is too few for the context, the sliding-window
+    groups give up to half of theirs to the others.
+    """
+    sliding = [group for group in shared.groups if group.window]
+    sliding_bytes = sum(group.page_bytes for group in sliding)
+    full_bytes = sum(group.page_bytes for group in shared.groups) - sliding_bytes
+    window_pages = full_pages = equal = shared.budget // (full_bytes + sliding_bytes)
+    if sliding and full_bytes:
+        left = (shared.budget - shared.pages_for(context) * full_bytes) // sliding_bytes
+        window_pages = min(equal, max(left, equal // 2, *map(shared.window_pages, sliding)))
+        full_pages = min((shared.budget - window_pages * sliding_bytes) // full_bytes, MOST_PAGES)
+    groups = [replace(g, pages=window_pages if g.window else full_pages) for g in shared.groups]
+    budget = sum(group.pages * group.page_bytes for group in groups)
+    return CacheLayout(shared.page_tokens, tuple(groups), budget)

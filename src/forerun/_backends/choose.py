@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from forerun._backends.native.backend import NativeBackend, start_threads
+from forerun._backends.native.backend import NativeBackend
 from forerun._backends.native.calibration import CalibrationPrompts
+from forerun._backends.native.threads import start_threads
 from forerun._backends.protocol import Backend
 from forerun._errors import SettingError
 from forerun._machine import usable_cores
@@ -20,7 +21,7 @@ _INSTALL = "install it with `pip install 'forerun[torch]'`"
 
 
 def open_backends(
-    networks: Sequence[Network], options: LoadOptions, calibration_prompts: CalibrationPrompts
+    networks: Sequence[Network], options: LoadOptions, prompts: CalibrationPrompts
 ) -> list[Backend]:
     """One for each network: a model and its draft model take turns on the same threads."""
     device, notes = choose_device(options)
@@ -30,8 +31,8 @@ def open_backends(
 
         threads = options.threads or usable_cores()
         return [TorchBackend(each, options, open_device(device, threads)) for each in networks]
-    pool = start_threads(options.threads)
-    backends = [NativeBackend(network, options, pool, calibration_prompts) for network in networks]
+    team = start_threads(options.threads)
+    backends = [NativeBackend(network, options, team, prompts) for network in networks]
     capabilities = backends[0].capabilities
     backends[0].capabilities = dataclasses.replace(capabilities, notes=capabilities.notes + notes)
     return list(backends)

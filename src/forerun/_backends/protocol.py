@@ -1,19 +1,22 @@
 """The step, and the one small interface through which the engine runs it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+
+from forerun._cache.layout import CacheLayout
+from forerun._cache.pool import PageMemory
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-LAST_SAMPLE = -1  # as a token: what the span's sampler chose last, which the host has not read
+LAST_SAMPLE = -1  # stands for the token that the span's sampler chose last, not yet read back
 
 RawLogprob = tuple[float, list[tuple[int, float]]]  # the token's value, then the likeliest tokens
 
-# What an exported program may lack: rows of logits, drafts that branch, and going back to an
-# earlier position, which every draft and the prefix cache need.
+# What an exported program may not support: returning logits, checking drafts that branch, and
+# going back to an earlier position. Every draft and the prefix cache need the last of these.
 Feature = Literal["logits", "trees", "rewinding"]
 
 
@@ -33,7 +36,10 @@ class Sampling:
 
 
 class Sampler(Protocol):
-    """One sequence's settings and penalty counts, in the backend. It counts what it samples."""
+    """One sequence's settings and penalty counts, kept in the backend.
+
+    Tokens that it samples are counted without being pushed.
+    """
 
     def push(self, token: int, /) -> None:
         """Counts a token as the next of the output, though it was chosen elsewhere."""
@@ -48,16 +54,16 @@ class Draft:
 
     tokens: list[int]
     parents: list[int]  # for each token an earlier one, or -1 for the last row of the chain
-    lookahead_rows: int = (
-        0  # this many at the end are never accepted; their greedy successors are wanted
-    )
+    # This many tokens at the end are the lookahead window. They are never accepted; the greedy
+    # token after each one is reported instead.
+    lookahead_rows: int = 0
 
     @property
     def guesses(self) -> int:
         return len(self.tokens) - self.lookahead_rows
 
     def depths(self) -> list[int]:
-        """Of the chain's last row, which is 0, and then of each token."""
+        """The depth of the chain's last row, which is 0, and then that of each token."""
         depths = [0]
         for parent in self.parents:
             depths.append(depths[parent + 1] + 1)
@@ -65,35 +71,93 @@ class Draft:
 
 
 @dataclass(slots=True)
-class Span:
-    """One sequence's rows in a step: a chain of known tokens, and perhaps a draft after it.
+class Sample:
+    """Samples after the chain's last row, and then after each guess that matched a sample.
 
-    With a sampler, the chain's last row is sampled, and then each guess that matches the sample
-    before it. The keys and values of the chain and of those guesses end up in `pages`.
+    The keys and values of those accepted guesses are committed to the span's pages.
     """
 
-    pages: list[int]  # enough for the chain and the deepest guess; good only until submit returns
-    start: int  # the position of the chain's first token
-    tokens: list[int]
-    sampler: Sampler | None = None
+    kind: ClassVar[str] = "sample"
+    sampler: Sampler
     draft: Draft | None = None
-    # Allowed tokens after the chain, then after each guess: a bit each, in 32-bit words.
+    # The tokens allowed after the chain, then after each guess: a bit each, in 32-bit words.
     masks: bytes | None = None
     top_logprobs: int | None = None  # None: no logprobs
-    read_rows: int = 0  # without a sampler: how many of the chain's last rows to read,
-    targets: list[int] = field(default_factory=list)  # as these tokens' logprobs, else as logits
+
+
+@dataclass(slots=True)
+class Scores:
+    """The logprob of a target token after each of the chain's last rows."""
+
+    kind: ClassVar[str] = "scores"
+    targets: list[int]
+    top_logprobs: int = 0
+
+    @property
+    def rows(self) -> int:
+        return len(self.targets)
+
+
+@dataclass(slots=True)
+class Logits:
+    """The logits of the chain's last rows."""
+
+    kind: ClassVar[str] = "logits"
+    rows: int
+
+
+@dataclass(slots=True)
+class HiddenStates:
+    """The states of the chain's last rows, after the final norm. The head is not run for them."""
+
+    kind: ClassVar[str] = "hidden_states"
+    rows: int
+    pooled: bool = False  # only their mean is wanted
+
+
+@dataclass(slots=True)
+class Span:
+    """One sequence's rows in a step: a chain of known tokens, and what is wanted of them.
+
+    A row has three numbers, which agree in plain text. Its *slot* is its place in the sequence's
+    cache. It sees the slots below its *bound*. Its *position* is what rope, or a table of
+    positions, is given.
+    """
+
+    # For each cache group, pages for the chain and the deepest guess. The engine may change these
+    # lists once `submit` has returned.
+    tables: list[list[int]]
+    start: int  # the slot of the chain's first token
+    tokens: list[int]
+    want: Sample | Scores | Logits | HiddenStates | None = None  # None: only fill the cache
+    positions: list[int] | None = None  # for each token; by default its slot
+    bounds: list[int] | None = None  # each from its slot + 1, the default, to the chain's end
+
+    @property
+    def sample(self) -> Sample | None:
+        return self.want if isinstance(self.want, Sample) else None
+
+    @property
+    def draft(self) -> Draft | None:
+        return self.want.draft if isinstance(self.want, Sample) else None
+
+    @property
+    def read_rows(self) -> int:
+        """How many of the chain's last rows are wanted for anything but a sample."""
+        return 0 if self.want is None or isinstance(self.want, Sample) else self.want.rows
 
 
 @dataclass(slots=True)
 class Outcome:
-    """What came of a span."""
+    """What came of a span. Only the fields for what it wanted are filled."""
 
-    tokens: list[int]  # the accepted guesses, then one more; empty without a sampler
-    logprobs: list[RawLogprob]  # for each token, or each target
-    lookahead_tokens: list[int]
-    sample_seconds: float
+    tokens: list[int] = field(default_factory=list)  # the accepted guesses, then one more
+    logprobs: list[RawLogprob] = field(default_factory=list)  # for each token, or each target
+    lookahead_tokens: list[int] = field(default_factory=list)
+    sample_seconds: float = 0.0
     broken: bool = False  # no logit was finite, so the last token means nothing
-    logits: "NDArray[np.float32] | None" = None
+    logits: "NDArray[np.float32] | None" = None  # (rows, vocab_size)
+    hidden_states: "NDArray[np.float32] | None" = None  # (rows or 1, hidden_size)
 
 
 class Interrupted(Exception):
@@ -102,6 +166,8 @@ class Interrupted(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
+    """What a backend is, how much it holds, and which features it does not support."""
+
     name: str
     device: str
     instruction_set: str | None
@@ -109,17 +175,16 @@ class Capabilities:
     reproducible: bool
     weight_formats: dict[str, int]
     weight_bytes: int
+    weights_key: Hashable = field(default_factory=object)  # equal if they map the same memory
     notes: list[str]
-    page_tokens: int
-    page_bytes: int
-    pages: int
+    cache: CacheLayout
     most_sequences: int  # in one step, and so also the most samplers in use by running sequences
     accumulate_tokens: int  # the default
-    most_draft_rows: int | None = None  # if set, each also takes room in the sequence's pages
-    lacks: Mapping[Feature, str] = field(default_factory=dict)  # and why
+    most_draft_rows: int | None = None  # if set, every row of a draft also takes a cache slot
+    lacks: Mapping[Feature, str] = field(default_factory=dict)  # each with the reason
 
 
-class Backend(Protocol):
+class Backend(PageMemory, Protocol):
     """Used by one thread at a time, apart from `set_interrupted`. Work happens in call order."""
 
     @property
@@ -128,13 +193,11 @@ class Backend(Protocol):
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
         """The backend takes its resources back when the sampler is dropped."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
-
     def submit(self, spans: list[Span]) -> Any:
         """Starts a step and returns its ticket. A step with a draft is read before the next."""
 
     def read(self, tickets: list[Any]) -> list[list[Outcome]]:
-        """Waits once, for all the steps in flight: for each an outcome per span."""
+        """Waits once for all these steps. Returns, for each step, an outcome for each span."""
 
     def set_interrupted(self, interrupted: bool) -> None:
         """While set, `submit` may give up with Interrupted."""

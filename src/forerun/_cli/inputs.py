@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from forerun import ForerunError
-from forerun._formats.files import NOT_TEXT, decode_text
+from forerun._formats.files import decode_text
 
 
 def read_input(name: str) -> str:
@@ -17,4 +17,4 @@ def read_input(name: str) -> str:
     except OSError as error:
         raise ForerunError(f"cannot read {shown}: {error.strerror}") from None
     except UnicodeError:
-        raise ForerunError(f"{shown} {NOT_TEXT}") from None
+        raise ForerunError(f"{shown} is not UTF-8 or UTF-16 text; save it as UTF-8") from None

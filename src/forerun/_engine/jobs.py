@@ -7,7 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from forerun._backends.protocol import LAST_SAMPLE, Backend, Outcome, Sampler, Sampling, Span
+from forerun._backends.protocol import (
+    LAST_SAMPLE,
+    Backend,
+    Logits,
+    Outcome,
+    Sample,
+    Sampler,
+    Sampling,
+    Scores,
+    Span,
+)
 from forerun._engine.output import OutputProcessor
 from forerun._engine.scheduler import Sequence, Work
 from forerun._errors import ModelError
@@ -15,6 +25,8 @@ from forerun._settings.generation import GenerationSettings
 from forerun._speculate.constrained import ConstrainedDrafter
 from forerun._speculate.protocol import Budget, Drafter, Proposal
 from forerun._speculate.speculator import Speculator
+
+_CHECKPOINT_MARGIN = 4  # tokens: another text may merge with the last few before a checkpoint
 
 
 class Job(ABC):
@@ -51,7 +63,10 @@ class Job(ABC):
 
 
 class Scoring(Job):
-    """Delivers the outcomes for a text's rows from `read_from` on: logprobs, or else logits."""
+    """Delivers outcomes for a text's rows from `read_from` on.
+
+    They hold the targets' logprobs or, if there are no targets, the logits.
+    """
 
     def __init__(
         self,
@@ -65,22 +80,20 @@ class Scoring(Job):
         self._first = sequence.read_from or 0
 
     def span(self, work: Work, backend: Backend) -> Span:
-        start = max(work.start, self.sequence.read_from or 0)
-        rows = max(0, work.stop - start)
-        return Span(
-            self.sequence.pages,
-            work.start,
-            self.sequence.tokens[work.start : work.stop],
-            top_logprobs=self._top_logprobs,
-            read_rows=rows,
-            targets=self._targets[start - self._first : start - self._first + rows],
-        )
+        sequence = self.sequence
+        span = Span(sequence.cache.tables, work.start, sequence.tokens[work.start : work.stop])
+        if (start := max(work.start, sequence.read_from or 0)) < work.stop:
+            targets = self._targets[start - self._first : work.stop - self._first]
+            span.want = (
+                Scores(targets, self._top_logprobs) if targets else Logits(work.stop - start)
+            )
+        return span
 
     def wants_read(self, work: Work) -> bool:
         return True
 
     def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
-        if span.read_rows:
+        if span.want:
             self.sequence.read_from = work.stop  # if it is recomputed, nothing is read twice
             self.deliver(outcome)
         return work.stop == len(self.sequence.tokens)
@@ -94,11 +107,14 @@ class Generation(Job):
         prompt: list[int],
         limit: int,
         salt: bytes,
+        checkpoints: list[int],
         settings: GenerationSettings,
         sampling: Sampling,
         output: OutputProcessor,
     ) -> None:
         super().__init__(Sequence(list(prompt), limit, salt), output.deliver)
+        for position in checkpoints:
+            self.sequence.cache.checkpoint(position, _CHECKPOINT_MARGIN)
         self._settings, self._sampling, self._output = settings, sampling, output
         self._grammar = output.grammar
         self._sampler: Sampler | None = None
@@ -113,20 +129,19 @@ class Generation(Job):
             self._output.prefilled(work.start)
         tokens = sequence.tokens[work.start : work.stop] or [LAST_SAMPLE]
         if not work.samples:
-            return Span(sequence.pages, work.start, tokens)
+            return Span(sequence.cache.tables, work.start, tokens)
         if self._sampler is None:
             self._sampler = backend.new_sampler(self._sampling, sequence.tokens)
-        logprobs = self._settings.logprobs
-        span = Span(sequence.pages, work.start, tokens, self._sampler, top_logprobs=logprobs)
+        sample = Sample(self._sampler, top_logprobs=self._settings.logprobs)
         if self._grammar:
             began = time.perf_counter()
-            span.masks = self._grammar.mask()
+            sample.masks = self._grammar.mask()
             self._output.clock.sample_seconds += time.perf_counter() - began
-        return span
+        return Span(sequence.cache.tables, work.start, tokens, sample)
 
     def propose(self, speculator: Speculator, budget: Budget) -> Proposal | None:
         sequence = self.sequence
-        # Drafting needs the last token on the host, and the first token waits for nothing.
+        # Drafting needs the last token on the host. It should not delay the first token either.
         if sequence.pending > 1 or len(sequence.tokens) == self.prompt_length:
             return None
         if self._drafter is None:

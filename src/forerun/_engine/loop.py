@@ -2,14 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from forerun._backends.protocol import Backend, Interrupted, Outcome, Span
+from forerun._backends.protocol import Backend, Interrupted, Outcome, Sample, Span
+from forerun._cache.manager import CacheManager
 from forerun._engine.jobs import Job
 from forerun._engine.scheduler import Scheduler, Sequence, Work
-from forerun._errors import ForerunError, ModelError
-from forerun._paging import Pages
+from forerun._errors import ForerunError, OutOfMemory
 from forerun._speculate.protocol import Budget
 from forerun._speculate.speculator import Speculator
 
@@ -29,10 +29,10 @@ class Loop:
         capabilities = backend.capabilities
         self._backend, self._speculator, self._context = backend, speculator, context
         self._most_draft_rows = capabilities.most_draft_rows
-        self.pages = Pages(capabilities.pages, capabilities.page_tokens, backend.copy_page)
-        self.scheduler = Scheduler(self.pages, prefill_chunk, capabilities.most_sequences)
+        self.cache = CacheManager(capabilities.cache, backend)
+        self.scheduler = Scheduler(self.cache, prefill_chunk, capabilities.most_sequences)
         self.jobs: dict[Sequence, Job] = {}
-        self._salts: Counter[Hashable] = Counter()
+        self._salts: Counter[bytes] = Counter()
         self._in_flight: list[tuple[Any, list[_Part]]] = []  # (ticket, parts) for each step
         self._flight_began = 0.0
         self._reads = 0
@@ -55,7 +55,7 @@ class Loop:
         if not self._salts[salt]:
             del self._salts[salt]
             if salt:  # nobody else has this salt, so nobody could use what it kept
-                self.pages.forget(salt)
+                self.cache.forget(salt)
                 self._speculator.forget(salt)
         if error:
             job.deliver(_explained(error))
@@ -77,7 +77,7 @@ class Loop:
                 ticket = self._backend.submit([part.span for part in parts])
                 self._in_flight.append((ticket, parts))
         except Interrupted:
-            # Those cancelled are retired next. Anyone else was caught by chance, and goes again.
+            # Cancelled jobs are retired next. Any other job's work is scheduled again.
             for job, work in zip(jobs, works, strict=True):
                 job.undo(work)
             return
@@ -94,14 +94,14 @@ class Loop:
 
     def _prepare(self, jobs: list[Job], works: list[Work]) -> list[_Part]:
         rows = sum(work.stop - work.start for work in works)
-        # Every row so far is useful work, prefill too: guesses have to beat that to get in.
+        # Every row so far counts as useful, prefill too. Guesses have to improve on that.
         budget = Budget(0, 0, self._speculator.costs, rows, rows)
         parts = []
         for job, work in zip(jobs, works, strict=True):
             try:
                 span = job.span(work, self._backend)
-                if work.samples:
-                    self._add_draft(job, span, budget)
+                if isinstance(span.want, Sample):
+                    self._add_draft(job, span.want, budget)
                 parts.append(_Part(job, work, span))
             except Interrupted:
                 raise
@@ -109,25 +109,23 @@ class Loop:
                 self._abandon(job, work, error)
         return parts
 
-    def _add_draft(self, job: Job, span: Span, budget: Budget) -> None:
-        sequence, pages = job.sequence, self.pages
-        length = sequence.computed
-        # The last token of a pass is sampled, never guessed. And guesses take no page that
-        # another sequence may need.
-        spare = max(0, pages.available - len(self.scheduler.running) + 1)
-        room = (len(sequence.pages) + spare) * pages.size - length
+    def _add_draft(self, job: Job, sample: Sample, budget: Budget) -> None:
+        sequence, length = job.sequence, job.sequence.computed
+        # Guesses take no page that another running sequence may need.
+        others = len(self.scheduler.running) - 1
+        room = self.cache.reach(sequence.cache, sequence.limit, others) - length
         if self._most_draft_rows is not None:
             budget.room = room = min(room, self._most_draft_rows)
-        budget.depth = min(sequence.limit - length - 1, room)
+        budget.depth = min(sequence.limit - length - 1, room)  # the last token is never a guess
         budget.reach = self._context - length
         if budget.depth < 1 or not (proposal := job.propose(self._speculator, budget)):
             return
         if not proposal.draft.tokens:
             return
-        span.draft = proposal.draft
-        if span.masks:
-            span.masks += proposal.masks
-        pages.extend(sequence.pages, length + min(budget.depth, proposal.draft.guesses))
+        sample.draft = proposal.draft
+        if sample.masks:
+            sample.masks += proposal.masks
+        self.cache.extend(sequence.cache, length + min(budget.depth, proposal.draft.guesses))
         budget.rows += len(proposal.draft.tokens)
         budget.expected += proposal.expected
 
@@ -154,11 +152,11 @@ class Loop:
                     self._record(part, outcome)
 
     def _measure(self, steps: list[list[_Part]], seconds: float) -> None:
-        """Learns from passes of pure decoding. Read as a group, they are as cheap as they were."""
+        """Learns what passes cost, from those that only decode. A group gives its mean time."""
         sizes = set()
         for parts in steps:
             spans = [part.span for part in parts]
-            if any(len(span.tokens) > 1 or not span.sampler for span in spans):
+            if any(len(span.tokens) > 1 or not span.sample for span in spans):
                 return
             sizes.add(sum(1 + len(span.draft.tokens) if span.draft else 1 for span in spans))
         if len(sizes) == 1:
@@ -181,7 +179,7 @@ def _explained(error: BaseException) -> ForerunError:
     if isinstance(error, ForerunError):
         return error
     if isinstance(error, MemoryError):
-        return ModelError(
+        return OutOfMemory(
             "out of memory; lower prefill_chunk or cache_bytes, or use a smaller model"
         )
     explained = ForerunError(f"generation failed: {type(error).__name__}: {error}")

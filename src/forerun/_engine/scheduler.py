@@ -6,15 +6,16 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from forerun._paging import Pages
+from forerun._cache.manager import CacheManager, SequenceCache
+from forerun._cache.prefix_index import common_length
 
-_ROWS_BESIDE_DECODING = 64  # of prefill in a step that others are waiting on for their next token
-_MOST_READ_ROWS = 64  # in a step: each needs a row of logits
+_ROWS_BESIDE_DECODING = 64  # the most prefill rows in a step that also decodes
+_MOST_READ_ROWS = 64  # the most rows that a step scores, since each needs a row of logits
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Its work is always the tokens that it has, less those whose keys and values it has."""
+    """The scheduler's view of a request. Its work is the tokens that are not yet computed."""
 
     tokens: list[int]  # the prompt, and the output that the host has read
     limit: int  # the most tokens that it may come to
@@ -24,11 +25,19 @@ class Sequence:
     answering: bool = False  # it has been sampled
     computed: int = 0  # positions submitted
     reused: int | None = None  # positions that came from the cache when it first started
-    pages: list[int] = field(default_factory=list)
+    cache: SequenceCache = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.cache = SequenceCache(self.salt)
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.pending
+
+    @property
+    def confirmed(self) -> int:
+        """The computed positions whose tokens the host knows, and which will stay in the text."""
+        return min(self.computed, len(self.tokens))
 
     @property
     def todo(self) -> int:
@@ -45,10 +54,10 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. Without room, the newest sequence steps back and is recomputed."""
+    """First come, first served. When pages run out, the newest sequence is preempted."""
 
-    def __init__(self, pages: Pages, prefill_chunk: int, most_running: int) -> None:
-        self.pages, self._chunk, self._most_running = pages, prefill_chunk, most_running
+    def __init__(self, cache: CacheManager, prefill_chunk: int, most_running: int) -> None:
+        self.cache, self._chunk, self._most_running = cache, prefill_chunk, most_running
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
@@ -56,22 +65,29 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.pages:
+        if sequence.cache.tables:
             self.share(sequence)
-            self.pages.release(sequence.pages)
+            self.cache.release(sequence.cache)
             self.running.remove(sequence)
         else:
             self.waiting.remove(sequence)
 
     def share(self, sequence: Sequence) -> None:
         """Offers what it has computed to the sequences that start later."""
-        self.pages.keep(sequence.salt, sequence.pages, sequence.tokens[: sequence.computed])
+        self.cache.keep(sequence.cache, sequence.tokens, sequence.confirmed)
 
     def schedule(self, *, settled: bool) -> list[Work]:
-        """The next step. Unless every step so far has been read, it may be empty instead."""
+        """The work of the next step.
+
+        `settled` says that every earlier step has been read. Until then nobody can be preempted,
+        so a step that would need that is empty.
+        """
+        if self.waiting and self.cache.needs_checkpoints:
+            self._checkpoint_for(self.waiting[0])
         for sequence in list(self.running):
-            while sequence.pages and sequence.todo:
-                if self.pages.extend(sequence.pages, sequence.length):
+            while sequence.cache.tables and sequence.todo:
+                self.cache.advance(sequence.cache, sequence.confirmed)
+                if self.cache.extend(sequence.cache, sequence.computed + 1):
                     break
                 if not settled:
                     return []
@@ -93,10 +109,17 @@ class Scheduler:
             count = min(rows, sequence.todo)
             if sequence.read_from is not None:
                 count = min(count, max(0, sequence.read_from - sequence.computed) + _MOST_READ_ROWS)
-                rows = count  # and nothing after it, which bounds the logits
-            works.append(self._advance(sequence, count))
+                rows = count  # nothing else joins the step, which bounds its logits
+            works.append(self._advance(sequence, self._reserve(sequence, count)))
             rows -= count
         return works
+
+    def _reserve(self, sequence: Sequence, count: int) -> int:
+        """Sliding-window groups get their pages chunk by chunk. With too few, the chunk shrinks."""
+        stop = sequence.computed + count
+        stop = min(stop, self.cache.reach(sequence.cache, stop, len(self.running) - 1))
+        self.cache.extend(sequence.cache, stop)
+        return stop - sequence.computed
 
     def _advance(self, sequence: Sequence, count: int) -> Work:
         start, sequence.computed = sequence.computed, sequence.computed + count
@@ -115,23 +138,30 @@ class Scheduler:
             return None
         sequence = self.waiting[0]
         # Rows that give logits have to be run, even if their keys and values are known.
-        prefix = sequence.tokens[: -1 if sequence.read_from is None else sequence.read_from]
-        known = self.pages.known(sequence.salt, prefix)
-        # Waiting for another that starts alike saves a page of work, or all of it.
-        ahead = prefix[: known + self.pages.size]
-        if sequence.length - known > most_new or any(
-            len(ahead) > known
-            and other.salt == sequence.salt
-            and other.tokens[: len(ahead)] == ahead
-            for other in prefilling
-        ):
+        prefix = len(sequence.tokens) - 1 if sequence.read_from is None else sequence.read_from
+        known = self.cache.known(sequence.cache, sequence.tokens, prefix)
+        if sequence.length - known > most_new or self._waits(sequence, prefix, known, prefilling):
             return None
-        # A page to spare for each that is running, or it would soon have to step back again.
-        claimed = self.pages.claim(sequence.salt, prefix, sequence.length, len(self.running))
+        # Leave a page for each running sequence, or this one would soon be preempted.
+        spare = len(self.running)
+        claimed = self.cache.claim(sequence.cache, sequence.tokens, prefix, sequence.length, spare)
         if claimed is None:
             return None
-        sequence.pages, sequence.computed = claimed
+        sequence.computed = claimed
         if sequence.reused is None:
             sequence.reused = sequence.computed
         self.running.append(self.waiting.popleft())
         return sequence
+
+    def _waits(self, sequence: Sequence, prefix: int, known: int, others: list[Sequence]) -> bool:
+        """Whether another prefill is about to save it a page of work, or all of it."""
+        ahead = sequence.tokens[: min(prefix, known + self.cache.layout.page_tokens)]
+        return len(ahead) > known and any(
+            other.salt == sequence.salt and other.tokens[: len(ahead)] == ahead for other in others
+        )
+
+    def _checkpoint_for(self, waiting: Sequence) -> None:
+        """Has the running prefills keep what this sequence will need to go on from their text."""
+        for other in self.running:
+            if not other.answering and other.salt == waiting.salt:
+                other.cache.checkpoint(common_length(other.tokens, waiting.tokens[:-1]))

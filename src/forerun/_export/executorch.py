@@ -14,11 +14,12 @@ from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from forerun._backends.exported.executorch import MANIFEST_METHOD, SAMPLE_METHOD
-from forerun._backends.native.backend import choose_instruction_set, start_threads
+from forerun._backends.native.backend import choose_instruction_set
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
+from forerun._backends.native.threads import start_threads
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._backends.torch.weights import load_stack
-from forerun._export.executorch_methods import Forward, Sample
+from forerun._export.executorch_methods import ForwardMethod, SampleMethod
 from forerun._export.request import ExportRequest
 from forerun._export.sampler import example_inputs
 from forerun._export.stages import stage
@@ -32,16 +33,14 @@ _MOST_ROWS = 128  # in a pass; memory is planned for that many
 _LEAST_SCALE = 2.0**-100  # XNNPACK refuses a scale of zero
 
 
-def quantiser(
-    network: Network, options: LoadOptions, calibration_prompts: CalibrationPrompts
-) -> Quantise:
+def quantiser(network: Network, options: LoadOptions, prompts: CalibrationPrompts) -> Quantise:
     """4 bits in calibrated groups; or 8 bits with a scale a row: XNNPACK has no 8-bit groups."""
 
     @functools.cache
     def calibration() -> Calibration:
-        isa, pool = choose_instruction_set(), start_threads(options.threads)
+        isa, team = choose_instruction_set(), start_threads(options.threads)
         return Calibration(
-            network, calibration_prompts, isa, pool, bool(options.progress), positive_scales=True
+            network, prompts, isa, team, bool(options.progress), positive_scales=True
         )
 
     def quantise(weight: Weight, format: Format) -> dict[str, Tensor]:
@@ -95,22 +94,26 @@ def write(request: ExportRequest) -> None:
 
 
 def _most_rows(request: ExportRequest) -> int:
-    return min(_MOST_ROWS, request.network.architecture.context - 1)
+    return min(_MOST_ROWS, request.network.context - 1)
 
 
 def _trace_forward(request: ExportRequest) -> ExportedProgram:
     examples = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
     # A named Dim would fail on the tracer's assumption that no size is 1, which is harmless here.
     varying: Any = {1: Dim.DYNAMIC(min=1, max=_most_rows(request))}, {}
-    module = Forward(request.network, request.weights)
+    module = ForwardMethod(request.network, request.weights)
     return torch.export.export(module, examples, dynamic_shapes=varying)
 
 
 def _trace_sample(request: ExportRequest) -> ExportedProgram:
-    a = request.network.architecture
-    inputs, varying = zip(*example_inputs(a.vocab_size, a.context, 1, None).values(), strict=True)
-    examples = torch.zeros(1, a.vocab_size), *inputs
-    return torch.export.export(Sample(a.vocab_size), examples, dynamic_shapes=({}, varying))
+    info = request.network.info
+    inputs, varying = zip(
+        *example_inputs(info.vocab_size, info.context, 1, None).values(), strict=True
+    )
+    examples = torch.zeros(1, info.vocab_size), *inputs
+    return torch.export.export(
+        SampleMethod(info.vocab_size), examples, dynamic_shapes=({}, varying)
+    )
 
 
 class _InArena(MemoryPlanningPass):  # type: ignore[misc]
@@ -130,12 +133,12 @@ class _InArena(MemoryPlanningPass):  # type: ignore[misc]
 
 def _runner_metadata(request: ExportRequest) -> dict[str, Any]:
     """The methods that ExecuTorch's TextLLMRunner asks for, and our own."""
-    a = request.network.architecture
+    info = request.network.info
     values = {
         "get_max_seq_len": _most_rows(request),
-        "get_max_context_len": a.context,
-        "get_vocab_size": a.vocab_size,
-        "get_n_layers": a.layers,
+        "get_max_context_len": info.context,
+        "get_vocab_size": info.vocab_size,
+        "get_n_layers": info.layers,
         "get_bos_id": request.start_token,
         "get_eos_ids": sorted(request.manifest.end_tokens) or None,
         "use_kv_cache": True,

@@ -8,8 +8,9 @@ from forerun._backends.exported.program import SamplerInputs
 from forerun._backends.torch.layers import Rotary, TensorOps, grouped_attention, grouped_mask
 from forerun._export.sampler import CountingSampler
 from forerun._export.weights import GROUP, Weights
-from forerun._models.forward import forward
-from forerun._models.network import Attention, Linear, Network
+from forerun._models.forward import forward, logits
+from forerun._models.network import Network
+from forerun._models.ops import AttentionParams, Linear
 from forerun._models.weight import Weight
 from forerun._native import Format
 
@@ -17,21 +18,21 @@ from forerun._native import Format
 _OUTPUT_ROWS = 24
 
 
-class Forward(nn.Module):
+class ForwardMethod(nn.Module):
     def __init__(self, network: Network, weights: Weights) -> None:
         super().__init__()
-        a = network.architecture
-        self.network, self.weights, self.rotary = network, weights, Rotary(a)
-        for layer in range(a.layers):
+        self.network, self.weights, self.rotary = network, weights, Rotary(network)
+        for cache in network.caches:
             for kind in "keys", "values":
-                cache = torch.zeros(1, a.context, a.kv_heads, a.head_dim)
-                self.register_buffer(f"{kind}_{layer}", cache)
+                cells = torch.zeros(1, network.context, cache.spec.kv_heads, cache.spec.head_dim)
+                self.register_buffer(f"{kind}_{cache.number}", cells)
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        return forward(_Pass(self, tokens, input_pos), self.network)
+        ops = _Pass(self, tokens, input_pos)
+        return logits(ops, self.network, forward(ops, self.network))
 
 
-class Sample(CountingSampler):
+class SampleMethod(CountingSampler):
     counts: Tensor
     prompted: Tensor
 
@@ -51,8 +52,8 @@ class Sample(CountingSampler):
 class _Pass(TensorOps):
     """ExecuTorch's own operations write the cache in place, and attend to its filled part only."""
 
-    def __init__(self, model: Forward, tokens: Tensor, input_pos: Tensor) -> None:
-        rows, context = tokens.shape[1], model.network.architecture.context
+    def __init__(self, model: ForwardMethod, tokens: Tensor, input_pos: Tensor) -> None:
+        rows, context = tokens.shape[1], model.network.context
         positions = (input_pos + torch.arange(rows))[None]
         super().__init__(model.weights.by_name(), model.rotary, tokens, positions, torch.float32)
         self._model, self._formats = model, model.weights.formats
@@ -62,40 +63,42 @@ class _Pass(TensorOps):
             torch._check(promise)  # type: ignore[no-untyped-call]
         outputs = torch.sym_min(rows, _OUTPUT_ROWS)  # type: ignore[no-untyped-call]
         self._output_rows = torch.arange(outputs) + (rows - outputs)
-        self._masks: dict[tuple[int | None, bool, bool], Tensor] = {}
+        self._masks: dict[tuple[int | None, bool, int], Tensor] = {}
 
     def _of_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(1, self._output_rows)
 
-    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    def _mix(
+        self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
+    ) -> Tensor:
         caches = [
-            self._model.get_buffer(f"{kind}_{attention.layer}") for kind in ("keys", "values")
+            self._model.get_buffer(f"{kind}_{params.cache.number}") for kind in ("keys", "values")
         ]
         for fresh, cache in zip((keys, values), caches, strict=True):
             torch.ops.llama.update_cache(fresh, cache, self._start)
-        context, window = caches[0].shape[1], attention.window
-        if attention.cap is not None:  # the fused operation has no cap
-            group = queries.shape[2] // keys.shape[2]
+        context, window = caches[0].shape[1], params.cache.spec.window
+        if params.cap is not None:  # the fused operation has no cap
+            gqa = queries.shape[2] // keys.shape[2]
             keys, values = (cache.transpose(1, 2) for cache in caches)
-            mask = self._mask(window, context, group)
-            return grouped_attention(queries, keys, values, mask, attention, fused=False)
+            mask = self._mask(window, context, gqa)
+            return grouped_attention(queries, keys, values, mask, params, fused=False)
         causal = window is None or window >= context
         start = self._end - queries.shape[1] if causal else 0
         visible = None if causal else self._mask(window, context, 0)
         mixed: Tensor = torch.ops.llama.custom_sdpa(
-            queries, *caches, start, visible, is_causal=causal, scale=attention.scale
+            queries, *caches, start, visible, is_causal=causal, scale=params.scale
         )
         return mixed.flatten(2)
 
-    def _mask(self, window: int | None, context: int, group: int) -> Tensor:
+    def _mask(self, window: int | None, context: int, gqa: int) -> Tensor:
         """For `grouped_attention`; or with no group, (rows, context)."""
-        key = window, self._outputs_only, bool(group)
+        key = window, self._outputs_only, gqa
         if key not in self._masks:
             positions = self._of_outputs(self._positions) if self._outputs_only else self._positions
             distances = positions[..., None] - torch.arange(context)
             visible = (distances >= 0) & (distances < (window or context))
-            mask = grouped_mask(visible, group or 1, torch.float32)
-            self._masks[key] = mask if group else mask[0, 0]
+            mask = grouped_mask(visible, gqa or 1, torch.float32)
+            self._masks[key] = mask if gqa else mask[0, 0]
         return self._masks[key]
 
     def _look_up(self, ids: Tensor, table: Weight) -> Tensor:

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun._api.opening import open_checkpoint, open_vocabulary
-from forerun._backends.native.backend import pack_weights, start_threads
+from forerun._backends.native.backend import pack_weights
+from forerun._backends.native.threads import start_threads
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._backends.native.weights import PackedWeights, choose_formats, is_exact
 from forerun._errors import SettingError
@@ -43,9 +44,7 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
     if target.exists() and any(target.samefile(weight.stored.path) for weight in network.weights):
         raise SettingError(f"{target} is the model itself; write to another file")
     architecture, metadata = gguf_metadata(checkpoint)
-    metadata |= tokenizer_metadata(
-        vocabulary, network.architecture.vocab_size, checkpoint.end_tokens
-    )
+    metadata |= tokenizer_metadata(vocabulary, network.config.vocab_size, checkpoint.end_tokens)
     tensors, vectors = gguf_tensors(checkpoint), gguf_vectors(checkpoint)
     formats = choose_formats(network, options.quant)
     types = {weight: _type_for(weight, format) for weight, format in formats.items()}
@@ -58,8 +57,8 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
         writer = gguf.GGUFWriter(partial, architecture)
         packed = None
         if any(types[weight] not in ("F32", weight.stored.type) for weight in types):
-            pool = start_threads(options.threads)
-            packed = pack_weights(network, options, pool, lambda: calibration_prompts(vocabulary))
+            team = start_threads(options.threads)
+            packed = pack_weights(network, options, team, lambda: calibration_prompts(vocabulary))
         _add_header(writer, Path(source).name, metadata, parameters.most_common(1)[0][0])
         for name, values in vectors.items():
             writer.add_tensor_info(name, [len(values)], np.dtype(np.float32), 4 * len(values))

@@ -8,8 +8,9 @@ from onnxscript import ir
 from torch import Tensor
 
 from forerun._backends.exported.onnx import MANIFEST_KEY
-from forerun._backends.native.backend import pack_weights, start_threads
+from forerun._backends.native.backend import pack_weights
 from forerun._backends.native.calibration import CalibrationPrompts
+from forerun._backends.native.threads import start_threads
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._export.onnx_graph import Graph
 from forerun._export.request import ExportRequest
@@ -27,14 +28,12 @@ _ALIGNMENT = 1 << 16  # so that a runtime can map each tensor
 _LEAST_OUTSIDE = 4096  # bytes of a tensor; smaller ones may be shapes, which loaders read first
 
 
-def quantiser(
-    network: Network, options: LoadOptions, calibration_prompts: CalibrationPrompts
-) -> Quantise:
+def quantiser(network: Network, options: LoadOptions, prompts: CalibrationPrompts) -> Quantise:
     """The very integers that the native backend runs, as MatMulNBits takes them."""
 
     @functools.cache
     def packed() -> Any:
-        return pack_weights(network, options, start_threads(options.threads), calibration_prompts)
+        return pack_weights(network, options, start_threads(options.threads), prompts)
 
     def quantise(weight: Weight, format: Format) -> dict[str, Tensor]:
         rows = ggml_rows(packed().views[weight], format, *weight.shape)

@@ -9,8 +9,9 @@ from forerun._backends.exported.onnx import NEXT
 from forerun._backends.torch.layers import Rotary, TensorOps, grouped_attention, grouped_mask
 from forerun._export.sampler import CountingSampler, example_inputs
 from forerun._export.weights import GROUP, Weights
-from forerun._models.forward import forward
-from forerun._models.network import Attention, Linear, Network
+from forerun._models.forward import forward, logits
+from forerun._models.network import Network
+from forerun._models.ops import AttentionParams, Linear
 from forerun._models.weight import Weight
 from forerun._native import Format
 
@@ -18,9 +19,9 @@ from forerun._native import Format
 class Graph(nn.Module):
     def __init__(self, network: Network, weights: Weights, include_sampler: bool) -> None:
         super().__init__()
-        a = network.architecture
-        self.network, self.weights, self.rotary = network, weights, Rotary(a)
-        self.sampler = CountingSampler(a.vocab_size) if include_sampler else None
+        vocab_size, context = network.config.vocab_size, network.context
+        self.network, self.weights, self.rotary = network, weights, Rotary(network)
+        self.sampler = CountingSampler(vocab_size) if include_sampler else None
 
         rows, seen, outputs = (Dim(name, min=1) for name in ("rows", "seen", "output_rows"))
         # By name, in order: an example to trace with, and its sizes that vary.
@@ -31,13 +32,13 @@ class Graph(nn.Module):
         self.examples["attention_mask"] = torch.ones(3, 5, dtype=torch.bool), {0: rows, 1: seen}
         self.examples["outputs"] = torch.zeros(2, dtype=torch.int64), {0: outputs}
         state = {
-            f"{kind}.{layer}": torch.empty(a.kv_heads, a.context, a.head_dim)
-            for layer in range(a.layers)
+            f"{kind}.{cache.number}": torch.empty(cache.spec.kv_heads, context, cache.spec.head_dim)
+            for cache in network.caches
             for kind in ("keys", "values")
         }
         if include_sampler:
-            self.examples |= example_inputs(a.vocab_size, a.context, 2, outputs)
-            state |= {name: torch.zeros(a.vocab_size) for name in ("counts", "prompted")}
+            self.examples |= example_inputs(vocab_size, context, 2, outputs)
+            state |= {name: torch.zeros(vocab_size) for name in ("counts", "prompted")}
         self.examples |= {name: (example, {}) for name, example in state.items()}
         self._state = list(state)
         self.output_names = ["sampled" if include_sampler else "logits"]
@@ -46,7 +47,8 @@ class Graph(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.examples, tensors, strict=True))
         state = {name: inputs[name] for name in self._state}
-        result = forward(_Pass(self, inputs, state), self.network)[0]
+        ops = _Pass(self, inputs, state)
+        result = logits(ops, self.network, forward(ops, self.network))[0]
         if self.sampler:
             # The first output follows the history; any others are guesses that come after it.
             outputs = inputs["outputs"]
@@ -63,38 +65,42 @@ class _Pass(TensorOps):
     """It replaces the keys and values in `state`."""
 
     def __init__(self, graph: Graph, inputs: dict[str, Tensor], state: dict[str, Tensor]) -> None:
-        a, positions = graph.network.architecture, inputs["positions"]
+        positions, cells = inputs["positions"], inputs["cells"]
         weights, tokens = graph.weights.by_name(), inputs["tokens"]
         super().__init__(weights, graph.rotary, tokens[None], positions[None], torch.float32)
         self._formats, self._state = graph.weights.formats, state
         self._visible, self._output_rows = inputs["attention_mask"], inputs["outputs"]
-        self._group, cells = a.heads // a.kv_heads, inputs["cells"]
-        self._places = cells[None, :, None].expand(a.kv_heads, -1, a.head_dim)
+        self._places = [  # by cache group
+            cells[None, :, None].expand(group.spec.kv_heads, -1, group.spec.head_dim)
+            for group in graph.network.cache_groups
+        ]
         # A cell holds the position of its own number, unless a row of this pass is put in it.
         self._seen = torch.arange(self._visible.shape[1])
         self._distances = positions[:, None] - self._seen.scatter(0, cells, positions)
-        self._masks: dict[tuple[int | None, bool], Tensor] = {}
+        self._masks: dict[tuple[int | None, int, bool], Tensor] = {}
 
     def _of_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(1, self._output_rows)
 
-    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-        known = []
+    def _mix(
+        self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
+    ) -> Tensor:
+        known, places = [], self._places[params.cache.group]
         for kind, fresh in ("keys", keys), ("values", values):
-            name = f"{kind}.{attention.layer}"
-            self._state[name] = self._state[name].scatter(1, self._places, fresh[0].transpose(0, 1))
+            name = f"{kind}.{params.cache.number}"
+            self._state[name] = self._state[name].scatter(1, places, fresh[0].transpose(0, 1))
             known.append(self._state[name].index_select(1, self._seen)[None])
-        mask = self._mask(attention.window)
-        return grouped_attention(queries, known[0], known[1], mask, attention, fused=False)
+        mask = self._mask(params.cache.spec.window, queries.shape[2] // keys.shape[2])
+        return grouped_attention(queries, known[0], known[1], mask, params, fused=False)
 
-    def _mask(self, window: int | None) -> Tensor:
-        key = window, self._outputs_only
+    def _mask(self, window: int | None, gqa: int) -> Tensor:
+        key = window, gqa, self._outputs_only
         if key not in self._masks:
             visible = (self._visible & (self._distances < window) if window else self._visible)[
                 None
             ]
             visible = self._of_outputs(visible) if self._outputs_only else visible
-            self._masks[key] = grouped_mask(visible, self._group, torch.float32)
+            self._masks[key] = grouped_mask(visible, gqa, torch.float32)
         return self._masks[key]
 
     def _look_up(self, ids: Tensor, table: Weight) -> Tensor:

@@ -20,6 +20,7 @@ from forerun._text.beside import fingerprint, template_fingerprint, write_beside
 from forerun._text.calibration_prompts import calibration_prompts
 
 USUAL_CONTEXT = 2048  # the cache has this size whatever the text, so not the model's whole length
+_BLOCKS = ("attention", "mlp")
 _LEAST_CONTEXT = 8  # room for the examples that are traced
 
 
@@ -43,11 +44,12 @@ def export_program(
         )
     checkpoint = _open(source, options)
     network, vocabulary = checkpoint.network, open_vocabulary(checkpoint.files, options)
+    network.require_blocks(_BLOCKS, f"an export to {target.suffix}", "run it from its own files")
     tokens = vocabulary.tokenizer.get_vocab_size(with_added_tokens=False)
-    if tokens > network.model_info.vocab_size:
+    if tokens > network.info.vocab_size:
         raise SettingError(
             f"the tokenizer has {tokens:,} tokens, but the model only "
-            f"{network.model_info.vocab_size:,}; name the model's own with --tokenizer"
+            f"{network.info.vocab_size:,}; name the model's own with --tokenizer"
         )
     if options.quant == "auto":
         options = dataclasses.replace(options, quant="none")
@@ -59,13 +61,14 @@ def export_program(
     quantise = writer.quantiser(
         network, options, functools.partial(calibration_prompts, vocabulary)
     )
-    formats, a = export_formats(network, options.quant), network.architecture
+    formats, groups = export_formats(network, options.quant), network.cache_groups
+    width = sum(group.layers * group.spec.kv_heads * group.spec.head_dim for group in groups)
     weights = Weights(network, formats, quantise, bool(options.progress))
     manifest = Manifest(
-        model_info=network.model_info,
+        model_info=network.info,
         quant=options.quant,
         weight_formats=parameters_by_format(formats),
-        cache_bytes=4 * 2 * a.layers * a.kv_heads * a.context * a.head_dim,
+        cache_bytes=4 * 2 * width * network.context,  # keys and values, in float32
         end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
         sampling=checkpoint.sampling,
         tokenizer=fingerprint(vocabulary),
@@ -94,7 +97,7 @@ def export_program(
             beside = write_beside(target, vocabulary)
         for path in replaced:
             path.unlink(missing_ok=True)
-    return Written(manifest.weight_formats, a.context, beside)
+    return Written(manifest.weight_formats, network.context, beside)
 
 
 def _open(source: str, options: LoadOptions) -> Checkpoint:
@@ -104,7 +107,7 @@ def _open(source: str, options: LoadOptions) -> Checkpoint:
         )
     path = locate(source, progress=bool(options.progress))
     checkpoint = open_checkpoint(path, options.context)
-    if not options.context and checkpoint.network.architecture.context > USUAL_CONTEXT:
+    if not options.context and checkpoint.network.context > USUAL_CONTEXT:
         return open_checkpoint(path, USUAL_CONTEXT)
     return checkpoint
 

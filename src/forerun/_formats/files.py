@@ -12,16 +12,14 @@ from typing import Any, BinaryIO
 from forerun._errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
-NOT_TEXT = "is not UTF-8 or UTF-16 with a byte-order mark, or has zero bytes; save it as UTF-8"
+# json.detect_encoding needs a byte-order mark or an ASCII character first. This skips to one.
+_BEFORE_ASCII = re.compile(rb"(?s)(?![\xfe\xff]|\0\0)(..){,255}?(?=[\n\r !,:?]\0|\0[\n\r !,:?])|")
 
 
 def decode_text(data: bytes) -> str:
     """Text as editors save it: UTF-8, -16 or -32, with any line ends. Raises UnicodeError."""
-    text = data.decode(json.detect_encoding(data)).lstrip("\ufeff")  # some tools add a second mark
-    # Unmarked UTF-16 is known by its first character. Taken for UTF-8 it is left with zeros, and
-    # taken in the wrong byte order its newlines become U+0A00, which is no character.
-    if ("\0" in text and not text[:-1].isprintable()) or "\u0a00" in text:
-        raise UnicodeError("not text, or UTF-16 that needs a byte-order mark")
+    encoding = json.detect_encoding(_BEFORE_ASCII.sub(b"", data[:516], 1))
+    text = data.decode(encoding).lstrip("\ufeff")  # some tools add a second mark
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -69,7 +67,7 @@ def read_text(path: Path) -> str:
         try:
             return decode_text(file.read())
         except UnicodeError:
-            raise ModelError(f"{path} {NOT_TEXT}") from None
+            raise ModelError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A model as its files describe it, before any backend has read a weight."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,14 @@ from typing import Any
 from forerun._errors import ModelError, SettingError
 from forerun._formats.gguf import GgufFile
 from forerun._models.config import Config
+from forerun._models.family import Family
 from forerun._models.network import Network
 from forerun._settings.generation import check_settings
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    family: Family
     network: Network
     files: Path | GgufFile  # where its own tokenizer is
     end_tokens: frozenset[int]
@@ -26,3 +28,10 @@ def sampling_defaults(config: Config, keys: Mapping[str, str]) -> dict[str, Any]
         return check_settings({setting: config.get(key) for setting, key in keys.items()})
     except SettingError as error:
         raise ModelError(f"in {config.path}, {error}") from None
+
+
+def unknown_family(path: Path, name: str, known: Iterable[str]) -> ModelError:
+    return ModelError(
+        f"{path} is of the family {name!r}, which is not supported; "
+        f"use one of {', '.join(dict.fromkeys(known))}"
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from forerun._errors import ModelError, SettingError
+from forerun._errors import ModelError
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,3 @@ def _is_flag(value: Any) -> bool:
 
 def _is_list(value: Any, length: int | None) -> bool:
     return isinstance(value, list) and length in (None, len(value))
-
-
-def choose_context(asked: int | None, usual: int, longest: int) -> int:
-    if asked is not None and asked > longest:
-        raise SettingError(
-            f"context is {asked}, but the model was made for {longest} tokens; ask for at most that"
-        )
-    return asked or usual

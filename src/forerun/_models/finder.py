@@ -6,7 +6,8 @@ from pathlib import Path
 
 from forerun._errors import ModelError
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor
-from forerun._models.architecture import Architecture
+from forerun._models.blocks.base import WeightSpec
+from forerun._models.model_config import ModelConfig
 from forerun._models.network import Network, build_network
 from forerun._models.weight import Weight
 
@@ -15,52 +16,48 @@ _REMEDY = "check that the config and the weights belong together"
 
 @dataclass(frozen=True)
 class Finder:
-    architecture: Architecture
     place: Path
     tensors: Mapping[str, StoredTensor]
     names: Mapping[str, str]  # by role, with {} for the layer
     transposed: bool = False
     interleaved: bool = False
-    gain_addend: float = 0.0
+    norm_addend: float = 0.0
 
-    def network(self, must_use: Collection[str]) -> Network:
-        """A tensor in `must_use` that has no role would be arithmetic left out in silence."""
-        network = build_network(self.architecture, self._find)
+    def network(
+        self, family: str, config: ModelConfig, context: int, must_use: Collection[str]
+    ) -> Network:
+        """Refuses a tensor in `must_use` that no block asks for: its arithmetic would be lost."""
+        network = build_network(family, config, context, self._find)
         used = {weight.stored.name for weight in network.weights}
         if unused := sorted(set(must_use) - used):
             raise ModelError(
                 f"{self.place} has the tensor {unused[0]}, which is not supported in a "
-                f"{self.architecture.family} model with this config; {_REMEDY}"
+                f"{family} model with this config; {_REMEDY}"
             )
         return network
 
-    def _find(self, role: str, layer: int | None, shape: tuple[int, ...]) -> Weight:
-        part, ending = role.split(".")
-        first_row, rows = self._place_in_fused(part) or (0, shape[0])
-        transposed = self.transposed and layer is not None and len(shape) == 2
+    def _find(self, spec: WeightSpec) -> Weight:
+        name, shape = f"{spec.role}.{spec.kind}", spec.shape
+        first_row, rows = self._place_in_fused(spec)
+        transposed = self.transposed and spec.layer is not None and len(shape) == 2
         expected = (shape[1], rows) if transposed else (rows, *shape[1:])
-        interleaved = self.interleaved and part in ("query", "key")
         return Weight(
-            role if layer is None else f"layers.{layer}.{role}",
-            self._stored(f"{self.names[part].format(layer)}.{ending}", expected),
+            name if spec.layer is None else f"layers.{spec.layer}.{name}",
+            self._stored(f"{self.names[spec.role].format(spec.layer)}.{spec.kind}", expected),
             shape,
             first_row=first_row,
             transposed=transposed,
-            interleaved_heads=shape[0] // self.architecture.head_dim if interleaved else 0,
-            addend=self.gain_addend if role.endswith("norm.weight") else 0.0,
+            interleaved_heads=spec.rope_heads if self.interleaved else 0,
+            addend=self.norm_addend if name.endswith("norm.weight") else 0.0,
         )
 
-    def _place_in_fused(self, part: str) -> tuple[int, int] | None:
-        """Its first row, and the rows of the whole tensor."""
-        a = self.architecture
-        kv_rows = a.kv_heads * a.head_dim
-        rows = {"query": a.heads * a.head_dim, "key": kv_rows, "value": kv_rows}
-        rows |= {"gate": a.intermediate_size, "up": a.intermediate_size}
-        stacked = [other for other in rows if self.names.get(other) == self.names[part]]
-        if part not in stacked:
-            return None
-        sizes = [rows[other] for other in stacked]
-        return sum(sizes[: stacked.index(part)]), sum(sizes)
+    def _place_in_fused(self, spec: WeightSpec) -> tuple[int, int]:
+        """The weight's first row in its stored tensor, and the rows of that whole tensor."""
+        fused = [role for role in spec.siblings if self.names[role] == self.names[spec.role]]
+        if not fused:
+            return 0, spec.shape[0]
+        sizes = [spec.siblings[role] for role in fused]
+        return sum(sizes[: fused.index(spec.role)]), sum(sizes)
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         if name not in self.tensors:

@@ -7,16 +7,23 @@ from pathlib import Path
 from forerun._formats.files import read_json
 from forerun._formats.safetensors import read_folder
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, to_floats
-from forerun._models.architecture import Architecture
-from forerun._models.blueprint import Blueprint
-from forerun._models.checkpoint import Checkpoint, sampling_defaults
+from forerun._models.checkpoint import Checkpoint, sampling_defaults, unknown_family
 from forerun._models.config import Config
+from forerun._models.families import all_families, hf_family
+from forerun._models.family import Family
 from forerun._models.finder import Finder
-from forerun._models.from_config import blueprint_from_folder
+from forerun._models.model_config import checked
 from forerun._models.network import Network
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# Where a file may keep the model's body -> where its head is then.
+_OUTER_KEYS = ("tie_word_embeddings", "eos_token_id")  # these override those in text_config
+_REFUSED = (
+    "quantization_config",
+    "quantization",
+    "use_bidirectional_attention",
+    "per_layer_config",
+)
+# Each prefix that a file may give the model's body, and the name that its head then has.
 _PLACES = {
     "model.": "lm_head",
     "transformer.": "lm_head",
@@ -30,35 +37,55 @@ _ROWS_COMPARED = 16
 
 
 def open_folder(folder: Path, context: int | None) -> Checkpoint:
-    blueprint = blueprint_from_folder(folder)
-    network = _network(folder, blueprint, blueprint.architecture(context))
+    family, config = _read_config(folder / "config.json")
+    network = _network(folder, family, config, context)
     path = folder / "generation_config.json"
     generation = Config(path, read_json(path, optional=True))
     sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0.0
-    ends = blueprint.config.token_ids("eos_token_id") | generation.token_ids("eos_token_id")
-    return Checkpoint(network, folder, frozenset(ends), sampling)
+    ends = config.token_ids("eos_token_id") | generation.token_ids("eos_token_id")
+    return Checkpoint(family, network, folder, frozenset(ends), sampling)
 
 
-def _network(folder: Path, blueprint: Blueprint, a: Architecture) -> Network:
-    family, tensors = blueprint.family, read_folder(folder)
-    table = f"{family.tensors['embedding']}.weight"
+def _read_config(path: Path) -> tuple[Family, Config]:
+    """The family, and the language model's part of the config with the family's defaults."""
+    config = whole = Config(path, read_json(path))
+    if not (family := hf_family(model_type := whole.text("model_type"))):
+        raise unknown_family(path, model_type, [family.name for family in all_families()])
+    values = dict(whole.values)
+    if "text_config" in whole:
+        config = whole.section("text_config")
+        values = {**config.values, **{key: values[key] for key in _OUTER_KEYS if key in whole}}
+    config = replace(config, values={**family.hf.defaults, **values}, renamed=family.hf.renamed)
+    for key in (*_REFUSED, *family.hf.refused):
+        if config.get(key) or whole.get(key):
+            raise config.unsupported(key)
+    if not config.flag("is_causal", True):
+        raise config.unsupported("attention in both directions (is_causal)")
+    return family, config
+
+
+def _network(folder: Path, family: Family, config: Config, context: int | None) -> Network:
+    form, model = family.hf, checked(family.hf.read(config), config)
+    context, tensors = model.choose_context(context), read_folder(folder)
+    table = f"{form.tensors['embedding']}.weight"
     prefix = next((prefix for prefix in _PLACES if prefix + table in tensors), "model.")
-    names = {role: prefix + name for role, name in family.tensors.items()}
+    names = {role: prefix + name for role, name in form.tensors.items()}
     names["head"] = _PLACES[prefix]
-    if f"{names['query'].format(a.layers)}.weight" in tensors:
-        raise blueprint.config.invalid("num_hidden_layers", "the number of layers in the weights")
-    if a.tied_head and _differ(tensors, prefix + table, f"{names['head']}.weight"):
-        a = replace(a, tied_head=False)  # a fine-tune that trained its head apart
+    of_layers = [name for name in names.values() if "{}" in name]
+    if any(f"{name.format(len(model.layers))}.weight" in tensors for name in of_layers):
+        raise config.invalid("num_hidden_layers", "the number of layers in the weights")
+    if model.tied_head and _differ(tensors, prefix + table, f"{names['head']}.weight"):
+        model = replace(model, tied_head=False)  # a fine-tune that trained its head apart
 
     # Other parts, such as an image encoder, have no bearing on text.
-    ours = (names["query"].partition("{}")[0], f"{names['head']}.bias")
+    ours = (of_layers[0].partition("{}")[0], f"{names['head']}.bias")
     must_use = [name for name in tensors if name.startswith(ours) and not name.endswith(_BUFFERS)]
     finder = Finder(
-        a, folder, tensors, names, transposed=family.transposed, gain_addend=family.gain_addend
+        folder, tensors, names, transposed=form.transposed, norm_addend=form.norm_addend
     )
-    return finder.network(must_use)
+    return finder.network(family.name, model, context, must_use)
 
 
 def _differ(tensors: Mapping[str, StoredTensor], *names: str) -> bool:

@@ -1,21 +1,20 @@
 """A checkpoint from a GGUF file."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from forerun._formats.files import damaged
 from forerun._formats.gguf import GgufFile, read_gguf
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, to_floats
-from forerun._models.blueprint import Blueprint
-from forerun._models.checkpoint import Checkpoint, sampling_defaults
+from forerun._models.blocks.attention import AttentionConfig
+from forerun._models.checkpoint import Checkpoint, sampling_defaults, unknown_family
 from forerun._models.config import Config
-from forerun._models.families import GGUF_FUSED_QKV
+from forerun._models.families import all_families, gguf_family
+from forerun._models.family import GGUF_FUSED_QKV, Family, GgufForm, GgufHeader
 from forerun._models.finder import Finder
-from forerun._models.from_metadata import (
-    FACTORS,
-    LONG_FACTORS,
-    SHORT_FACTORS,
-    blueprint_from_metadata,
-)
+from forerun._models.gguf_keys import FACTORS, LONG_FACTORS, SHORT_FACTORS
+from forerun._models.model_config import ModelConfig, checked
 
 SAMPLING_PREFIX = "general.sampling."
 SAMPLING_KEYS = {
@@ -26,26 +25,58 @@ SAMPLING_KEYS = {
     "repetition_penalty": "penalty_repeat",
 }
 _ROPE_TENSORS = (FACTORS, SHORT_FACTORS, LONG_FACTORS)
+_REFUSED = (
+    "attention.max_alibi_bias",
+    "attention.clamp_kqv",
+    "rope.dimension_sections",
+    "rope.scaling.yarn_log_multiplier",
+    "deepstack_mapping",
+)
 
 
 def open_gguf(path: Path, context: int | None) -> Checkpoint:
     file = read_gguf(path)
-    blueprint = blueprint_from_gguf(file)
-    form = blueprint.family.gguf
-    names = dict(form.tensors)
+    family, model = config_from_gguf(file)
+    names = dict(family.gguf.tensors)
     if "blk.0.attn_qkv.weight" in file.tensors:
         names |= GGUF_FUSED_QKV
-    architecture = blueprint.architecture(context)
-    finder = Finder(architecture, path, file.tensors, names, interleaved=form.interleaved)
-    network = finder.network(file.tensors.keys() - set(_ROPE_TENSORS))
+    finder = Finder(path, file.tensors, names, interleaved=family.gguf.interleaved)
+    must_use = file.tensors.keys() - set(_ROPE_TENSORS)
+    network = finder.network(family.name, model, model.choose_context(context), must_use)
     sampling = sampling_defaults(Config(path, file.metadata, SAMPLING_PREFIX), SAMPLING_KEYS)
-    return Checkpoint(network, file, frozenset(), sampling)
+    return Checkpoint(family, network, file, frozenset(), sampling)
 
 
-def blueprint_from_gguf(file: GgufFile) -> Blueprint:
+def config_from_gguf(file: GgufFile) -> tuple[Family, ModelConfig]:
+    name = Config(file.path, file.metadata).text("general.architecture")
+    if not (family := gguf_family(name)):
+        raise unknown_family(file.path, name, [each.gguf.architecture for each in all_families()])
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
     factors = {name: _factors(file.tensors[name]) for name in _ROPE_TENSORS if name in shapes}
-    return blueprint_from_metadata(file.path, file.metadata, shapes, factors)
+    return family, config_from_metadata(family.gguf, file.path, file.metadata, shapes, factors)
+
+
+def config_from_metadata(
+    form: GgufForm,
+    path: Path,
+    metadata: Mapping[str, Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    rope_factors: Mapping[str, Sequence[float]],
+) -> ModelConfig:
+    prefix = f"{form.architecture}."
+    defaults = {prefix + key: value for key, value in form.defaults.items()}
+    config = Config(path, {**defaults, **metadata}, prefix)
+    for key in _REFUSED:
+        if config.get(key):
+            raise config.unsupported(key)
+    if not config.flag("attention.causal", True):
+        raise config.unsupported("attention in both directions (attention.causal)")
+    model = form.read(GgufHeader(config, shapes, rope_factors))
+    for block in model.blocks(AttentionConfig) if form.interleaved else ():
+        # Loading reorders whole heads, which is right only if all of a head turns.
+        if block.rope and (turned := block.rope.dimensions) != block.head_dim:
+            raise config.unsupported(f"rope on {turned} of a head's {block.head_dim} dimensions")
+    return checked(model, config)
 
 
 def _factors(stored: StoredTensor) -> list[float]:

@@ -1,18 +1,30 @@
 """Rotary frequencies, with the scalings that stretch a context."""
 
 import array
+import functools
 import math
 from dataclasses import dataclass, replace
 
-from forerun._models.architecture import Rope
 from forerun._models.config import Config
 
 USUAL_BASE = 10000.0
 
 
 @dataclass(frozen=True)
+class Rope:
+    """Dimension i of a head turns with dimension i + len(frequencies). No frequencies: no rope."""
+
+    frequencies: tuple[float, ...] = ()  # radians a position, each exactly a float32
+    magnitude: float = 1.0  # multiplies the cosines and sines
+
+
+@dataclass(frozen=True)
 class Yarn:
-    """Pairs that turn over `fast` times in the original context are kept, under `slow` scaled."""
+    """Scales each pair of dimensions by how often it turns within the original context.
+
+    A pair that turns more than `fast` times is left alone. One that turns fewer than `slow` times
+    is scaled in full.
+    """
 
     fast: float = 32.0
     slow: float = 1.0
@@ -20,7 +32,7 @@ class Yarn:
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RopeConfig:
     """How a rope is made, in terms that both config.json and GGUF can be read into."""
 
     base: float
@@ -43,9 +55,18 @@ class Rotation:
     def plain_frequencies(self) -> list[float]:
         return [self.base ** (-i / self.dimensions) for i in range(0, self.dimensions, 2)]
 
-    def rope(self, context: int) -> Rope:
-        stretched = self.long_divisors and context > self.original
-        divisors = self.long_divisors if stretched else self.divisors
+    def for_context(self, context: int) -> Rope:
+        return self._stretched if self.long_divisors and context > self.original else self._plain
+
+    @functools.cached_property
+    def _plain(self) -> Rope:
+        return self._divided_by(self.divisors)
+
+    @functools.cached_property
+    def _stretched(self) -> Rope:
+        return self._divided_by(self.long_divisors)
+
+    def _divided_by(self, divisors: tuple[float, ...]) -> Rope:
         frequencies = (
             frequency * _blend(self._kept(pair), self.factor) / (divisors[pair] if divisors else 1)
             for pair, frequency in enumerate(self.plain_frequencies())
@@ -76,9 +97,9 @@ def read_base(config: Config, key: str, default: float) -> float:
     return base
 
 
-def rotation_from_config(parameters: Config, dimensions: int, length: int) -> Rotation:
+def rope_from_parameters(parameters: Config, dimensions: int, length: int) -> RopeConfig:
     """`parameters` has the keys of rope_parameters in a config of transformers 5."""
-    plain = Rotation(read_base(parameters, "rope_theta", USUAL_BASE), dimensions)
+    plain = RopeConfig(read_base(parameters, "rope_theta", USUAL_BASE), dimensions)
     if "mrope_section" in parameters:
         raise parameters.unsupported("multimodal rope (mrope_section)")
     kind = parameters.text("rope_type", parameters.text("type", "default"))
@@ -106,17 +127,17 @@ def rotation_from_config(parameters: Config, dimensions: int, length: int) -> Ro
     raise parameters.unsupported(f"rope scaling of type {kind!r}")
 
 
-def _yarn(rotation: Rotation, parameters: Config) -> Rotation:
-    usual = yarn_magnitude(rotation.factor)
+def _yarn(rope: RopeConfig, parameters: Config) -> RopeConfig:
+    usual = yarn_magnitude(rope.factor)
     over, under = map(parameters.optional_number, ("mscale", "mscale_all_dim"))
     if over and under:
-        usual = yarn_magnitude(rotation.factor, over) / yarn_magnitude(rotation.factor, under)
+        usual = yarn_magnitude(rope.factor, over) / yarn_magnitude(rope.factor, under)
     yarn = Yarn(
         parameters.optional_number("beta_fast") or Yarn.fast,
         parameters.optional_number("beta_slow") or Yarn.slow,
         parameters.flag("truncate", Yarn.truncate),
     )
-    return replace(rotation, yarn=yarn, magnitude=parameters.number("attention_factor", usual))
+    return replace(rope, yarn=yarn, magnitude=parameters.number("attention_factor", usual))
 
 
 def _llama3_divisor(turns: float, parameters: Config) -> float:

@@ -1,7 +1,7 @@
 """One weight as the forward pass wants it, however its file arranges it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from forerun._formats.tensors import StoredTensor, to_floats
@@ -16,12 +16,12 @@ class Weight:
     """A vector, or a matrix of shape (outputs, inputs). Weights compare by identity."""
 
     name: str  # its role, such as "layers.3.query.weight"
-    stored: StoredTensor
+    stored: StoredTensor = field(repr=False)
     shape: tuple[int, ...]
     first_row: int = 0  # within a fused tensor
     transposed: bool = False  # stored as (inputs, outputs); float types only
     interleaved_heads: int = 0  # this many heads are stored with rope's pairs side by side
-    addend: float = 0.0  # vectors only: some families store a gain minus one
+    addend: float = 0.0  # vectors only: some families store a norm's weight minus one
 
     @property
     def size(self) -> int:

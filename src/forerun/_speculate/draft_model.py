@@ -4,10 +4,9 @@ import bisect
 import dataclasses
 import math
 import time
-from collections.abc import Hashable
 
-from forerun._backends.protocol import Backend, Outcome, Sampler, Sampling, Span
-from forerun._paging import Pages
+from forerun._backends.protocol import Backend, Outcome, Sample, Sampler, Sampling, Span
+from forerun._cache.manager import CacheManager, SequenceCache
 from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.protocol import Budget, Proposal
 
@@ -24,9 +23,7 @@ class DraftModel:
     def __init__(self, backend: Backend, vocab_size: int, context: int, prefill_chunk: int) -> None:
         self.backend, self.vocab_size = backend, vocab_size
         self.context, self.prefill_chunk = context, prefill_chunk
-        self.pages = Pages(
-            backend.capabilities.pages, backend.capabilities.page_tokens, backend.copy_page
-        )
+        self.cache = CacheManager(backend.capabilities.cache, backend)
         self.rates = AcceptanceRates.for_model(_RATES)
         self.step_seconds: float | None = None
         self.reads = 0
@@ -34,18 +31,18 @@ class DraftModel:
 
 class ModelDrafter:
     def __init__(
-        self, model: DraftModel, sampling: Sampling, prompt_length: int, salt: Hashable
+        self, model: DraftModel, sampling: Sampling, prompt_length: int, salt: bytes
     ) -> None:
         bias = [(token, bias) for token, bias in sampling.logit_bias if token < model.vocab_size]
-        self._model, self._salt = model, salt
+        self._model = model
         self._sampling = dataclasses.replace(sampling, logit_bias=bias)
         self._prompt_length = prompt_length
         self._rates = model.rates.for_request()
         self._sampler: Sampler | None = None
-        self._pages: list[int] = []
+        self._cache = SequenceCache(salt)
         self._tokens: list[int] = []  # the real text, as far as this drafter has seen it
         self._computed = 0  # positions of the real text that are in the pages
-        self._guesses: list[int] = []  # the last proposal, whole: all but its last are in the pages
+        self._guesses: list[int] = []  # the last draft; all but its last token are in the pages
         self._kinds: list[int] = []
 
     def forecast(self, budget: Budget) -> float:
@@ -62,12 +59,13 @@ class ModelDrafter:
         depth = min(budget.depth, _LONGEST_DRAFT, model.context - len(tokens))
         if depth < 1 or not self._catch_up(tokens, len(tokens) + depth):
             return None
+        assert self._sampler
         chances: list[float] = []
         chance, step = 1.0, self._step_cost(budget)
         start, feed = self._computed, tokens[self._computed :]
         while len(chances) < depth:
             began = time.perf_counter()
-            outcome = self._run(Span(self._pages, start, feed, self._sampler, top_logprobs=0))
+            outcome = self._run(start, feed, Sample(self._sampler, top_logprobs=0))
             if len(feed) == 1:
                 seconds = time.perf_counter() - began
                 model.step_seconds = 0.9 * (model.step_seconds or seconds) + 0.1 * seconds
@@ -95,31 +93,33 @@ class ModelDrafter:
                 break
 
     def close(self) -> None:
-        self._model.pages.keep(self._salt, self._pages, self._tokens[: self._computed])
-        self._model.pages.release(self._pages)
+        if self._cache.tables:
+            self._model.cache.keep(self._cache, self._tokens, self._computed)
+            self._model.cache.release(self._cache)
 
     def _step_cost(self, budget: Budget) -> float:
         seconds, unit = self._model.step_seconds, budget.costs.unit_seconds
         return seconds / unit if seconds and unit else 0.1
 
-    def _run(self, span: Span) -> Outcome:
-        backend = self._model.backend
+    def _run(self, start: int, tokens: list[int], want: Sample | None = None) -> Outcome:
+        backend, span = self._model.backend, Span(self._cache.tables, start, tokens, want)
         self._model.reads += 1
         return backend.read([backend.submit([span])])[0][0]
 
     def _catch_up(self, tokens: list[int], length: int) -> bool:
-        """Brings the cache and the counts to the real text, all but a last chunk to sample from."""
+        """Brings the sampler and the cache up to the real text, with pages for `length` tokens.
+
+        A last chunk is left for the pass that makes the first guess. Returns False if it cannot.
+        """
         model, new = self._model, tokens[len(self._tokens) :]
         if any(token >= model.vocab_size for token in new):
             return False
         if self._sampler is None:
-            claimed = model.pages.claim(self._salt, tokens[:-1], length)
+            claimed = model.cache.claim(self._cache, tokens, len(tokens) - 1, length)
             if claimed is None:
                 return False
-            self._pages, self._computed = claimed
+            self._computed = claimed
             self._sampler = model.backend.new_sampler(self._sampling, tokens[: self._prompt_length])
-        elif not model.pages.extend(self._pages, length):
-            return False
 
         for guess, token in zip(self._guesses[:-1], new[:-1], strict=False):
             if guess != token:
@@ -133,8 +133,18 @@ class ModelDrafter:
         self._guesses, self._kinds = [], []
 
         self._computed = min(self._computed, len(tokens) - 1)
-        while len(tokens) - self._computed > model.prefill_chunk:
-            stop = self._computed + model.prefill_chunk
-            self._run(Span(self._pages, self._computed, tokens[self._computed : stop]))
+        return self._prefill(length)
+
+    def _prefill(self, length: int) -> bool:
+        cache, own, last = self._model.cache, self._cache, len(self._tokens) - 1
+        while True:
+            start, stop = self._computed, self._computed + self._model.prefill_chunk
+            cache.advance(own, start)
+            if start == last or (stop > last and cache.reach(own, length) >= length):
+                return cache.extend(own, length)
+            if not cache.extend(own, start + 1):
+                return False
+            stop = min(stop, last, cache.reach(own, stop))
+            cache.extend(own, stop)
+            self._run(start, self._tokens[start:stop])
             self._computed = stop
-        return True

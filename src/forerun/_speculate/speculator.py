@@ -1,6 +1,6 @@
 """Makes each request's drafter, and keeps what outlasts a request."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Container
 
 from forerun._backends.protocol import Feature, Sampling
 from forerun._settings.generation import GenerationSettings
@@ -21,7 +21,7 @@ class Speculator:
         self._lookahead_rates = AcceptanceRates.for_model(LOOKAHEAD_RATES)
 
     def drafter(
-        self, settings: GenerationSettings, sampling: Sampling, prompt_length: int, salt: Hashable
+        self, settings: GenerationSettings, sampling: Sampling, prompt_length: int, salt: bytes
     ) -> Drafter | None:
         mode = settings.speculate
         if mode == "off" or "rewinding" in self._lacks:
@@ -42,6 +42,6 @@ class Speculator:
         """How often drafting has waited for a device."""
         return self.draft_model.reads if self.draft_model else 0
 
-    def forget(self, salt: Hashable) -> None:
+    def forget(self, salt: bytes) -> None:
         if self.draft_model:
-            self.draft_model.pages.forget(salt)
+            self.draft_model.cache.forget(salt)

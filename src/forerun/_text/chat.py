@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forerun._errors import ModelError, SettingError
+from forerun._cache.prefix_index import common_length
+from forerun._errors import ForerunError, ModelError, SettingError
 from forerun._settings.generation import KEYWORDS
 from forerun._settings.structure import TOOLS
 from forerun._text.tool_prompts import Message, describe_tools, tool_support, with_calls_written
@@ -33,6 +34,27 @@ def encode_chat(
     fixed = {"add_generation_prompt": True, "documents": None, **vocabulary.named_tokens}
     given = {**keywords, "messages": checked, "tools": offered}
     return vocabulary.encode_rendered(lambda data: render(source, fixed | data), given)
+
+
+def user_turn_starts(
+    vocabulary: Vocabulary,
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]] | None,
+    keywords: Mapping[str, Any],
+    ids: list[int],
+) -> list[int]:
+    """Where the first and the last user message begin in `ids`, the encoded chat.
+
+    A new chat with the same system text parts from this one at the first, and an edit at the last.
+    Templates mark neither, so the chat is encoded again with another message in that place.
+    """
+    turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    starts = []
+    for index in {*turns[:1], *turns[-1:]}:
+        other = [*messages[:index], {"role": "user", "content": "?"}]
+        with contextlib.suppress(ForerunError):  # the template may refuse the shorter chat
+            starts.append(common_length(ids, encode_chat(vocabulary, other, tools, keywords)))
+    return starts
 
 
 def with_instruction(

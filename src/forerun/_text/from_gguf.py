@@ -8,6 +8,7 @@ from forerun._errors import ModelError
 from forerun._formats.files import damaged
 from forerun._formats.gguf import GgufFile
 from forerun._models.config import Config
+from forerun._models.families import gguf_family
 from forerun._text.split_rules import SPLIT_RULES, SplitRule
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping
 
@@ -34,8 +35,6 @@ END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # Converters record one end token; a chat template may end turns with another.
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 _ADDED = frozenset((TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))
-# Phi-3's other markers swallow the white space after them, which GGUF has no key for.
-_PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 _LONGEST_PIECE = 256
 
 
@@ -55,7 +54,7 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
     ids = {key: id for key, id in given.items() if 0 <= id < len(tokens)}
     starts = config.flag("add_bos_token", rule is None or rule.starts)
     ends = config.flag("add_eos_token")
-    strips = rule is None and file.metadata.get("general.architecture") == "phi3"
+    family = None if rule else gguf_family(file.metadata.get("general.architecture"))
 
     try:
         if rule:
@@ -68,7 +67,7 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
                     token,
                     special=type != TokenType.USER_DEFINED,
                     normalized=False,
-                    rstrip=strips and token not in _PHI3_KEEPS_SPACE,
+                    rstrip=bool(family and family.gguf.marker_strips_space(token)),
                 )
                 for token, type in zip(tokens, types, strict=True)
                 if type in _ADDED

@@ -3,30 +3,25 @@
 import gguf
 import numpy as np
 import pytest
+from support.plans import TEAM, lookup_plan
 
 from forerun import _native
-from forerun._backends.protocol import Span
+from forerun._backends.protocol import Logits, Scores, Span
 from forerun._native import Format, Source
-
-POOL = _native.Pool(2)
 
 
 def pack(data, source, rows, columns, format):
     out = bytearray(_native.packed_bytes(format, rows, columns))
-    assert _native.pack(POOL, data.tobytes(), source, rows, columns, format, out)
+    assert _native.pack(TEAM, data.tobytes(), source, rows, columns, format, out)
     return _native.Matrix(memoryview(out), format, rows, columns)
 
 
 def rows_of(matrix):
     """Reads a matrix back by using it as an embedding whose rows are the logits."""
-    plan = _native.Plan("portable", POOL, _native.KvCache(1, 1, 2, 1))
-    looked_up, logits = (plan.add_tensor(matrix.columns, outputs) for outputs in (False, True))
-    plan.embed(matrix, 1.0, None, looked_up)
-    plan.keep_outputs(looked_up, logits)
-    plan.finish(logits)
-    plan.run([Span([0], 0, list(range(matrix.rows)), read_rows=matrix.rows)])
+    plan = lookup_plan(matrix, "portable")
+    plan.run([Span([[0]], 0, list(range(matrix.rows)), Logits(matrix.rows))])
     out = np.empty((matrix.rows, matrix.columns), np.float32)
-    plan.copy_logits(0, out)
+    plan.copy_results(_native.RowSet.logits, 0, out)
     return out
 
 
@@ -74,26 +69,26 @@ def test_every_finite_half_survives():
 @pytest.mark.parametrize(
     "span",
     [
-        Span([1], 0, [0]),
-        Span([-1], 0, [0]),
-        Span([0], 32, [0]),
-        Span([0], -1, [0]),
-        Span([0], 0, []),
-        Span([0], 0, [-1]),
-        Span([0], 0, [5]),
-        Span([0], 0, [0], read_rows=2),
-        Span([0], 0, [0], read_rows=1, targets=[40]),
+        Span([[1]], 0, [0]),
+        Span([[-1]], 0, [0]),
+        Span([[0]], 32, [0]),
+        Span([[0]], -1, [0]),
+        Span([[0]], 0, []),
+        Span([[0]], 0, [-1]),
+        Span([[0]], 0, [5]),
+        Span([[0]], 0, [0], Logits(2)),
+        Span([[0]], 0, [0], Scores([40])),
+        Span([[0], [0]], 0, [0]),
+        Span([[0]], 0, [0], positions=[-1]),
+        Span([[0]], 0, [0, 0], positions=[0]),
+        Span([[0]], 0, [0, 0], bounds=[1, 1]),
+        Span([[0]], 0, [0, 0], bounds=[3, 2]),
     ],
 )
 def test_the_core_checks_every_index(span):
-    plan = _native.Plan("portable", POOL, _native.KvCache(1, 1, 2, 1))
-    looked_up, logits = plan.add_tensor(40, False), plan.add_tensor(40, True)
-    plan.embed(
-        pack(np.ones((5, 40), np.float32), Source.F32, 5, 40, Format.q8), 1.0, None, looked_up
-    )
-    plan.keep_outputs(looked_up, logits)
-    plan.finish(logits)
-    with pytest.raises(ValueError, match=r"range|page|token|rows"):
+    matrix = pack(np.ones((5, 40), np.float32), Source.F32, 5, 40, Format.q8)
+    plan = lookup_plan(matrix, "portable")
+    with pytest.raises(ValueError, match=r"range|page|token|rows|table"):
         plan.run([span])
 
 
@@ -101,4 +96,4 @@ def test_the_core_checks_buffer_sizes():
     with pytest.raises(ValueError, match="wrong size"):
         _native.Matrix(memoryview(bytearray(64)), Format.q4, 16, 32)
     with pytest.raises(ValueError, match="wrong size"):
-        _native.pack(POOL, bytes(10), Source.F32, 1, 32, Format.q4, bytearray(288))
+        _native.pack(TEAM, bytes(10), Source.F32, 1, 32, Format.q4, bytearray(288))

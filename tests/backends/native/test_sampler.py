@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import log_softmax
 from support.oracle import distribution, gumbel_noise, penalised
+from support.plans import lookup_plan
 
 from forerun import _native
-from forerun._backends.protocol import Draft, Sampling, Span
+from forerun._backends.protocol import Draft, Sample, Sampling, Span
 
-POOL = _native.Pool(2)
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "noise_seed": 0}
 OFF |= {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
@@ -24,20 +24,15 @@ class Fixed:
         packed = bytearray(_native.packed_bytes(_native.Format.f32, 1, self.size))
         np.frombuffer(packed, np.float32)[::16] = logits
         isa = isa or _native.instruction_sets()[0]
-        self.plan = plan = _native.Plan(isa, POOL, _native.KvCache(1, 1, 2, 1))
-        row, out = plan.add_tensor(self.size, False), plan.add_tensor(self.size, True)
-        plan.embed(
-            _native.Matrix(memoryview(packed), _native.Format.f32, 1, self.size), 1, None, row
-        )
-        plan.keep_outputs(row, out)
-        plan.finish(out)
+        matrix = _native.Matrix(memoryview(packed), _native.Format.f32, 1, self.size)
+        self.plan = lookup_plan(matrix, isa)
 
     def sampler(self, prompt=(), logit_bias=None, **given):
         sampling = Sampling(**(OFF | given), logit_bias=list((logit_bias or {}).items()))
         return _native.Sampler(self.size, sampling, prompt)
 
     def step(self, sampler, **extra):
-        return self.plan.run([Span([0], 0, [0], sampler, **extra)])[0]
+        return self.plan.run([Span([[0]], 0, [0], Sample(sampler, **extra))])[0]
 
     def draws(self, sampler, count):
         return [self.step(sampler).tokens[0] for _ in range(count)]

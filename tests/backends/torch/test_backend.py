@@ -18,7 +18,7 @@ from support.tiny import SMOLLM2, byte_tokenizer, chain_model, random_model, sav
 from support.torch_devices import DEVICES, GPUS, load_torch, torch_options, watch_reads
 
 import forerun
-from forerun._backends.protocol import Draft, Span
+from forerun._backends.protocol import Draft, Logits, Sample, Span
 from forerun._backends.torch import device as devices
 from forerun._engine.jobs import sampling_for
 from forerun._settings.generation import GenerationSettings
@@ -134,7 +134,7 @@ def test_paused_sequences_may_outnumber_the_slots(tiny_folder, tiny_reference, d
         samplers = [backend.new_sampler(sampling, text) for text in texts]
         for position in range(12):
             for page, (text, sampler) in enumerate(zip(texts, samplers, strict=True)):
-                ticket = backend.submit([Span([page], position, text[-1:], sampler)])
+                ticket = backend.submit([Span([[page]], position, text[-1:], Sample(sampler))])
                 text += backend.read([ticket])[0][0].tokens
     for first, *output in texts:
         penalties = {"frequency_penalty": -1.0, "logit_bias": {9: 3.0}}
@@ -149,13 +149,15 @@ def test_masks_twins_and_probes_in_one_draft(model, tiny_reference):
     sampler = backend.new_sampler(sampling_for(GenerationSettings(), 0, 0, 259), prompt)
     draft = Draft([40, 31, 31, 63, 63, 77], [-1, -1, -1, 2, 1, 0], lookahead_rows=1)
     masks = b"".join(map(only, [31, 1, 63, 63, 1, 258]))
-    page = [backend.capabilities.pages - 1]
-    ((outcome,),) = backend.read([backend.submit([Span(page, 0, prompt, sampler, draft, masks)])])
+    page = [[backend.capabilities.cache.groups[0].pages - 1]]
+    ((outcome,),) = backend.read(
+        [backend.submit([Span(page, 0, prompt, Sample(sampler, draft, masks))])]
+    )
     assert outcome.tokens == [31, 63, 258]
     assert outcome.lookahead_tokens == [
         reference_logits(tiny_reference, [5, 6, 40, 77])[-1].argmax()
     ]
-    ((after,),) = backend.read([backend.submit([Span(page, 4, [258], read_rows=1)])])
+    ((after,),) = backend.read([backend.submit([Span(page, 4, [258], Logits(1))])])
     expected = reference_logits(tiny_reference, [5, 6, 31, 63, 258])[-1:]
     np.testing.assert_allclose(after.logits, expected, atol=TOLERANCE)
 

@@ -15,18 +15,23 @@ from forerun._backends.protocol import (
     LAST_SAMPLE,
     Capabilities,
     Draft,
+    HiddenStates,
     Interrupted,
     Outcome,
+    Sample,
     Sampler,
     Sampling,
+    Scores,
     Span,
 )
 from forerun._backends.sampling import BROKEN
+from forerun._cache.layout import CacheLayout, GroupLayout
 
 
 class ExportedBackend:
-    """The whole cache is one page, so the engine runs one sequence and reuses its prefix.
+    """An exported program has one contiguous cache, which the engine treats as a single page.
 
+    So it runs one sequence at a time, and reuses the prefix that the last one left.
     Steps run inside `submit`, so a ticket is simply the step's outcomes.
     """
 
@@ -37,6 +42,7 @@ class ExportedBackend:
         self._chooser = _native.Chooser(choose_instruction_set())
         self._samples_itself = "logits" in program.lacks
         self._interrupted = False
+        size = program.manifest.cache_bytes
         self.capabilities = Capabilities(
             name=program.runtime,
             device="cpu",
@@ -46,9 +52,7 @@ class ExportedBackend:
             weight_formats=program.manifest.weight_formats,
             weight_bytes=program.file_bytes,
             notes=notes,
-            page_tokens=model_info.context,
-            page_bytes=program.manifest.cache_bytes,
-            pages=1,
+            cache=CacheLayout(model_info.context, (GroupLayout(None, size, 1),), size),
             most_sequences=1,
             accumulate_tokens=1,
             most_draft_rows=program.most_outputs - 1,
@@ -58,13 +62,16 @@ class ExportedBackend:
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
         return SequenceSampler(self._vocab_size, sampling, prompt)
 
-    def copy_page(self, source: int, target: int) -> None:
-        """The only page is where it is wanted already."""
+    def copy_page(self, group: int, source: int, target: int) -> None:
+        """With one page, there is never another to copy to."""
+
+    def discard_page(self, group: int, page: int) -> None:
+        """With one group, no other ever needs its memory."""
 
     def submit(self, spans: list[Span]) -> list[Outcome]:
         self._give_up_if_interrupted()
         try:
-            return [self._sampled(span) if span.sampler else self._read(span) for span in spans]
+            return [self._run(span) for span in spans]
         except BaseException:
             self._counts.forget()
             raise
@@ -95,18 +102,23 @@ class ExportedBackend:
             at = stop
         return logits
 
+    def _run(self, span: Span) -> Outcome:
+        if span.positions or span.bounds or isinstance(span.want, HiddenStates):
+            raise ValueError("an exported program runs only plain text, as far as its logits")
+        return self._sampled(span, span.sample) if span.sample else self._read(span)
+
     def _read(self, span: Span) -> Outcome:
         logits = self._chain(span.start, span.tokens, span.read_rows)
-        outcome = Outcome([], [], [], 0.0)
-        if span.targets:
-            pairs, top = zip(logits, span.targets, strict=True), span.top_logprobs or 0
+        outcome = Outcome()
+        if isinstance(span.want, Scores):
+            pairs, top = zip(logits, span.want.targets, strict=True), span.want.top_logprobs
             outcome.logprobs = [self._chooser.logprob(row, token, top) for row, token in pairs]
         elif logits:
             outcome.logits = np.stack(logits)
         return outcome
 
-    def _sampled(self, span: Span) -> Outcome:
-        sampler, draft, program = span.sampler, span.draft or Draft([], []), self._program
+    def _sampled(self, span: Span, sample: Sample) -> Outcome:
+        sampler, draft, program = sample.sampler, sample.draft or Draft([], []), self._program
         assert isinstance(sampler, SequenceSampler)
         chain = [sampler.output[-1] if token == LAST_SAMPLE else token for token in span.tokens]
         # The chain's last row and the draft have to share a pass.
@@ -117,21 +129,20 @@ class ExportedBackend:
         parents = _chained(len(chain)) + [len(chain) + parent for parent in draft.parents]
         rows = Rows(start, chain + draft.tokens, parents, 1 + len(draft.tokens))
         masks = None
-        if span.masks:
-            masks = np.frombuffer(span.masks, np.int32).reshape(1 + draft.guesses, -1)
+        if sample.masks:
+            masks = np.frombuffer(sample.masks, np.int32).reshape(1 + draft.guesses, -1)
         inputs = (
             self._counts.inputs(sampler, draft.depths(), masks) if self._samples_itself else None
         )
         results = program.run(rows, inputs)
 
-        outcome, path = self._follow(sampler, draft, results, masks, span.top_logprobs)
+        outcome, path = self._follow(sampler, draft, results, masks, sample.top_logprobs)
         if path != list(range(len(path))):
             end = start + len(chain)
             program.move([end + guess for guess in path], end)
-        lookahead_rows = results[1 + draft.guesses :]
-        outcome.lookahead_tokens = (
-            lookahead_rows.clip(0) if self._samples_itself else lookahead_rows.argmax(-1)
-        ).tolist()
+        window = results[1 + draft.guesses :]
+        tokens = window.clip(0) if self._samples_itself else window.argmax(-1)
+        outcome.lookahead_tokens = tokens.tolist()
         return outcome
 
     def _follow(
@@ -142,9 +153,9 @@ class ExportedBackend:
         masks: NDArray[np.int32] | None,
         top_logprobs: int | None,
     ) -> tuple[Outcome, list[int]]:
-        """Samples for as long as each token turns out to have been guessed; also those guesses."""
+        """Samples for as long as each token was guessed. Also returns those guesses' indexes."""
         branches = list(zip(draft.parents[: draft.guesses], draft.tokens, strict=False))
-        outcome, path, node = Outcome([], [], [], 0.0), list[int](), -1
+        outcome, path, node = Outcome(), list[int](), -1
         while True:
             began, result = time.perf_counter(), results[1 + node]
             token = self._choose(sampler, result, None if masks is None else masks[1 + node])

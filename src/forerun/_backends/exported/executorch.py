@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun._backends.exported.manifest import Manifest, read_manifest
-from forerun._backends.exported.program import Rows, Sample, SamplerInputs
+from forerun._backends.exported.program import Rows, SampleCall, SamplerInputs
 from forerun._backends.protocol import Feature
 from forerun._errors import ModelError, SettingError
 from forerun._extras import diverted_stderr, import_extra
@@ -42,7 +42,7 @@ def import_executorch(purpose: str) -> Any:
 
 class ExecuTorchProgram:
     runtime = "executorch"
-    sample: Sample | None = None
+    sample: SampleCall | None = None
 
     def __init__(self, path: Path, threads: int | None) -> None:
         self._path, self.file_bytes = path, _checked_size(path)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun._backends.exported.manifest import read_manifest
-from forerun._backends.exported.program import Rows, Sample, SamplerInputs
+from forerun._backends.exported.program import Rows, SampleCall, SamplerInputs
 from forerun._backends.protocol import Feature, Interrupted
 from forerun._errors import ModelError
 from forerun._extras import import_extra
@@ -25,7 +25,7 @@ _ONLY_FATAL = 4  # errors come as exceptions too
 
 class OnnxProgram:
     runtime = "onnx"
-    sample: Sample | None = None
+    sample: SampleCall | None = None
 
     def __init__(self, path: Path, threads: int | None) -> None:
         self.threads = threads or usable_cores()
@@ -83,8 +83,8 @@ class OnnxProgram:
         self._binding.bind_output(self._result)  # afresh, since its shape varies
         try:
             self._session.run_with_iobinding(self._binding, self._options)
-        except Exception as error:
-            if "terminate flag" in str(error):
+        except Exception:
+            if self._options.terminate:
                 raise Interrupted from None
             raise
         return np.array(self._binding.get_outputs()[0].numpy())

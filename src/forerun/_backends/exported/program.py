@@ -33,7 +33,9 @@ class Rows(NamedTuple):
     outputs: int  # results are wanted for this many at the end; at least 1
 
 
-Sample = Callable[[NDArray[np.float32], SamplerInputs], int]  # from one row of logits to a token
+SampleCall = Callable[
+    [NDArray[np.float32], SamplerInputs], int
+]  # from one row of logits to a token
 
 
 class Program(Protocol):
@@ -44,7 +46,7 @@ class Program(Protocol):
     file_bytes: int
     most_rows: int  # in a pass,
     most_outputs: int  # and of those with results
-    sample: Sample | None  # its sampler, if that is a call of its own
+    sample: SampleCall | None  # its sampler, if that is a call of its own
 
     def run(self, rows: Rows, sampler: SamplerInputs | None) -> NDArray[Any]:
         """A row of logits for each output; or, if it lacks logits, the token that it samples."""

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from forerun import _native
-from forerun._backends.budget import page_budget
+from forerun._backends.budget import shared_layout
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
-from forerun._backends.native.recorder import Recorder
+from forerun._backends.native.plans import new_caches, page_bytes, record_forward
+from forerun._backends.native.threads import start_threads
 from forerun._backends.native.weights import (
     PackedWeights,
     choose_formats,
@@ -14,12 +16,27 @@ from forerun._backends.native.weights import (
     parameters_by_format,
     weight_bytes,
 )
-from forerun._backends.protocol import Capabilities, Interrupted, Outcome, Sampler, Sampling, Span
+from forerun._backends.protocol import (
+    Capabilities,
+    HiddenStates,
+    Interrupted,
+    Logits,
+    Outcome,
+    Sampler,
+    Sampling,
+    Span,
+)
 from forerun._errors import SettingError
 from forerun._machine import usable_cores, usable_memory
-from forerun._models.forward import forward
 from forerun._models.network import Network
+from forerun._native import RowSet
 from forerun._settings.options import LoadOptions
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+BLOCKS = ("attention", "mlp")
 
 
 def choose_instruction_set() -> str:
@@ -33,13 +50,6 @@ def choose_instruction_set() -> str:
     return chosen
 
 
-def start_threads(threads: int | None) -> _native.Pool:
-    try:
-        return _native.Pool(threads or usable_cores())
-    except RuntimeError as error:
-        raise SettingError(f"cannot start {threads} threads ({error}); ask for fewer") from None
-
-
 def read_bandwidth(threads: int | None) -> float:
     """Bytes a second that this many threads read from memory."""
     size = min(512 << 20, usable_memory() // 8)
@@ -47,22 +57,17 @@ def read_bandwidth(threads: int | None) -> float:
 
 
 def pack_weights(
-    network: Network,
-    options: LoadOptions,
-    pool: _native.Pool,
-    calibration_prompts: CalibrationPrompts,
+    network: Network, options: LoadOptions, team: _native.Team, prompts: CalibrationPrompts
 ) -> PackedWeights:
     progress = bool(options.progress)
-    calibration = Calibration(
-        network, calibration_prompts, choose_instruction_set(), pool, progress
-    )
-    return PackedWeights(network, options.quant, pool, progress, calibration)
+    calibration = Calibration(network, prompts, choose_instruction_set(), team, progress)
+    return PackedWeights(network, options.quant, team, progress, calibration)
 
 
 def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Capabilities:
-    """What a backend comes to on a machine with this much memory. No weight is read."""
-    a, formats = network.architecture, choose_formats(network, options.quant)
-    page_bytes = _native.KvCache.page_bytes(a.layers, a.kv_heads, a.head_dim)
+    """What the backend would be on a machine with this much memory. No weight is read."""
+    network.require_blocks(BLOCKS, "the native backend", 'try backend="torch"')
+    formats, sizes = choose_formats(network, options.quant), page_bytes(network.cache_groups)
     return Capabilities(
         name="native",
         device="cpu",
@@ -71,10 +76,9 @@ def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Ca
         reproducible=True,
         weight_formats=parameters_by_format(formats),
         weight_bytes=weight_bytes(network, options.quant),
+        weights_key=(network.embedding.stored.path.resolve(), *formats.values()),
         notes=conversion_notes(formats),
-        page_tokens=_native.PAGE_TOKENS,
-        page_bytes=page_bytes,
-        pages=page_budget(options, a.context, _native.PAGE_TOKENS, page_bytes, memory),
+        cache=shared_layout(network, options, _native.PAGE_TOKENS, sizes, memory),
         most_sequences=options.most_sequences,
         accumulate_tokens=1,
     )
@@ -87,47 +91,57 @@ class NativeBackend:
         self,
         network: Network,
         options: LoadOptions,
-        pool: _native.Pool,
-        calibration_prompts: CalibrationPrompts,
+        team: _native.Team,
+        prompts: CalibrationPrompts,
     ) -> None:
-        a, capabilities = network.architecture, plan_capabilities(network, options, usable_memory())
-        self.capabilities, self._vocab_size = capabilities, a.vocab_size
+        self.capabilities = plan_capabilities(network, options, usable_memory())
+        self._config, layout = network.config, self.capabilities.cache
         try:
-            self._cache = _native.KvCache(a.layers, a.kv_heads, a.head_dim, capabilities.pages)
+            self._caches = new_caches(network.cache_groups, [g.pages for g in layout.groups])
         except MemoryError:
             raise SettingError(
-                f"cannot reserve {capabilities.pages * capabilities.page_bytes:,} bytes for the KV cache; "
+                f"cannot reserve {layout.budget:,} bytes for the KV cache; "
                 "lower cache_bytes or context"
             ) from None
-        weights = pack_weights(network, options, pool, calibration_prompts)
-        self._plan = _native.Plan(choose_instruction_set(), pool, self._cache)
-        self._plan.finish(forward(Recorder(self._plan, weights), network).tensor)
+        weights = pack_weights(network, options, team, prompts)
+        self._plan = _native.Plan(choose_instruction_set(), team, self._caches)
+        record_forward(self._plan, network, weights)
 
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
-        return _native.Sampler(self._vocab_size, sampling, prompt)
+        return _native.Sampler(self._config.vocab_size, sampling, prompt)
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._cache.copy_page(source, target)
+    def copy_page(self, group: int, source: int, target: int) -> None:
+        self._caches[group].copy_page(source, target)
+
+    def discard_page(self, group: int, page: int) -> None:
+        self._caches[group].discard_page(page)
 
     def submit(self, spans: list[Span]) -> list[Outcome]:
         results = self._plan.run(spans)
         if results is None:
             raise Interrupted
-        outcomes = []
-        for span, raw in zip(spans, results, strict=True):
-            outcome = Outcome(
-                raw.tokens, raw.logprobs, raw.lookahead_tokens, raw.sample_seconds, raw.broken
-            )
-            if span.read_rows and not span.targets:
-                import numpy as np
-
-                outcome.logits = np.empty((span.read_rows, self._vocab_size), np.float32)
-                self._plan.copy_logits(raw.first_output, outcome.logits)
-            outcomes.append(outcome)
-        return outcomes
+        return [self._outcome(span, raw) for span, raw in zip(spans, results, strict=True)]
 
     def read(self, tickets: list[list[Outcome]]) -> list[list[Outcome]]:
         return tickets
 
     def set_interrupted(self, interrupted: bool) -> None:
         self._plan.set_interrupted(interrupted)
+
+    def _outcome(self, span: Span, raw: _native.Outcome) -> Outcome:
+        want, config = span.want, self._config
+        if isinstance(want, Logits):
+            return Outcome(logits=self._rows(RowSet.logits, raw, want.rows, config.vocab_size))
+        if isinstance(want, HiddenStates):
+            states = self._rows(RowSet.hidden_states, raw, want.rows, config.hidden_size)
+            return Outcome(hidden_states=states.mean(0, keepdims=True) if want.pooled else states)
+        return Outcome(
+            raw.tokens, raw.logprobs, raw.lookahead_tokens, raw.sample_seconds, raw.broken
+        )
+
+    def _rows(self, of: RowSet, raw: _native.Outcome, *shape: int) -> "NDArray[np.float32]":
+        import numpy as np
+
+        rows = np.empty(shape, np.float32)
+        self._plan.copy_results(of, raw.first_output, rows)
+        return rows

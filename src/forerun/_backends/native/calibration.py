@@ -1,7 +1,7 @@
 """4-bit weights fitted to text that the model itself writes.
 
-The 8-bit model continues some openings, then reads its own text in one long step. That step is run
-an operation at a time, so only one projection's inputs are held at once.
+The 8-bit model continues some prompts, and then reads its own text in one long step. That step is
+run one operation at a time, so that only one projection's inputs are held at once.
 """
 
 import functools
@@ -10,21 +10,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from forerun import _native
+from forerun._backends.native.plans import new_caches, record_forward
 from forerun._backends.native.recorder import Recorder, Value
 from forerun._backends.native.weights import PackedWeights, is_exact, not_finite
-from forerun._backends.protocol import Sampling, Span
+from forerun._backends.protocol import Sample, Sampling, Span
 from forerun._errors import ModelError
 from forerun._formats.tensors import stored_bytes
-from forerun._models.architecture import Activation
+from forerun._models.caches import CacheGroup
 from forerun._models.forward import forward
-from forerun._models.network import Attention, Linear, Network, Norm
+from forerun._models.network import Network
+from forerun._models.ops import Activation, AttentionParams, Linear, Norm
 from forerun._models.weight import Weight
 from forerun._progress import progress_bar
 
-CalibrationPrompts = Callable[
-    [], list[list[int]]
-]  # the first tokens of some texts; called only if needed
+# Gives the first tokens of some texts. It is called only if they are needed.
+CalibrationPrompts = Callable[[], list[list[int]]]
 
+_BLOCKS = ("attention", "mlp")
 _METHOD = 2  # raise it whenever the result would change
 _TEXTS = 32
 _TEXT_TOKENS = 288
@@ -37,20 +39,23 @@ class Calibration:
     def __init__(
         self,
         network: Network,
-        calibration_prompts: CalibrationPrompts,
+        prompts: CalibrationPrompts,
         isa: str,
-        pool: _native.Pool,
+        team: _native.Team,
         progress: bool,
         positive_scales: bool = False,
     ) -> None:
-        self._network, self._calibration_prompts, self._isa = network, calibration_prompts, isa
-        self._pool, self._progress, self._positive_scales = pool, progress, positive_scales
+        self._network, self._prompts, self._isa = network, prompts, isa
+        self._team, self._progress, self._positive_scales = team, progress, positive_scales
         self._packed: dict[Weight, bytearray] = {}
 
     @functools.cached_property
     def recipe(self) -> str:
-        architecture = replace(self._network.architecture, context=0)
-        inputs = repr((_METHOD, self._isa, architecture, self._calibration_prompts()))
+        network = self._network
+        network.require_blocks(_BLOCKS, 'quant="q4"', 'use quant="q8", or a quantised GGUF file')
+        arithmetic = network.config.embedding_scale, network.layers, network.final_norm
+        logits = network.config.logit_scale, network.config.logit_cap
+        inputs = repr((_METHOD, self._isa, arithmetic, logits, self._prompts()))
         return hashlib.sha256(inputs.encode()).hexdigest()
 
     def packed(self, weight: Weight) -> bytearray:
@@ -60,40 +65,36 @@ class Calibration:
 
     def _calibrate(self) -> dict[Weight, bytearray]:
         network = self._network
-        weights = PackedWeights(network, "q8", self._pool, self._progress)
+        weights = PackedWeights(network, "q8", self._team, self._progress)
         spans = self._write_texts(weights)
-        plan = self._plan(1, spans)  # within one step, every layer can use the same pages
-        steps = 4 * len(network.layers)
+        # Within one step, all the layers of a group can use the same pages.
+        plan = self._plan([replace(group, layers=1) for group in network.cache_groups], spans)
         with progress_bar(
-            "Fitting 4-bit weights", steps, shown=self._progress, unit="step"
+            "Fitting 4-bit weights", len(network.stacks), shown=self._progress, unit="step"
         ) as done:
-            fitter = _Fitter(plan, weights, spans, self._pool, done, self._positive_scales)
+            fitter = _Fitter(plan, weights, spans, self._team, done, self._positive_scales)
             forward(fitter, network)
+            fitter.finish()
         return fitter.packed
 
-    def _plan(self, layers: int, spans: list[Span]) -> _native.Plan:
-        a, pages = self._network.architecture, sum(len(span.pages) for span in spans)
-        cache = _native.KvCache(layers, a.kv_heads, a.head_dim, pages)
-        return _native.Plan(self._isa, self._pool, cache)
+    def _plan(self, groups: Sequence[CacheGroup], spans: list[Span]) -> _native.Plan:
+        pages = sum(len(span.tables[0]) for span in spans)
+        return _native.Plan(self._isa, self._team, new_caches(groups, [pages] * len(groups)))
 
     def _write_texts(self, weights: PackedWeights) -> list[Span]:
         """Each text as one span."""
-        a = self._network.architecture
-        length = min(_TEXT_TOKENS, a.learned_positions or _TEXT_TOKENS)
-        pages = -(-length // _native.PAGE_TOKENS)
-        known = [
-            [token for token in ids if token < a.vocab_size] for ids in self._calibration_prompts()
-        ]
+        network, config = self._network, self._network.config
+        length = min(_TEXT_TOKENS, config.max_positions) if network.positions else _TEXT_TOKENS
+        pages, groups = -(-length // _native.PAGE_TOKENS), network.cache_groups
+        known = [[token for token in ids if token < config.vocab_size] for ids in self._prompts()]
         starts = [ids[: length // 2] for ids in known if ids] or [[0]]
-        texts = [
-            Span(list(range(i * pages, (i + 1) * pages)), 0, starts[i % len(starts)][:])
-            for i in range(_TEXTS)
-        ]
-        plan = self._plan(a.layers, texts)
-        plan.finish(forward(Recorder(plan, weights), self._network).tensor)
+        tables = [[list(range(i * pages, (i + 1) * pages))] * len(groups) for i in range(_TEXTS)]
+        texts = [Span(tables[i], 0, starts[i % len(starts)][:]) for i in range(_TEXTS)]
+        plan = self._plan(groups, texts)
+        record_forward(plan, network, weights)
         # Warm enough to wander: varied text covers more than fluent text does.
         samplers = [
-            _native.Sampler(a.vocab_size, Sampling(1.0, 0, 0.98, 0, 1, 0.1, 0, [], seed), [])
+            _native.Sampler(config.vocab_size, Sampling(1.0, 0, 0.98, 0, 1, 0.1, 0, [], seed), [])
             for seed in range(_TEXTS)
         ]
         with progress_bar(
@@ -101,7 +102,7 @@ class Calibration:
         ) as done:
             for position in range(length - 1):
                 spans = [
-                    Span(text.pages, position, [text.tokens[position]], sampler)
+                    Span(text.tables, position, [text.tokens[position]], Sample(sampler))
                     for text, sampler in zip(texts, samplers, strict=True)
                 ]
                 for text, outcome in zip(texts, plan.run(spans) or [], strict=True):
@@ -116,53 +117,54 @@ class Calibration:
 
 
 class _Fitter(Recorder):
-    """Before recording a projection, it runs the plan that far and fits the weights there."""
+    """Before each projection joins the plan, runs the plan that far and fits that matrix."""
 
     def __init__(
         self,
         plan: _native.Plan,
         weights: PackedWeights,
         spans: list[Span],
-        pool: _native.Pool,
+        team: _native.Team,
         done: Callable[[int], object],
         positive_scales: bool,
     ) -> None:
         super().__init__(plan, weights)
-        self._spans, self._pool, self._done = spans, pool, done
+        self._spans, self._team, self._done = spans, team, done
         self._positive_scales = positive_scales
         self.packed: dict[Weight, bytearray] = {}
 
     def project(self, x: Value, norm: Norm, linears: Sequence[Linear]) -> Sequence[Value]:
-        self._fit(x, norm, linears)
+        self._fit_here(x, norm, linears)
         return super().project(x, norm, linears)
 
-    def attend(self, queries: Value, keys: Value, values: Value, attention: Attention) -> Value:
-        return super().attend(queries, keys, values, replace(attention, layer=0))
+    def attend(self, queries: Value, keys: Value, values: Value, params: AttentionParams) -> Value:
+        params = replace(params, cache=replace(params.cache, layer=0))
+        return super().attend(queries, keys, values, params)
 
-    def expand(
+    def ffn_up(
         self, x: Value, norm: Norm, gate: Linear | None, up: Linear, activation: Activation
     ) -> Value:
-        self._fit(x, norm, [gate, up] if gate else [up])
-        return super().expand(x, norm, gate, up, activation)
+        self._fit_here(x, norm, [gate, up] if gate else [up])
+        return super().ffn_up(x, norm, gate, up, activation)
 
-    def add(
+    def linear_residual(
         self, residual: Value, x: Value, linear: Linear, norm: Norm | None, scale: float
     ) -> Value:
-        self._fit(x, None, [linear])
-        return super().add(residual, x, linear, norm, scale)
+        self._fit_here(x, None, [linear])
+        return super().linear_residual(residual, x, linear, norm, scale)
 
-    def outputs(self, x: Value) -> Value:
+    def select_rows(self, x: Value) -> Value:
         return x
 
-    def head(self, x: Value, norm: Norm, linear: Linear, scale: float, cap: float | None) -> Value:
-        return x
+    def _fit_here(self, x: Value, norm: Norm | None, linears: Sequence[Linear]) -> None:
+        self._record(lambda: self._fit(x, norm, linears), [x], [])
 
     def _fit(self, x: Value, norm: Norm | None, linears: Sequence[Linear]) -> None:
         try:
             quantizer = _native.GptqQuantizer(
                 self._plan,
                 self._spans,
-                x.tensor,
+                x.buffer,
                 self._norm(norm) if norm else None,
                 self._positive_scales,
             )
@@ -188,7 +190,7 @@ class _Fitter(Recorder):
             blocks += piece
         out = bytearray(_native.packed_bytes(q4, rows, columns))
         if not _native.pack(
-            self._pool, bytes(blocks), _native.Source.Q4_0, rows, quantizer.columns, q4, out
+            self._team, bytes(blocks), _native.Source.Q4_0, rows, quantizer.columns, q4, out
         ):
             raise not_finite(weight)
         return out

@@ -1,104 +1,180 @@
 """Records the forward pass, once, as a plan that C++ replays."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forerun import _native
 from forerun._backends.native.weights import PackedWeights
-from forerun._models.architecture import Activation, Rope
-from forerun._models.network import Attention, Linear, Norm
+from forerun._models.ops import Activation, AttentionParams, Linear, Norm
+from forerun._models.rope import Rope
 from forerun._models.weight import Weight
+from forerun._native import RowSet
 
 
-class Value(NamedTuple):
-    tensor: _native.Tensor
+@dataclass(eq=False)
+class Value:
+    """The result of one operation. It gets its buffer when the recording is finished."""
+
     width: int
-    outputs_only: bool
+    rows: RowSet
+    buffer: _native.Tensor = field(init=False)
+
+
+class _Step(NamedTuple):
+    emit: Callable[[], None]  # adds the operation to the plan, once its values have buffers
+    reads: Sequence[Value]
+    writes: Sequence[Value]
+    # Values that the operation changes in place, each with the earlier value that it starts as.
+    updates: Sequence[tuple[Value, Value]]
 
 
 class Recorder:
-    """Layers share their buffers: a result is good until the same operation is recorded again."""
+    """Every result is a value of its own. Values share a buffer only if their lives do not overlap.
+
+    They also have to be of one shape, since kernels rely on a buffer's padding staying zero.
+    """
 
     def __init__(self, plan: _native.Plan, weights: PackedWeights) -> None:
         self._plan, self._weights = plan, weights
-        self._values: dict[tuple[object, int, bool], Value] = {}
+        self._steps: list[_Step] = []
         self._rotaries: dict[Rope, _native.Rotary] = {}
 
     def embed(self, table: Weight, scale: float, positions: Weight | None) -> Value:
-        out = self._value("stream", table.shape[1], False)
-        matrix = self._weights.matrix
-        self._plan.embed(matrix(table), scale, matrix(positions) if positions else None, out.tensor)
+        out, matrix = Value(table.shape[1], RowSet.all), self._weights.matrix
+        places = matrix(positions) if positions else None
+        self._record(lambda: self._plan.embed(matrix(table), scale, places, out.buffer), [], [out])
         return out
 
     def project(self, x: Value, norm: Norm, linears: Sequence[Linear]) -> Sequence[Value]:
-        outs = [self._result(("project", i), x, linear) for i, linear in enumerate(linears)]
-        packed = [self._linear(linear) for linear in linears]
-        self._plan.project(x.tensor, self._norm(norm), packed, [out.tensor for out in outs])
-        return outs
+        return self._project(x, norm, linears)
 
-    def attend(self, queries: Value, keys: Value, values: Value, attention: Attention) -> Value:
-        out, rope = self._value("attend", queries.width, queries.outputs_only), attention.rope
-        if rope not in self._rotaries:
-            self._rotaries[rope] = self._plan.add_rotary(rope.frequencies, rope.magnitude)
-        self._plan.attend(
-            queries.tensor,
-            keys.tensor,
-            values.tensor,
-            out.tensor,
-            attention.layer,
-            self._rotaries[rope],
-            attention.scale,
-            attention.window or 0,
-            attention.cap or 0.0,
-            self._norm(attention.query_norm) if attention.query_norm else None,
-            self._norm(attention.key_norm) if attention.key_norm else None,
-        )
+    def attend(self, queries: Value, keys: Value, values: Value, params: AttentionParams) -> Value:
+        out, turned_queries, turned_keys = _like(queries), _like(queries), _like(keys)
+
+        def emit() -> None:
+            if (rope := params.rope) not in self._rotaries:
+                self._rotaries[rope] = self._plan.add_rotary(rope.frequencies, rope.magnitude)
+            self._plan.attend(
+                turned_queries.buffer,
+                turned_keys.buffer,
+                values.buffer,
+                out.buffer,
+                params.cache.group,
+                params.cache.layer,
+                self._rotaries[rope],
+                params.scale,
+                params.cap or 0.0,
+                self._norm(params.query_norm) if params.query_norm else None,
+                self._norm(params.key_norm) if params.key_norm else None,
+            )
+
+        self._record(emit, [values], [out], [(turned_queries, queries), (turned_keys, keys)])
         return out
 
-    def expand(
+    def ffn_up(
         self, x: Value, norm: Norm, gate: Linear | None, up: Linear, activation: Activation
     ) -> Value:
-        out = self._result("expand", x, up)
-        self._plan.expand(
-            x.tensor,
-            self._norm(norm),
-            self._linear(gate) if gate else None,
-            self._linear(up),
-            _native.Activation[activation],
-            out.tensor,
-        )
+        out, kind = Value(up.weight.shape[0], x.rows), _native.Activation[activation]
+        parts = self._norm(norm), self._linear(gate) if gate else None, self._linear(up)
+        self._record(lambda: self._plan.ffn_up(x.buffer, *parts, kind, out.buffer), [x], [out])
         return out
 
-    def add(
+    def linear_residual(
         self, residual: Value, x: Value, linear: Linear, norm: Norm | None, scale: float
     ) -> Value:
-        out = self._result("add", x, linear) if norm else residual
-        self._plan.project(
-            x.tensor, None, [self._linear(linear)], [out.tensor], scale, add=not norm
-        )
+        out = _like(residual)
         if norm:
-            self._plan.add_norm(out.tensor, self._norm(norm), residual.tensor)
-        return residual
+            (x,) = self._project(x, None, [linear], scale)
 
-    def outputs(self, x: Value) -> Value:
-        out = self._value(x, x.width, True)
-        self._plan.keep_outputs(x.tensor, out.tensor)
+        def emit() -> None:
+            if norm:
+                self._plan.norm(x.buffer, self._norm(norm), out.buffer, add=True)
+            else:
+                packed = [self._linear(linear)]
+                self._plan.project(x.buffer, None, packed, [out.buffer], scale, add=True)
+
+        self._record(emit, [x], [], [(out, residual)])
         return out
 
-    def head(self, x: Value, norm: Norm, linear: Linear, scale: float, cap: float | None) -> Value:
-        out, packed = self._result("head", x, linear), self._linear(linear)
-        self._plan.project(x.tensor, self._norm(norm), [packed], [out.tensor], scale, cap or 0.0)
+    def select_rows(self, x: Value) -> Value:
+        return self._select(x, RowSet.outputs)
+
+    def lm_head(
+        self, x: Value, norm: Norm, linear: Linear, scale: float, cap: float | None
+    ) -> Value:
+        return self._project(self._select(x, RowSet.logits), norm, [linear], scale, cap or 0.0)[0]
+
+    def hidden_states(self, x: Value, norm: Norm) -> Value:
+        x = self._select(x, RowSet.hidden_states)
+        out = _like(x)
+        self._record(lambda: self._plan.norm(x.buffer, self._norm(norm), out.buffer), [x], [out])
         return out
 
-    def _value(self, use: object, width: int, outputs_only: bool) -> Value:
-        key = use, width, outputs_only
-        if key not in self._values:
-            tensor = self._plan.add_tensor(width, outputs_only)
-            self._values[key] = Value(tensor, width, outputs_only)
-        return self._values[key]
+    def finish(self, *results: Value) -> list[_native.Tensor]:
+        """Gives every value a buffer, and adds the operations to the plan. Returns the results'."""
+        last_use = {}
+        for number, step in enumerate(self._steps):
+            for value in *step.reads, *step.writes, *(v for pair in step.updates for v in pair):
+                last_use[value] = number
+        last_use |= dict.fromkeys(results, len(self._steps))
+        free: defaultdict[tuple[int, RowSet], list[_native.Tensor]] = defaultdict(list)
 
-    def _result(self, use: object, x: Value, linear: Linear) -> Value:
-        return self._value(use, linear.weight.shape[0], x.outputs_only)
+        def allot(value: Value) -> None:
+            spare = free[shape := (value.width, value.rows)]
+            value.buffer = spare.pop() if spare else self._plan.add_tensor(*shape)
+
+        for number, step in enumerate(self._steps):
+            inputs = [*step.reads, *(old for _, old in step.updates)]
+            touched = dict.fromkeys([*inputs, *step.writes, *(new for new, _ in step.updates)])
+            for new, old in step.updates:
+                if last_use[old] == number and inputs.count(old) == 1:
+                    new.buffer = old.buffer
+                    del touched[old]
+                else:  # something else still needs the old value
+                    allot(new)
+                    self._plan.select_rows(old.buffer, new.buffer)
+            for value in step.writes:
+                allot(value)
+            step.emit()
+            for value in touched:
+                if last_use[value] == number:
+                    free[value.width, value.rows].append(value.buffer)
+        self._steps = []  # they refer back to the recorder, and a cycle would keep the plan alive
+        return [value.buffer for value in results]
+
+    def _record(
+        self,
+        emit: Callable[[], None],
+        reads: Sequence[Value],
+        writes: Sequence[Value],
+        updates: Sequence[tuple[Value, Value]] = (),
+    ) -> None:
+        self._steps.append(_Step(emit, reads, writes, updates))
+
+    def _project(
+        self,
+        x: Value,
+        norm: Norm | None,
+        linears: Sequence[Linear],
+        scale: float = 1.0,
+        cap: float = 0.0,
+    ) -> Sequence[Value]:
+        outs = [Value(linear.weight.shape[0], x.rows) for linear in linears]
+
+        def emit() -> None:
+            packed, buffers = list(map(self._linear, linears)), [out.buffer for out in outs]
+            before = self._norm(norm) if norm else None
+            self._plan.project(x.buffer, before, packed, buffers, scale, cap)
+
+        self._record(emit, [x], outs)
+        return outs
+
+    def _select(self, x: Value, rows: RowSet) -> Value:
+        out = Value(x.width, rows)
+        self._record(lambda: self._plan.select_rows(x.buffer, out.buffer), [x], [out])
+        return out
 
     def _linear(self, linear: Linear) -> _native.Linear:
         bias = self._weights.vector(linear.bias) if linear.bias else None
@@ -106,4 +182,8 @@ class Recorder:
 
     def _norm(self, norm: Norm) -> _native.Norm:
         bias = self._weights.vector(norm.bias) if norm.bias else None
-        return _native.Norm(self._weights.vector(norm.gain), bias, norm.epsilon, norm.centred)
+        return _native.Norm(self._weights.vector(norm.weight), bias, norm.epsilon, norm.centred)
+
+
+def _like(value: Value) -> Value:
+    return Value(value.width, value.rows)

@@ -37,7 +37,7 @@ class PackedWeights:
         self,
         network: Network,
         quant: Quant,
-        pool: _native.Pool,
+        team: _native.Team,
         progress: bool,
         rounding: Rounding | None = None,
     ) -> None:
@@ -47,7 +47,7 @@ class PackedWeights:
                 return PackedEntry(
                     f"{recipe} {rounding.recipe}", size, lambda: [rounding.packed(weight)]
                 )
-            return PackedEntry(recipe, size, functools.partial(_pack, weight, format, pool))
+            return PackedEntry(recipe, size, functools.partial(_pack, weight, format, team))
 
         self.formats = choose_formats(network, quant)
         entries = [entry(weight, format) for weight, format in self.formats.items()]
@@ -128,7 +128,7 @@ def not_finite(weight: Weight) -> ModelError:
     )
 
 
-def _pack(weight: Weight, format: Format, pool: _native.Pool) -> Iterator[bytes | bytearray]:
+def _pack(weight: Weight, format: Format, team: _native.Team) -> Iterator[bytes | bytearray]:
     if len(weight.shape) == 1:
         yield weight.floats().tobytes()
         return
@@ -143,6 +143,6 @@ def _pack(weight: Weight, format: Format, pool: _native.Pool) -> Iterator[bytes 
         data = weight.rows(start, stop) if source else weight.floats(start, stop).tobytes()
         out = bytearray(_native.packed_bytes(format, stop - start, columns))
         kind = source or _native.Source.F32
-        if not _native.pack(pool, data, kind, stop - start, columns, format, out):
+        if not _native.pack(team, data, kind, stop - start, columns, format, out):
             raise not_finite(weight)
         yield out

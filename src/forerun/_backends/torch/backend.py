@@ -5,21 +5,23 @@ from collections.abc import Sequence
 
 import torch
 
-from forerun._backends.budget import page_budget
+from forerun._backends.budget import divided_layout, shared_layout
 from forerun._backends.protocol import Capabilities, Interrupted, Outcome, Sampler, Sampling, Span
+from forerun._backends.torch.cache import KvCache, page_bytes
 from forerun._backends.torch.device import Device
-from forerun._backends.torch.layout import FIRST_CELL, PAGE_TOKENS, ZERO_CELL, plan_passes
+from forerun._backends.torch.layout import PAGE_TOKENS, plan_passes
 from forerun._backends.torch.ops import Transformer
 from forerun._backends.torch.readback import Readback, download_together
 from forerun._backends.torch.runner import Runner
 from forerun._backends.torch.sampler import TensorSampler
-from forerun._backends.torch.slots import Slots, SlotSampler
+from forerun._backends.torch.slots import Slots, SlotSampler, sampler_of
 from forerun._backends.torch.weights import FORMATS, conversion_notes, load_weights
 from forerun._errors import ModelError
 from forerun._formats.files import shown_bytes
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
+BLOCKS = ("attention", "mlp")
 _ACCUMULATE_TOKENS = 8  # on an accelerator
 _CHEAP_ROWS = 128  # on an accelerator, this much padding costs less than another pass
 _SMALLER = 'use a smaller model, or the native backend (backend="native"), which can quantise'
@@ -35,11 +37,12 @@ def choose_dtype(options: LoadOptions, device: Device) -> torch.dtype:
 def plan_capabilities(
     network: Network, options: LoadOptions, device: Device, free: int
 ) -> Capabilities:
-    """What a backend comes to on a device with this many bytes free. No weight is read."""
-    a, dtype = network.architecture, choose_dtype(options, device)
-    parameters = sum(weight.size for weight in network.weights)
+    """What the backend would be on a device with this many bytes free. No weight is read."""
+    network.require_blocks(BLOCKS, "the torch backend", 'try backend="native"')
+    dtype, parameters = choose_dtype(options, device), network.info.parameters
     weight_bytes = parameters * dtype.itemsize
-    page_bytes = PAGE_TOKENS * a.layers * 2 * a.kv_heads * a.head_dim * dtype.itemsize
+    sizes = [page_bytes(group, dtype) for group in network.cache_groups]
+    cache = shared_layout(network, options, PAGE_TOKENS, sizes, free - weight_bytes)
     return Capabilities(
         name="torch",
         device=device.place.type,
@@ -49,9 +52,7 @@ def plan_capabilities(
         weight_formats={FORMATS[dtype]: parameters},
         weight_bytes=weight_bytes,
         notes=conversion_notes(network, dtype),
-        page_tokens=PAGE_TOKENS,
-        page_bytes=page_bytes,
-        pages=page_budget(options, a.context, PAGE_TOKENS, page_bytes, free - weight_bytes),
+        cache=divided_layout(cache, network.context),
         most_sequences=options.most_sequences,
         accumulate_tokens=_ACCUMULATE_TOKENS if device.asynchronous else 1,
     )
@@ -59,7 +60,7 @@ def plan_capabilities(
 
 class TorchBackend:
     def __init__(self, network: Network, options: LoadOptions, device: Device) -> None:
-        a, self._device, self._interrupted = network.architecture, device, False
+        self._device, self._interrupted = device, False
         dtype, free = choose_dtype(options, device), device.free_memory()
         capabilities = self.capabilities = plan_capabilities(network, options, device, free)
         compiled = bool(options.compile or options.max_autotune)
@@ -71,28 +72,22 @@ class TorchBackend:
             "lower prefill_chunk or cache_bytes, or run fewer requests at once",
         )
 
-        if capabilities.weight_bytes > free:
+        if (size := capabilities.weight_bytes) > free:
             raise ModelError(
-                f"the weights take {shown_bytes(capabilities.weight_bytes)} in {FORMATS[dtype]}, but the "
-                f"free {capabilities.device} memory is {shown_bytes(free)}; {_SMALLER}"
+                f"the weights take {shown_bytes(size)} in {FORMATS[dtype]}, but the free "
+                f"{capabilities.device} memory is {shown_bytes(free)}; {_SMALLER}"
             )
         with device.working("loading the weights", _SMALLER):
             weights = load_weights(network, device.place, dtype, bool(options.progress))
 
-        reserving = f"reserving {shown_bytes(capabilities.pages * capabilities.page_bytes)} for the KV cache"
+        reserving = f"reserving {shown_bytes(capabilities.cache.budget)} for the KV cache"
         with device.working(reserving, "lower cache_bytes or context"):
-            # Left as it comes, so that on the CPU only the pages in use take memory.
-            sizes = (
-                a.layers,
-                FIRST_CELL + capabilities.pages * PAGE_TOKENS,
-                2 * a.kv_heads,
-                a.head_dim,
-            )
-            self._cache = torch.empty(sizes, dtype=dtype, device=device.place)
-            self._cache[:, ZERO_CELL] = 0
-            sampler = TensorSampler(a.vocab_size, 1 + capabilities.most_sequences).to(device.place)
+            groups = zip(network.cache_groups, capabilities.cache.groups, strict=True)
+            self._caches = [KvCache(g, layout.pages, dtype, device.place) for g, layout in groups]
+            slots = 1 + capabilities.most_sequences
+            sampler = TensorSampler(network.config.vocab_size, slots).to(device.place)
             self._slots = Slots(device, sampler)
-            self._runner = Runner(device, Transformer(network, weights, self._cache), sampler)
+            self._runner = Runner(device, Transformer(network, weights, self._caches), sampler)
         if compiled:
             with self._running():
                 self._runner.compile(options.max_autotune)
@@ -100,17 +95,16 @@ class TorchBackend:
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
         return SlotSampler(sampling, prompt)
 
-    def copy_page(self, source: int, target: int) -> None:
-        if source != target:
-            with self._running():
-                pages = self._cache[:, FIRST_CELL:].view(
-                    len(self._cache), self.capabilities.pages, PAGE_TOKENS, -1
-                )
-                pages[:, target] = pages[:, source]
+    def copy_page(self, group: int, source: int, target: int) -> None:
+        with self._running():
+            self._caches[group].copy_page(source, target)
+
+    def discard_page(self, group: int, page: int) -> None:
+        """Each group has its own part of the budget, so none ever needs another's memory."""
 
     def submit(self, spans: list[Span]) -> Ticket:
         self._give_up_if_interrupted()
-        samplers = [span.sampler for span in spans if isinstance(span.sampler, SlotSampler)]
+        samplers = list(filter(None, map(sampler_of, spans)))
         cheap_rows = _CHEAP_ROWS if self._device.asynchronous else 0
         ticket: Ticket = []
         with self._running():

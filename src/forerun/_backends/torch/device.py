@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun._errors import ModelError
+from forerun._errors import OutOfMemory
 from forerun._machine import usable_memory
 
 
@@ -45,11 +45,12 @@ class Device:
             with torch.inference_mode(), self._selected():
                 yield
         except RuntimeError as error:
+            # Only CUDA's allocator has an error class. The CPU, MPS and cuBLAS give just a text.
             signs = "out of memory", "can't allocate memory", "invalid buffer size", "alloc_failed"
             if isinstance(error, torch.OutOfMemoryError) or any(
                 sign in str(error).lower() for sign in signs
             ):
-                raise ModelError(
+                raise OutOfMemory(
                     f"out of {self.place.type} memory while {doing}; {remedy}"
                 ) from None
             raise

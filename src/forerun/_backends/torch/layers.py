@@ -11,18 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun._models.architecture import Activation, Architecture, Rope
-from forerun._models.network import Attention, Linear, Norm
+from forerun._models.blocks.attention import Attention
+from forerun._models.network import Network
+from forerun._models.ops import Activation, AttentionParams, Linear, Norm
+from forerun._models.rope import Rope
 from forerun._models.weight import Weight
 
 
 class Rotary:
     """The distinct ropes of a model, as tensors."""
 
-    def __init__(self, a: Architecture, place: torch.device | None = None) -> None:
-        ropes = list(dict.fromkeys(a.ropes))
-        self.of_layer = [ropes.index(rope) for rope in a.ropes]
-        self.turns = [_turns(rope, a.head_dim).to(place) for rope in ropes]
+    def __init__(self, network: Network, place: torch.device | None = None) -> None:
+        layers = [block.params for block in network.blocks if isinstance(block, Attention)]
+        kinds = [(params.rope, params.cache.spec.head_dim) for params in layers]
+        distinct = list(dict.fromkeys(kinds))
+        self.of_layer = [distinct.index(kind) for kind in kinds]  # by the number of its cache
+        self.turns = [_turns(*kind).to(place) for kind in distinct]
 
 
 class TensorOps(ABC):
@@ -46,12 +50,14 @@ class TensorOps(ABC):
             self._rotations.append((cosines.to(dtype), sines.to(dtype)))
 
     @abstractmethod
-    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    def _mix(
+        self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
+    ) -> Tensor:
         """Keeps the keys and values, and attends. Each is (lines, rows, its heads, head_dim)."""
 
     @abstractmethod
     def _of_outputs(self, x: Tensor) -> Tensor:
-        """The rows whose logits are wanted."""
+        """The output rows."""
 
     def embed(self, table: Weight, scale: float, positions: Weight | None) -> Tensor:
         x = self._look_up(self._tokens, table)
@@ -63,16 +69,18 @@ class TensorOps(ABC):
         stacked = self._linear(self._norm(x, norm), linears[0])
         return stacked.split_with_sizes([linear.weight.shape[0] for linear in linears], -1)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-        cosines, sines = self._rotations[self._rope_of_layer[attention.layer]]
-        keys = self._heads(keys, attention.key_norm, attention.rope, cosines, sines)
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
+    ) -> Tensor:
+        cosines, sines = self._rotations[self._rope_of_layer[params.cache.number]]
+        keys = self._heads(keys, params.key_norm, params.rope, cosines, sines)
         if self._outputs_only:
             cosines = self._of_outputs(cosines.flatten(2))[:, :, None]
             sines = self._of_outputs(sines.flatten(2))[:, :, None]
-        queries = self._heads(queries, attention.query_norm, attention.rope, cosines, sines)
-        return self._mix(queries, keys, values.reshape(keys.shape), attention)
+        queries = self._heads(queries, params.query_norm, params.rope, cosines, sines)
+        return self._mix(queries, keys, values.reshape(keys.shape), params)
 
-    def expand(
+    def ffn_up(
         self, x: Tensor, norm: Norm, gate: Linear | None, up: Linear, activation: Activation
     ) -> Tensor:
         parts = self.project(x, norm, [up] if gate is None else [gate, up])
@@ -84,7 +92,7 @@ class TensorOps(ABC):
             assert_never(activation)
         return active if gate is None else active * parts[1]
 
-    def add(
+    def linear_residual(
         self, residual: Tensor, x: Tensor, linear: Linear, norm: Norm | None, scale: float
     ) -> Tensor:
         x = self._linear(x, linear)
@@ -92,17 +100,20 @@ class TensorOps(ABC):
             x = x * scale
         return residual + (x if norm is None else self._norm(x, norm))
 
-    def outputs(self, x: Tensor) -> Tensor:
+    def select_rows(self, x: Tensor) -> Tensor:
         self._outputs_only = True
         return self._of_outputs(x)
 
-    def head(
+    def lm_head(
         self, x: Tensor, norm: Norm, linear: Linear, scale: float, cap: float | None
     ) -> Tensor:
         logits = self._linear(self._norm(x, norm), linear).float()
         if scale != 1:
             logits = logits * scale
         return logits if cap is None else (logits / cap).tanh() * cap
+
+    def hidden_states(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._norm(x, norm).float()
 
     def _look_up(self, ids: Tensor, table: Weight) -> Tensor:
         return functional.embedding(ids, self._weights[table.name])
@@ -114,10 +125,10 @@ class TensorOps(ABC):
         return None if owner.bias is None else self._weights[owner.bias.name]
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
-        gain, bias = self._weights[norm.gain.name], self._bias(norm)
+        weight, bias = self._weights[norm.weight.name], self._bias(norm)
         if norm.centred:
-            return functional.layer_norm(x, gain.shape, gain, bias, norm.epsilon)
-        x = functional.rms_norm(x, list(gain.shape), gain, norm.epsilon)
+            return functional.layer_norm(x, weight.shape, weight, bias, norm.epsilon)
+        x = functional.rms_norm(x, list(weight.shape), weight, norm.epsilon)
         return x if bias is None else x + bias
 
     def _heads(
@@ -138,14 +149,22 @@ class TensorOps(ABC):
         return torch.addcmul(x * cosines, partners, sines)
 
 
-def grouped_mask(visible: Tensor, group: int, dtype: torch.dtype) -> Tensor:
-    """From bool (lines, rows, keys) to what `grouped_attention` adds to its scores."""
+def grouped_mask(visible: Tensor, gqa: int, dtype: torch.dtype) -> Tensor:
+    """From bool (lines, rows, keys) to what `grouped_attention` adds to its scores.
+
+    `gqa` is the number of query heads for each KV head.
+    """
     mask = torch.where(visible, 0.0, -torch.inf).to(dtype)
-    return mask[:, :, None].repeat(1, 1, group, 1).flatten(1, 2)[:, None]
+    return mask[:, :, None].repeat(1, 1, gqa, 1).flatten(1, 2)[:, None]
 
 
 def grouped_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attention: Attention, fused: bool
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    params: AttentionParams,
+    fused: bool,
 ) -> Tensor:
     """Queries are (lines, rows, heads, head_dim); the others (lines, kv_heads, keys, head_dim).
 
@@ -155,14 +174,14 @@ def grouped_attention(
     width = heads // kv_heads * head_dim
     queries = queries.reshape(lines, rows, kv_heads, width).transpose(1, 2)
     queries = queries.reshape(lines, kv_heads, -1, head_dim)
-    if fused and attention.cap is None:  # no fused kernel has the cap
+    if fused and params.cap is None:  # no fused kernel has the cap
         mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, mask, scale=attention.scale
+            queries, keys, values, mask, scale=params.scale
         )
     else:
-        scores = (queries @ keys.mT).float() * (attention.scale / (attention.cap or 1))
-        if attention.cap:
-            scores = scores.tanh() * attention.cap
+        scores = (queries @ keys.mT).float() * (params.scale / (params.cap or 1))
+        if params.cap:
+            scores = scores.tanh() * params.cap
         mixed = (scores + mask).softmax(-1).to(values.dtype) @ values
     return mixed.reshape(lines, kv_heads, rows, width).transpose(1, 2).flatten(2)
 

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from forerun._backends.protocol import LAST_SAMPLE, Draft, Span
 from forerun._backends.sampling import SETTINGS, noise_key
-from forerun._backends.torch.slots import IDLE_SLOT, SlotSampler
+from forerun._backends.torch.slots import IDLE_SLOT, SlotSampler, sampler_of
 
 PAGE_TOKENS = 32
 # Cells of the cache that come before the pages.
-ZERO_CELL = 0  # never written: padding reads it, as a masked NaN would still spread
+ZERO_CELL = 0  # never written. Padding reads it, since even a masked NaN would spread
 SINK_CELL = 1  # never read: rows that are not kept are written to it
 FIRST_CELL = 2
 
@@ -31,12 +31,13 @@ class RowColumn:
     """The columns of `rows`."""
 
     TOKEN = 0
-    POSITION = 1
-    ENTER = 2
-    LEAVE = 3
-    CELL = 4  # where its keys and values go,
-    NEEDS = 5  # if this output is on the accepted path
-    COUNT = 6
+    POSITION = 1  # for rope
+    SLOT = 2  # in its sequence's cache
+    ENTER = 3
+    LEAVE = 4
+    BOUND = 5  # beside its ancestors, it sees this many of the first rows
+    NEEDS = 6  # it is kept only if this output is on the accepted path
+    CELLS = 7  # from here on, for each cache group: where its keys and values go
 
 
 class OutputColumn:
@@ -53,8 +54,15 @@ class LineColumn:
     """The columns of `lines`."""
 
     START = 0
-    SLOT = 1
-    PAGES = 2  # and all after it
+    SAMPLER = 1  # its slot in the device's sampler
+    COUNT = 2
+
+
+class TableColumn:
+    """The columns of each of `tables`."""
+
+    FIRST_SLOT = 0  # that of the first page; a sliding window starts later than 0
+    PAGES = 1  # from here on
 
 
 class PassShape(NamedTuple):
@@ -62,15 +70,16 @@ class PassShape(NamedTuple):
     rows: int  # in each line, as are the next three
     outputs: int
     sampled: int  # the first outputs; none if no span samples
-    keys: int  # room for the cached positions, and then the rows
+    keys: int  # room for the cached slots, and then the rows
     fixed: bool = False  # it is one of the buckets
 
 
 class Layout(NamedTuple):
-    lines: NDArray[np.int64]  # (lines, 2 + pages)
-    rows: NDArray[np.int64]  # (lines, rows, Row.COUNT)
-    outputs: NDArray[np.int64]  # (lines, outputs, Output.COUNT)
+    lines: NDArray[np.int64]  # (lines, LineColumn.COUNT)
+    rows: NDArray[np.int64]  # (lines, rows, RowColumn.CELLS + groups)
+    outputs: NDArray[np.int64]  # (lines, outputs, OutputColumn.COUNT)
     settings: NDArray[np.float32]  # (lines, len(SETTINGS))
+    tables: list[NDArray[np.int64]]  # for each cache group: (lines, 1 + pages)
 
 
 def plan_passes(
@@ -100,42 +109,38 @@ def plan_passes(
     return passes
 
 
-def lay_out(spans: Sequence[Span], shape: PassShape) -> Layout:
-    """The spans' samplers must have their slots."""
+def lay_out(spans: Sequence[Span], shape: PassShape, windows: Sequence[int | None]) -> Layout:
+    """`windows` has each cache group's. The spans' samplers must have their slots."""
     layout = Layout(
-        np.zeros((shape.lines, LineColumn.PAGES + shape.keys // PAGE_TOKENS), np.int64),
-        np.zeros((shape.lines, shape.rows, RowColumn.COUNT), np.int64),
+        np.zeros((shape.lines, LineColumn.COUNT), np.int64),
+        np.zeros((shape.lines, shape.rows, RowColumn.CELLS + len(windows)), np.int64),
         np.zeros((shape.lines, shape.outputs, OutputColumn.COUNT), np.int64),
         np.ones((shape.lines, len(SETTINGS)), np.float32),
+        [_table(spans, shape, group, window) for group, window in enumerate(windows)],
     )
-    # Padding sees itself, so that no softmax is empty, and nobody sees it.
-    layout.lines[:, LineColumn.SLOT] = IDLE_SLOT
+    # A row of padding sees itself, so that no softmax is empty. No other row sees it.
+    layout.lines[:, LineColumn.SAMPLER] = IDLE_SLOT
     layout.rows[..., RowColumn.ENTER] = np.arange(shape.rows)
     layout.rows[..., RowColumn.LEAVE] = layout.rows[..., RowColumn.ENTER] + 1
-    layout.rows[..., RowColumn.CELL] = SINK_CELL
-    for span, line, rows, outputs, settings in zip(spans, *layout, strict=False):
-        pages = span.pages[: -(-span.start // PAGE_TOKENS)]
-        line[LineColumn.START], line[LineColumn.PAGES : LineColumn.PAGES + len(pages)] = (
-            span.start,
-            pages,
-        )
+    layout.rows[..., RowColumn.CELLS :] = SINK_CELL
+    for span, line, rows, outputs, settings in zip(spans, *layout[:4], strict=False):
+        line[LineColumn.START] = span.start
         depths = _fill_rows(rows, span)
-        if isinstance(span.sampler, SlotSampler):
-            line[LineColumn.SLOT], settings[:] = span.sampler.slot, span.sampler.settings
-            _fill_outputs(outputs, span, span.sampler, depths)
+        if sampler := sampler_of(span):
+            line[LineColumn.SAMPLER], settings[:] = sampler.slot, sampler.settings
+            _fill_outputs(outputs, span, sampler, depths)
         else:
-            outputs[: span.read_rows, OutputColumn.ROW] = range(len(span.tokens))[
-                len(span.tokens) - span.read_rows :
-            ]
+            count = len(span.tokens)
+            outputs[: span.read_rows, OutputColumn.ROW] = range(count - span.read_rows, count)
     return layout
 
 
 def lay_out_masks(spans: Sequence[Span], shape: PassShape, vocab_size: int) -> NDArray[np.int32]:
     masks = np.full((shape.lines, shape.sampled, -(-vocab_size // 32)), -1, np.int32)
     for span, line in zip(spans, masks, strict=False):
-        if span.masks:
+        if span.sample and span.sample.masks:
             rows = 1 + (span.draft.guesses if span.draft else 0)
-            line[:rows] = np.frombuffer(span.masks, np.int32).reshape(rows, -1)
+            line[:rows] = np.frombuffer(span.sample.masks, np.int32).reshape(rows, -1)
     return masks
 
 
@@ -157,10 +162,10 @@ def _whole_pages(keys: int) -> int:
 def _own_shape(span: Span, buckets: bool) -> PassShape:
     draft = span.draft or Draft([], [])
     rows = len(span.tokens) + len(draft.tokens)
-    decodes = span.sampler and len(span.tokens) <= _LONGEST_FIXED_CHAIN
+    decodes = span.sample and len(span.tokens) <= _LONGEST_FIXED_CHAIN
     if buckets and decodes and rows <= MOST_FIXED_ROWS:
         return bucket(1, rows, span.start + _power_of_two(rows))
-    sampled = 1 + draft.guesses if span.sampler else 0
+    sampled = 1 + draft.guesses if span.sample else 0
     outputs = max(1 + len(draft.tokens), span.read_rows)
     return PassShape(1, rows, outputs, sampled, _whole_pages(span.start + rows))
 
@@ -174,12 +179,28 @@ def _joined(spans: Sequence[Span], a: PassShape, b: PassShape) -> PassShape:
     return PassShape(len(spans), rows, outputs, sampled, _whole_pages(keys))
 
 
+def _table(
+    spans: Sequence[Span], shape: PassShape, group: int, window: int | None
+) -> NDArray[np.int64]:
+    """A group with a window lists only the pages that the window can reach."""
+    keys = (
+        min(shape.keys, _whole_pages(window + PAGE_TOKENS + shape.rows)) if window else shape.keys
+    )
+    table = np.zeros((shape.lines, TableColumn.PAGES + keys // PAGE_TOKENS), np.int64)
+    for span, line in zip(spans, table, strict=False):
+        first = max(0, span.start + 1 - window) // PAGE_TOKENS if window else 0
+        pages = span.tables[group][first : -(-span.start // PAGE_TOKENS)]
+        line[TableColumn.FIRST_SLOT] = first * PAGE_TOKENS
+        line[TableColumn.PAGES :][: len(pages)] = pages
+    return table
+
+
 def _fill_rows(rows: NDArray[np.int64], span: Span) -> list[int]:
     """Returns the depth of the chain's last row, which is 0, and of each row of the draft."""
     draft, chain = span.draft or Draft([], []), len(span.tokens)
     tokens = span.tokens + draft.tokens
-    if tokens[0] == LAST_SAMPLE and isinstance(span.sampler, SlotSampler):
-        tokens[0] = span.sampler.last_token()
+    if tokens[0] == LAST_SAMPLE and (sampler := sampler_of(span)):
+        tokens[0] = sampler.last_token()
 
     # Node 0 is the chain's last row, and node i + 1 is row i of the draft.
     sizes, depths, enters = [1] * (1 + len(draft.tokens)), draft.depths(), [chain - 1]
@@ -191,19 +212,25 @@ def _fill_rows(rows: NDArray[np.int64], span: Span) -> list[int]:
         vacant[parent + 1] += sizes[node]
         vacant.append(enters[node] + 1)
 
-    end = span.start + chain - 1
-    positions = [*range(span.start, end), *(end + depth for depth in depths)]
+    def with_draft(numbers: Sequence[int]) -> list[int]:
+        return [*numbers[:-1], *(numbers[-1] + depth for depth in depths)]
+
+    slots = with_draft(range(span.start, span.start + chain))
     count, storable = len(tokens), chain + draft.guesses
-    rows[:count, RowColumn.TOKEN], rows[:count, RowColumn.POSITION] = tokens, positions
+    rows[:count, RowColumn.TOKEN], rows[:count, RowColumn.SLOT] = tokens, slots
+    rows[:count, RowColumn.POSITION] = with_draft(span.positions) if span.positions else slots
+    if span.bounds:
+        rows[:chain, RowColumn.BOUND] = [bound - span.start for bound in span.bounds]
     rows[chain - 1 : count, RowColumn.ENTER] = enters
     rows[:chain, RowColumn.LEAVE] = count
     rows[chain - 1 : count, RowColumn.LEAVE] = [
         sum(pair) for pair in zip(enters, sizes, strict=True)
     ]
-    rows[:storable, RowColumn.CELL] = [
-        FIRST_CELL + span.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-        for position in positions[:storable]
-    ]
+    for group, pages in enumerate(span.tables):
+        rows[:storable, RowColumn.CELLS + group] = [
+            FIRST_CELL + pages[slot // PAGE_TOKENS] * PAGE_TOKENS + slot % PAGE_TOKENS
+            for slot in slots[:storable]
+        ]
     rows[chain:storable, RowColumn.NEEDS] = range(1, 1 + draft.guesses)
     return depths
 

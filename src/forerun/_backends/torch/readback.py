@@ -8,11 +8,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun._backends.protocol import Outcome, RawLogprob, Span
+from forerun._backends.protocol import (
+    Draft,
+    HiddenStates,
+    Logits,
+    Outcome,
+    RawLogprob,
+    Sample,
+    Scores,
+    Span,
+)
 from forerun._backends.sampling import BROKEN
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.runner import Results
-from forerun._backends.torch.slots import SlotSampler
+from forerun._backends.torch.slots import sampler_of
 
 
 class Readback:
@@ -23,23 +32,16 @@ class Readback:
         self._samples = results.samples is not None
         self.tensors = [] if results.samples is None else [results.samples]
         for line, span in enumerate(spans):
-            if span.sampler and results.samples is not None:
-                guesses, lookahead_rows = (
-                    (span.draft.guesses, span.draft.lookahead_rows) if span.draft else (0, 0)
-                )
-                if span.top_logprobs is not None:
-                    tokens = results.samples[line, 0, : 1 + guesses].clamp(min=0).long()
-                    self._add_logprobs(results.logits[line], tokens, span.top_logprobs)
-                if lookahead_rows:
-                    lookahead_tokens = results.logits[
-                        line, 1 + guesses : 1 + guesses + lookahead_rows
-                    ]
-                    self.tensors.append(lookahead_tokens.argmax(-1).int())
-            elif span.targets:
-                targets = device.upload(np.array(span.targets, np.int64))
-                self._add_logprobs(results.logits[line], targets, span.top_logprobs or 0)
-            elif span.read_rows:
-                self.tensors.append(results.logits[line, : span.read_rows])
+            want, outputs = span.want, results.outputs[line]
+            if isinstance(want, Sample) and results.samples is not None:
+                self._add_sample(want, outputs, results.samples[line, 0])
+            elif isinstance(want, Scores):
+                targets = device.upload(np.array(want.targets, np.int64))
+                self._add_logprobs(outputs, targets, want.top_logprobs)
+            elif isinstance(want, HiddenStates) and want.pooled:
+                self.tensors.append(outputs[: want.rows].mean(0, keepdim=True))
+            elif want:
+                self.tensors.append(outputs[: span.read_rows])
         self._ended = device.mark() if self._samples else None
 
     def outcomes(self, arrays: Iterator[NDArray[Any]]) -> Iterator[Outcome]:
@@ -47,26 +49,36 @@ class Readback:
         samples, seconds = [], 0.0
         if self._samples:
             samples = next(arrays).tolist()
-            sharing = sum(span.sampler is not None for span in self._spans)
+            sharing = sum(span.sample is not None for span in self._spans)
             seconds = self._device.seconds(self._began, self._ended) / sharing
         for line, span in enumerate(self._spans):
-            outcome = Outcome([], [], [], 0.0)
-            if isinstance(span.sampler, SlotSampler):
+            outcome, want = Outcome(), span.want
+            if isinstance(want, Sample) and (sampler := sampler_of(span)):
                 tokens, kept = samples[line]
                 path = [row for row, on_path in enumerate(kept) if on_path]
                 outcome.tokens = [max(0, tokens[row]) for row in path]
                 outcome.broken, outcome.sample_seconds = tokens[path[-1]] == BROKEN, seconds
-                span.sampler.output += outcome.tokens
-                span.sampler.unread -= 1
-                if span.top_logprobs is not None:
+                sampler.output += outcome.tokens
+                sampler.unread -= 1
+                if want.top_logprobs is not None:
                     outcome.logprobs = _logprobs(next(arrays)[path], next(arrays)[path])
-                if span.draft and span.draft.lookahead_rows:
+                if want.draft and want.draft.lookahead_rows:
                     outcome.lookahead_tokens = next(arrays).tolist()
-            elif span.targets:
+            elif isinstance(want, Scores):
                 outcome.logprobs = _logprobs(next(arrays), next(arrays))
-            elif span.read_rows:
+            elif isinstance(want, Logits):
                 outcome.logits = next(arrays)
+            elif want:
+                outcome.hidden_states = next(arrays)
             yield outcome
+
+    def _add_sample(self, want: Sample, logits: Tensor, tokens: Tensor) -> None:
+        draft = want.draft or Draft([], [])
+        sampled = 1 + draft.guesses
+        if want.top_logprobs is not None:
+            self._add_logprobs(logits, tokens[:sampled].clamp(min=0).long(), want.top_logprobs)
+        if draft.lookahead_rows:
+            self.tensors.append(logits[sampled : sampled + draft.lookahead_rows].argmax(-1).int())
 
     def _add_logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> None:
         logprobs = logits[: len(tokens)].log_softmax(-1)

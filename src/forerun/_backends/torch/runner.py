@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun._backends.protocol import Span
+from forerun._backends.protocol import HiddenStates, Span
+from forerun._backends.torch.cache import commit
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.layout import (
     MOST_FIXED_ROWS,
@@ -23,7 +24,7 @@ from forerun._backends.torch.layout import (
 )
 from forerun._backends.torch.ops import Transformer, sees
 from forerun._backends.torch.sampler import TensorSampler
-from forerun._backends.torch.slots import SlotSampler
+from forerun._backends.torch.slots import sampler_of
 from forerun._errors import SettingError
 
 
@@ -39,12 +40,14 @@ class Inputs(NamedTuple):
     lines: Tensor
     rows: Tensor
     outputs: Tensor
+    tables: list[Tensor]
     settings: Tensor
     masks: Tensor | None
 
 
 class Results(NamedTuple):
-    logits: Tensor  # (lines, outputs, vocabulary); good until the next pass
+    # Logits or hidden states, of shape (lines, outputs, width). The next pass may overwrite them.
+    outputs: Tensor
     samples: Tensor | None  # int32 (lines, 2, sampled): tokens, and whether each is kept
     sampling_began: Any  # a mark of the device's
 
@@ -54,15 +57,16 @@ class Runner:
 
     def __init__(self, device: Device, model: Transformer, sampler: TensorSampler) -> None:
         self._device, self._model, self._sampler = device, model, sampler
-        self._vocab_size = model.network.architecture.vocab_size
+        self._vocab_size = model.network.config.vocab_size
         self._last_samples = sampler.ids.new_zeros(sampler.counts.shape[0])  # by slot
         self._compiled = False
-        self._fixed_model: Callable[..., tuple[Tensor, Tensor]] = model.run
+        self._fixed_model: Callable[..., tuple[Tensor, list[Tensor]]] = model.run
         self._fixed_sample: Callable[..., Tensor] = _sample
         self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
-        # Passes of every fixed shape leave their large results at the start of these two.
+        # Passes of every fixed shape leave their large results at the start of these buffers.
         self._logits = sampler.counts.new_empty(MOST_FIXED_ROWS * self._vocab_size)
-        self._fresh = model.cache.new_empty(MOST_FIXED_ROWS * model.cache[:, 0].numel())
+        cells = [cache.cells for cache in model.caches]
+        self._fresh = [each.new_empty(MOST_FIXED_ROWS * each[:, 0].numel()) for each in cells]
 
     def compile(self, max_autotune: bool) -> None:
         """Compiles now all that fixed shapes will need: lines and rows are each one, or many."""
@@ -94,42 +98,49 @@ class Runner:
         self, spans: Sequence[Span], shape: PassShape, between_layers: Callable[[], None] | None
     ) -> Results:
         """`between_layers` may raise, and the pass has then changed nothing."""
-        samplers = [span.sampler for span in spans if isinstance(span.sampler, SlotSampler)]
+        samplers = list(filter(None, map(sampler_of, spans)))
         everything = self._compiled and shape.fixed  # or new settings would need new code
         stages = Stages(
-            everything or any(span.masks for span in spans),
+            everything or any(span.sample and span.sample.masks for span in spans),
             everything or any(sampler.draws for sampler in samplers),
             everything or any(sampler.filters for sampler in samplers),
         )
-        layout = lay_out(spans, shape)
+        layout = lay_out(spans, shape, [cache.window for cache in self._model.caches])
         masks = lay_out_masks(spans, shape, self._vocab_size) if stages.masks else None
         inputs = Inputs(
             self._upload("lines", layout.lines, shape),
             self._upload("rows", layout.rows, shape),
             self._upload("outputs", layout.outputs, shape),
+            [self._upload(f"table {i}", table, shape) for i, table in enumerate(layout.tables)],
             self._upload("settings", layout.settings, shape),
             None if masks is None else self._upload("masks", masks, shape),
         )
         if shape.fixed:
             return self._run_fixed(inputs, shape, stages)
-        logits, fresh = self._model.run(*inputs[:3], self._last_samples, between_layers)
+        states = isinstance(spans[0].want, HiddenStates)  # such a span has a pass to itself
+        outputs, fresh = self._model.run(*inputs[:4], self._last_samples, between_layers, states)
         if not shape.sampled:
-            self._model.cache.index_copy_(1, inputs.rows[..., RowColumn.CELL].flatten(), fresh)
-            return Results(logits, None, None)
+            commit(self._model.caches, inputs.rows[..., RowColumn.CELLS :], fresh)
+            return Results(outputs, None, None)
         began = self._device.mark()
-        samples = self._conclude(_sample, logits[:, : shape.sampled], fresh, inputs, stages)
-        return Results(logits, samples, began)
+        samples = self._conclude(_sample, outputs[:, : shape.sampled], fresh, inputs, stages)
+        return Results(outputs, samples, began)
 
     def _run_fixed(self, inputs: Inputs, shape: PassShape, stages: Stages) -> Results:
-        cache, size = self._model.cache, shape.lines * shape.rows
         logits = _front(self._logits, shape.lines, shape.rows, self._vocab_size)
-        fresh = _front(self._fresh, cache.shape[0], size, *cache.shape[2:])
+        fresh = [
+            _front(buffer, len(cache.cells), shape.lines * shape.rows, *cache.cells.shape[2:])
+            for buffer, cache in zip(self._fresh, self._model.caches, strict=True)
+        ]
         samples = self._buffer("samples", (shape.lines, 2, shape.rows), torch.int32)
 
         def run_model() -> None:
-            results = self._fixed_model(*self._flexible(*inputs[:3]), self._last_samples)
+            self._flexible(inputs.rows, inputs.outputs, *inputs.tables)
+            self._flexible(inputs.lines, sizes=1)
+            results = self._fixed_model(*inputs[:4], self._last_samples)
             logits.copy_(results[0])
-            fresh.copy_(results[1])
+            for buffer, rows in zip(fresh, results[1], strict=True):
+                buffer.copy_(rows)
 
         def conclude() -> None:
             samples.copy_(self._conclude(self._sample_fixed, logits, fresh, inputs, stages))
@@ -143,37 +154,34 @@ class Runner:
         self,
         sample: Callable[..., Tensor],
         logits: Tensor,
-        fresh: Tensor,
+        fresh: list[Tensor],
         inputs: Inputs,
         stages: Stages,
     ) -> Tensor:
-        slots, rows = inputs.lines[:, LineColumn.SLOT].clone(), inputs.rows
-        samples = sample(self._sampler, logits, slots, *inputs[1:], stages.draws, stages.filters)
+        slots, rows = inputs.lines[:, LineColumn.SAMPLER].clone(), inputs.rows
+        tensors = rows, inputs.outputs, inputs.settings, inputs.masks
+        samples = sample(self._sampler, logits, slots, *tensors, stages.draws, stages.filters)
         tokens, kept = samples[:, 0], samples[:, 1] > 0
         self._sampler.count(slots, tokens, kept)
         # After a draft the host reads, and so knows the last sample itself.
         self._last_samples.index_copy_(0, slots, tokens[:, 0].clamp(min=0))
-        cells = torch.where(
-            kept.gather(1, rows[..., RowColumn.NEEDS]), rows[..., RowColumn.CELL], SINK_CELL
-        )
-        self._model.cache.index_copy_(1, cells.flatten(), fresh)
+        stays = kept.gather(1, rows[..., RowColumn.NEEDS])[..., None]
+        cells = torch.where(stays, rows[..., RowColumn.CELLS :], SINK_CELL)
+        commit(self._model.caches, cells, fresh)
         return samples.int()
 
     def _sample_fixed(
         self, sampler: TensorSampler, logits: Tensor, slots: Tensor, *more: Any
     ) -> Tensor:
         rows, outputs, settings, masks, *switches = more
-        if self._compiled:
-            self._flexible(logits, slots, rows, outputs, masks)
-            torch._dynamo.maybe_mark_dynamic(settings, 0)
+        self._flexible(logits, rows, outputs, masks)
+        self._flexible(slots, settings, sizes=1)
         return self._fixed_sample(sampler, logits, slots, rows, outputs, settings, masks, *switches)
 
-    def _flexible(self, *tensors: Tensor) -> Sequence[Tensor]:
-        """Lets compiled code take other buckets: the first two sizes of each tensor may vary."""
-        if self._compiled:
-            for tensor in tensors:
-                torch._dynamo.maybe_mark_dynamic(tensor, list(range(min(2, tensor.dim()))))
-        return tensors
+    def _flexible(self, *tensors: Tensor, sizes: int = 2) -> None:
+        """Lets compiled code take other buckets: the first sizes of each tensor may vary."""
+        for tensor in tensors if self._compiled else ():
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(sizes)))
 
     def _upload(self, name: str, array: NDArray[Any], shape: PassShape) -> Tensor:
         if not shape.fixed:
@@ -208,7 +216,7 @@ def _sample(
     if logits.shape[1] == 1:
         tokens = sampler(logits, slots, settings, keys, masks, None, filters)
         return torch.stack([tokens, torch.ones_like(tokens)], 1)
-    rows = rows.gather(1, outputs[..., OutputColumn.ROW, None].expand(-1, -1, RowColumn.COUNT))
+    rows = rows.gather(1, outputs[..., OutputColumn.ROW, None].expand(-1, -1, rows.shape[2]))
     guesses, acceptable = (
         rows[..., RowColumn.TOKEN].clamp(min=0),
         outputs[..., OutputColumn.ACCEPTABLE] > 0,

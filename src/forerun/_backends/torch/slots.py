@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun._backends.protocol import LAST_SAMPLE, Sampling
+from forerun._backends.protocol import LAST_SAMPLE, Sampling, Span
 from forerun._backends.sampling import SETTINGS
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.sampler import TensorSampler
@@ -45,6 +45,11 @@ class SlotSampler:
     def rewind(self, length: int, /) -> None:
         self.stale |= self.counts and length < len(self.output)
         del self.output[length:]
+
+
+def sampler_of(span: Span) -> SlotSampler | None:
+    sampler = span.sample and span.sample.sampler
+    return sampler if isinstance(sampler, SlotSampler) else None
 
 
 class Slots:

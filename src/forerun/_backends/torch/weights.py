@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun._errors import ModelError, SettingError
 from forerun._formats.tensors import FLOAT_TYPES
-from forerun._models.network import Linear, Network
+from forerun._models.network import Network
 from forerun._models.weight import Weight
 from forerun._progress import progress_bar
 
@@ -44,11 +44,7 @@ def conversion_notes(network: Network, dtype: torch.dtype) -> list[str]:
 
 
 def stacks(network: Network) -> Iterator[Sequence[Weight]]:
-    together: list[Sequence[Linear]] = []
-    for layer in network.layers:
-        together.append((layer.query, layer.key, layer.value))
-        if layer.gate:
-            together.append((layer.gate, layer.up))
+    together = network.stacks
     groups = [[linear.weight for linear in linears] for linears in together]
     groups += [[linear.bias for linear in linears if linear.bias] for linears in together]
     stacked = {weight for group in groups for weight in group}

@@ -11,7 +11,7 @@ from platformdirs.unix import Unix
 
 from forerun import ForerunError
 from forerun._cli.chat.screen import note
-from forerun._formats.files import NOT_TEXT, decode_text
+from forerun._formats.files import decode_text
 
 _FENCE = '"""'
 
@@ -45,7 +45,7 @@ def _decoded_lines() -> Iterator[str]:
         try:
             text = decode_text(data)
         except UnicodeError:
-            raise ForerunError(f"the input {NOT_TEXT}") from None
+            raise ForerunError("the input is not UTF-8 or UTF-16 text; save it as UTF-8") from None
         yield from text.removesuffix("\n").split("\n")
 
 

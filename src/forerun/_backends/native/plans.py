@@ -1,0 +1,40 @@
+"""The C++ objects that run a network: its cache groups, and the plan of its forward pass."""
+
+from collections.abc import Sequence
+
+from forerun import _native
+from forerun._backends.native.recorder import Recorder
+from forerun._backends.native.weights import PackedWeights
+from forerun._models.caches import CacheGroup
+from forerun._models.forward import forward, logits
+from forerun._models.network import Network
+
+_FEW_HEADS = 16  # in a page. Below this, one more would waste too much
+
+
+def page_bytes(groups: Sequence[CacheGroup]) -> list[int]:
+    """The size of a page in each group.
+
+    A spare head makes the number of heads odd. Otherwise, all the pages of one head would compete
+    for the same few sets of the processor's cache.
+    """
+    sizes = []
+    for group in groups:
+        heads = group.layers * group.spec.kv_heads
+        padded = heads | 1 if len(groups) == 1 or heads >= _FEW_HEADS else heads
+        sizes.append(_native.KvCache.least_page_bytes(1, padded, group.spec.head_dim))
+    return sizes
+
+
+def new_caches(groups: Sequence[CacheGroup], pages: Sequence[int]) -> tuple[_native.KvCache, ...]:
+    return tuple(
+        _native.KvCache(g.layers, g.spec.kv_heads, g.spec.head_dim, g.spec.window or 0, count, size)
+        for g, count, size in zip(groups, pages, page_bytes(groups), strict=True)
+    )
+
+
+def record_forward(plan: _native.Plan, network: Network, weights: PackedWeights) -> None:
+    recorder = Recorder(plan, weights)
+    x = forward(recorder, network)
+    states = recorder.hidden_states(x, network.final_norm)
+    plan.finish(*recorder.finish(logits(recorder, network, x), states))

@@ -1,0 +1,25 @@
+"""The process's one pool of compute threads."""
+
+import os
+
+from forerun import _native
+from forerun._errors import SettingError
+from forerun._machine import usable_cores
+
+_pool = _native.Pool()  # it has threads only while some team needs them
+
+
+def start_threads(threads: int | None) -> _native.Team:
+    try:
+        return _native.Team(_pool, threads or usable_cores())
+    except RuntimeError as error:
+        raise SettingError(f"cannot start {threads} threads ({error}); ask for fewer") from None
+
+
+def _replace_pool() -> None:
+    """A forked child has none of its parent's threads."""
+    global _pool
+    _pool = _native.Pool()
+
+
+os.register_at_fork(after_in_child=_replace_pool)

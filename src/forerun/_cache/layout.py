@@ -1,0 +1,43 @@
+"""The sizes of a backend's cache."""
+
+import bisect
+from dataclasses import dataclass
+
+NO_PAGE = -1  # in a page table: a page that a sliding window has left behind
+MOST_PAGES = 1 << 24  # in a group
+
+
+@dataclass(frozen=True)
+class GroupLayout:
+    window: int | None  # how many positions a row sees, its own included; None: all of them
+    page_bytes: int
+    pages: int  # the most that it can ever use
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    page_tokens: int
+    groups: tuple[GroupLayout, ...]
+    budget: int  # bytes for all groups together, which may be less than all their pages take
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def first_page(self, group: GroupLayout, position: int) -> int:
+        """The earliest page that the row at this position reads."""
+        return max(0, position + 1 - group.window) // self.page_tokens if group.window else 0
+
+    def window_pages(self, group: GroupLayout) -> int:
+        """The most pages that one row can read."""
+        return self.pages_for(group.window - 1) + 1 if group.window else MOST_PAGES
+
+    @property
+    def tokens(self) -> int:
+        """The length of the longest sequence that fits, if it has the cache to itself."""
+
+        def is_too_long(pages: int) -> bool:
+            needs = [(group, min(pages, self.window_pages(group))) for group in self.groups]
+            size = sum(count * group.page_bytes for group, count in needs)
+            return size > self.budget or any(count > group.pages for group, count in needs)
+
+        return self.page_tokens * bisect.bisect(range(1, MOST_PAGES + 1), False, key=is_too_long)

@@ -1,0 +1,235 @@
+"""Gives each sequence its pages in every group, and keeps finished ones for later requests."""
+
+import bisect
+from collections.abc import Sequence
+
+from forerun._cache.layout import NO_PAGE, CacheLayout
+from forerun._cache.pool import PageMemory, PagePool
+from forerun._cache.prefix_index import CachedPage, PageHashes, PrefixIndex
+
+_LEAST_MARGIN = 64  # tokens before a prompt's end at which an edit can still reuse the rest
+
+
+class SequenceCache:
+    """One sequence's share of the cache. Only a manager changes its tables."""
+
+    def __init__(self, salt: bytes) -> None:
+        self.hashes = PageHashes(salt)
+        self.tables: list[list[int]] = []  # each group's pages in order; empty until it is claimed
+        # Checkpoints are the positions from which later requests are likely to go on, as ranges
+        # (first, last). Sliding-window groups keep the pages that those requests would need.
+        self.checkpoints: set[tuple[int, int]] = set()
+        self.prompt_length = 0  # as of its claim
+        self.position = 0  # no row before this will be run again
+        self.swept = 0  # the position up to which pages behind the windows have been released
+
+    def checkpoint(self, position: int, margin: int = 0) -> None:
+        self.checkpoints.add((max(0, position - margin), position))
+
+
+class CacheManager:
+    """A sequence only ever appends to its pages.
+
+    Full pages are shared between sequences. A partly filled page is copied for whoever continues
+    it, so that its first holder can go on writing to it.
+    """
+
+    def __init__(self, layout: CacheLayout, memory: PageMemory) -> None:
+        self.layout, self._memory, self._size = layout, memory, layout.page_tokens
+        self.pool = PagePool(layout, memory)
+        self._index = PrefixIndex(self.pool, layout.page_tokens)
+        self._sliding = [(n, group) for n, group in enumerate(layout.groups) if group.window]
+        windows = [group.window for group in layout.groups if group.window]
+        self._margin = max(_LEAST_MARGIN, min(windows, default=0) // 2)
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether a text can be resumed only at some positions, rather than at any."""
+        return bool(self._sliding)
+
+    def known(self, own: SequenceCache, tokens: Sequence[int], prefix: int) -> int:
+        """How many of the first `prefix` tokens need not be computed."""
+        return self._resumable(*self._index.match(own.hashes, tokens, prefix))
+
+    def claim(
+        self, own: SequenceCache, tokens: Sequence[int], prefix: int, length: int, spare: int = 0
+    ) -> int | None:
+        """Gives a sequence of `length` tokens its pages, and returns `known`.
+
+        A sliding-window group gets only one window's pages for now. Returns None, and changes
+        nothing, if fewer than `spare` pages would be left for each group.
+        """
+        layout = self.layout
+        path, matched = self._index.match(own.hashes, tokens, prefix)
+        known = self._resumable(path, matched)
+        full, tables, ends, needs = known // self._size, [], [], []
+        for number, group in enumerate(layout.groups):
+            first = layout.first_page(group, known)
+            shared = [entry.pages[number] for entry in path[first:full]]
+            tables.append([NO_PAGE] * first + shared)
+            ends.append(min(layout.pages_for(length), first + layout.window_pages(group)))
+            held = sum(self.pool.holders(number, page) > 0 for page in shared)
+            needs.append(ends[-1] - first - held + spare)
+        if not self.pool.fits(needs):
+            return None
+
+        self._index.touch(path)
+        own.tables, own.prompt_length, own.position, own.swept = tables, length, known, known
+        own.checkpoint(prefix, self._margin)
+        own.checkpoint(matched)  # requests have parted here once, and may do so again
+        for number, table in enumerate(tables):
+            for page in table:
+                if page != NO_PAGE:
+                    self.pool.hold(number, page)
+        self._hold_checkpoints(own, path, [end - full + spare for end in ends])
+        if known % self._size:
+            self._continue_page(own, path[full])
+        for number, end in enumerate(ends):
+            self._fill(own, number, end)
+        return known
+
+    def reach(self, own: SequenceCache, length: int, spare: int = 0) -> int:
+        """How many tokens its pages could be made to hold, up to the end of `length`'s page.
+
+        That leaves `spare` pages for each group, and keeps the sequence's checkpoints.
+        """
+        has, wants = min(map(len, own.tables)), self.layout.pages_for(length)
+        if wants > has and not self._fits(own, wants, spare):
+            counts = range(has + 1, wants)
+            wants = has + bisect.bisect(counts, False, key=lambda n: not self._fits(own, n, spare))
+        return wants * self._size
+
+    def extend(self, own: SequenceCache, length: int) -> bool:
+        """Adds pages until `length` tokens fit, or adds none and returns False.
+
+        If there is no other room, it gives up the sequence's checkpoints, the oldest first.
+        """
+        pages = self.layout.pages_for(length)
+        if pages <= min(map(len, own.tables)):
+            return True
+        if not self._fits(own, pages):
+            for index, number in self._behind(own):
+                self._release(own, number, index)
+                if self._fits(own, pages):
+                    break
+            else:
+                return False
+        for number in range(len(own.tables)):
+            self._fill(own, number, pages)
+        return True
+
+    def advance(self, own: SequenceCache, position: int) -> None:
+        """Releases the pages that no row from `position` on will read, except at checkpoints."""
+        if not self._sliding:
+            return
+        own.position = position
+        if position >= own.prompt_length:
+            # The next turn may come without an answer's last few tokens, such as a stop string.
+            position -= self._size
+        for number, group in self._sliding:
+            first, stop = (self.layout.first_page(group, at) for at in (own.swept, position))
+            for index in range(first, stop):
+                if not self._is_checkpointed(own, number, index):
+                    self._release(own, number, index)
+        own.swept = max(own.swept, position)
+
+    def keep(self, own: SequenceCache, tokens: Sequence[int], length: int) -> None:
+        """Offers the pages of the first `length` tokens, which it has computed, to later claims."""
+        path = self._index.insert(own.hashes, tokens, length, own.tables)
+        # Along this text, the sequence's checkpoints replace those of earlier turns. Only the
+        # windows that end where another text branches off stay as well.
+        for number, group in self._sliding:
+            needed_from = len(path)
+            for index in reversed(range(len(path))):
+                if self._index.branches(path[index]) > (index + 1 < len(path)):
+                    needed_from = self.layout.first_page(group, (index + 1) * self._size)
+                if index < needed_from and own.tables[number][index] == NO_PAGE:
+                    self._index.drop_page(path[index], number)
+
+    def release(self, own: SequenceCache) -> None:
+        for number, table in enumerate(own.tables):
+            for page in reversed(table):
+                if page != NO_PAGE:
+                    self.pool.release(number, page)
+        own.tables = []
+
+    def forget(self, salt: bytes) -> None:
+        self._index.forget(salt)
+
+    def _resumable(self, path: list[CachedPage], length: int) -> int:
+        """The longest length, up to this one, from which every group can go on."""
+        while True:
+            gaps = (
+                index
+                for number, group in self._sliding
+                for index in reversed(
+                    range(self.layout.first_page(group, length), self.layout.pages_for(length))
+                )
+                if path[index].pages[number] == NO_PAGE
+            )
+            if (gap := next(gaps, None)) is None:
+                return length
+            length = gap * self._size
+
+    def _is_checkpointed(self, own: SequenceCache, number: int, index: int) -> bool:
+        layout, group = self.layout, self.layout.groups[number]
+        return any(
+            layout.first_page(group, first) <= index < layout.pages_for(last)
+            for first, last in own.checkpoints
+        )
+
+    def _hold_checkpoints(
+        self, own: SequenceCache, path: list[CachedPage], to_come: list[int]
+    ) -> None:
+        """Holds the cached pages of its earlier checkpoints, as far as `to_come` leaves room."""
+        for index, number in reversed(self._behind(own)):
+            page = path[index].pages[number]
+            if page != NO_PAGE and self._is_checkpointed(own, number, index):
+                if not self.pool.fits([n + (g == number) for g, n in enumerate(to_come)]):
+                    return
+                self.pool.hold(number, page)
+                own.tables[number][index] = page
+
+    def _behind(self, own: SequenceCache) -> list[tuple[int, int]]:
+        """The pages that its windows have passed, as (index, group), the oldest first."""
+        return sorted(
+            (index, number)
+            for number, group in self._sliding
+            for index in range(self.layout.first_page(group, own.position))
+        )
+
+    def _continue_page(self, own: SequenceCache, entry: CachedPage) -> None:
+        """Appends a copy of a cached page to each table; or, without room, the page itself."""
+        pool, groups = self.pool, range(len(own.tables))
+        sources = list(entry.pages)
+        # Those that nobody holds come first, since holding them takes room from the others.
+        order = sorted(groups, key=lambda number: pool.holders(number, sources[number]))
+        for number in groups:
+            pool.hold(number, sources[number])
+        for number in order:
+            page = sources[number]
+            if pool.fits([other == number for other in groups]):
+                page = self._take(number)
+                self._memory.copy_page(number, sources[number], page)
+                pool.release(number, sources[number])
+            else:
+                self._index.drop(entry)
+            own.tables[number].append(page)
+
+    def _fits(self, own: SequenceCache, pages: int, spare: int = 0) -> bool:
+        return self.pool.fits([max(0, pages - len(table)) + spare for table in own.tables])
+
+    def _fill(self, own: SequenceCache, number: int, pages: int) -> None:
+        table = own.tables[number]
+        while len(table) < pages:
+            table.append(self._take(number))
+
+    def _take(self, number: int) -> int:
+        while (page := self.pool.take(number)) is None:
+            self._index.evict()
+        return page
+
+    def _release(self, own: SequenceCache, number: int, index: int) -> None:
+        if (page := own.tables[number][index]) != NO_PAGE:
+            self.pool.release(number, page)
+            own.tables[number][index] = NO_PAGE

@@ -1,0 +1,30 @@
+"""What blocks remember about a sequence from one step to the next."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KvSpec:
+    """A cache of keys and values. Layers whose specs are equal share a group."""
+
+    kv_heads: int
+    head_dim: int
+    window: int | None  # how many positions a row sees, its own included; None: all of them
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """A page of a group holds the same run of positions for each of the group's layers."""
+
+    spec: KvSpec
+    layers: int
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    """Where one block's cache is."""
+
+    spec: KvSpec
+    group: int
+    layer: int  # counted within the group
+    number: int  # counted over all groups

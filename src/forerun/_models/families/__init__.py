@@ -1,0 +1,23 @@
+"""One file for each family of models. A file here is found by itself, and defines `FAMILY`."""
+
+import functools
+import importlib
+import pkgutil
+
+from forerun._models.family import Family
+
+
+@functools.cache
+def all_families() -> list[Family]:
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    return [importlib.import_module(f"{__name__}.{name}").FAMILY for name in names]
+
+
+def hf_family(model_type: object) -> Family | None:
+    return next((family for family in all_families() if model_type in family.hf.model_types), None)
+
+
+def gguf_family(architecture: object) -> Family | None:
+    """Several families may be written as one architecture. It is read as the one of that name."""
+    fitting = [family for family in all_families() if family.gguf.architecture == architecture]
+    return min(fitting, key=lambda family: family.name != architecture, default=None)

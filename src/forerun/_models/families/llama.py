@@ -1,0 +1,24 @@
+"""Llama 2 and 3, and SmolLM2."""
+
+from forerun._models import gguf_keys, hf_keys
+from forerun._models.config import Config
+from forerun._models.family import Family, GgufForm, HfForm
+from forerun._models.model_config import ModelConfig
+
+
+def _read_hf(config: Config) -> ModelConfig:
+    attention = hf_keys.attention(config, hf_keys.rope(config), bias=config.flag("attention_bias"))
+    return hf_keys.dense_model(config, attention, hf_keys.mlp(config, bias=config.flag("mlp_bias")))
+
+
+FAMILY = Family(
+    "llama",
+    HfForm(model_types=("llama",), read=_read_hf),
+    GgufForm(
+        architecture="llama",
+        read=gguf_keys.plain_model,
+        features={"untied_head", "head_dim", "rope_factors", "longrope"}
+        | {"qkv_bias", "output_bias", "mlp_bias"},
+        interleaved=True,
+    ),
+)

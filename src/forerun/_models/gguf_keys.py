@@ -1,0 +1,185 @@
+"""Reads and writes the GGUF metadata that many families share, as llama.cpp's converter has it."""
+
+from dataclasses import replace
+from typing import Any
+
+from forerun._models.blocks.attention import AttentionConfig
+from forerun._models.blocks.base import NormConfig
+from forerun._models.blocks.mlp import MlpConfig
+from forerun._models.config import Config, is_positive
+from forerun._models.family import GgufHeader
+from forerun._models.model_config import ModelConfig, all_but_every, dense_layers
+from forerun._models.rope import USUAL_BASE, RopeConfig, Yarn, read_base, yarn_magnitude
+
+# Tensors that divide the rope's frequencies: Llama 3's scaling, and longrope's two sets.
+FACTORS = "rope_freqs.weight"
+SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
+
+
+def plain_model(header: GgufHeader) -> ModelConfig:
+    """For a family whose GGUF files say all that there is to know."""
+    return dense_model(header, attention(header, rope(header)), mlp(header))
+
+
+def dense_model(
+    header: GgufHeader,
+    attention: AttentionConfig,
+    mlp: MlpConfig,
+    *,
+    full_every: int = 0,
+    no_rope_every: int = 0,
+    local_rope: RopeConfig | None = None,
+) -> ModelConfig:
+    """Attention and an MLP in each layer.
+
+    Unless the file has patterns of its own, every `full_every`th layer has no window, and every
+    `no_rope_every`th has no rope. `local_rope` is for the layers that slide.
+    """
+    config, count = header.config, layer_count(header)
+    if config.get("expert_count"):
+        raise config.unsupported("a mixture of experts")
+    window = config.count("attention.sliding_window", 0, most=1 << 32, least=0)
+    slides = _pattern(config, "attention.sliding_window_pattern", full_every, count)
+    if attention.rope:
+        local = local_rope or attention.rope
+        local_rope = replace(local, base=read_base(config, "rope.freq_base_swa", local.base))
+    rows = header.shapes.get("token_embd.weight") or (1,)
+    return ModelConfig(
+        vocab_size=config.count("vocab_size", rows[0]),
+        hidden_size=config.count("embedding_length"),
+        max_positions=config.count("context_length"),
+        layers=dense_layers(
+            attention,
+            mlp,
+            slides if window else [False] * count,
+            window=window,
+            local_rope=local_rope,
+            rotates=_pattern(config, "attention.rope_pattern", no_rope_every, count),
+        ),
+        final_norm=attention.norm,
+        rope=attention.rope,
+        tied_head="output.weight" not in header.shapes,
+        embedding_scale=config.optional_number("embedding_scale") or 1.0,
+        logit_scale=1 / (config.optional_number("logit_scale") or 1.0),
+        logit_cap=config.optional_number("final_logit_softcapping"),
+    )
+
+
+def layer_count(header: GgufHeader) -> int:
+    return header.config.count("block_count", most=4096)
+
+
+def epsilon_key(centred: bool) -> str:
+    return "attention.layer_norm_epsilon" if centred else "attention.layer_norm_rms_epsilon"
+
+
+def attention(
+    header: GgufHeader, rope: RopeConfig | None, *, centred: bool = False
+) -> AttentionConfig:
+    config, shapes = header.config, header.shapes
+    heads, head_dim = config.count("attention.head_count"), _head_dim(config)
+    return AttentionConfig(
+        num_heads=heads,
+        num_kv_heads=config.count("attention.head_count_kv", heads),
+        head_dim=head_dim,
+        scale=config.optional_number("attention.scale") or head_dim**-0.5,
+        norm=NormConfig(config.number(epsilon_key(centred)), centred),
+        rope=rope,
+        cap=config.optional_number("attn_logit_softcapping"),
+        qkv_bias="blk.0.attn_q.bias" in shapes or "blk.0.attn_qkv.bias" in shapes,
+        output_bias="blk.0.attn_output.bias" in shapes,
+        residual_scale=config.optional_number("residual_scale") or 1.0,
+    )
+
+
+def mlp(header: GgufHeader, *, centred: bool = False) -> MlpConfig:
+    config = header.config
+    return MlpConfig(
+        intermediate_size=config.count("feed_forward_length"),
+        norm=NormConfig(config.number(epsilon_key(centred)), centred),
+        bias="blk.0.ffn_up.bias" in header.shapes,
+        residual_scale=config.optional_number("residual_scale") or 1.0,
+    )
+
+
+def rope(header: GgufHeader) -> RopeConfig:
+    config, factors = header.config, header.rope_factors
+    head_dim = _head_dim(config)
+    dimensions = config.count("rope.dimension_count", head_dim, most=head_dim)
+    if dimensions % 2:
+        raise config.unsupported(f"rope on {dimensions} of a head's {head_dim} dimensions")
+    for name, values in factors.items():
+        if len(values) != dimensions // 2 or not all(map(is_positive, values)):
+            raise config.unsupported(f"a {name} that is not {dimensions // 2} positive numbers")
+    kind = config.text("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn", "longrope"):
+        raise config.unsupported(f"rope scaling of type {kind!r}")
+    is_long = kind == "longrope" or SHORT_FACTORS in factors or LONG_FACTORS in factors
+    if is_long and factors.keys() != {SHORT_FACTORS, LONG_FACTORS}:
+        raise config.unsupported(f"longrope without exactly {SHORT_FACTORS} and {LONG_FACTORS}")
+
+    factor = config.optional_number("rope.scaling.factor")
+    factor = factor or config.optional_number("rope.scale_linear")
+    rope = RopeConfig(
+        base=read_base(config, "rope.freq_base", USUAL_BASE),
+        dimensions=dimensions,
+        factor=factor if factor and kind != "none" else 1.0,
+        divisors=tuple(factors.get(SHORT_FACTORS if is_long else FACTORS, ())),
+        long_divisors=tuple(factors.get(LONG_FACTORS, ())),
+        original=config.count(
+            "rope.scaling.original_context_length", config.count("context_length")
+        ),
+        magnitude=config.number("rope.scaling.attn_factor", 1.0),
+    )
+    if kind != "yarn":
+        return rope
+    if config.number("rope.scaling.yarn_ext_factor", 1.0) != 1:
+        raise config.unsupported("rope.scaling.yarn_ext_factor")
+    yarn = Yarn(
+        config.number("rope.scaling.yarn_beta_fast", Yarn.fast),
+        config.number("rope.scaling.yarn_beta_slow", Yarn.slow),
+        config.flag("rope.scaling.yarn_truncate", Yarn.truncate),
+    )
+    own = config.number("rope.scaling.yarn_attn_factor", yarn_magnitude(rope.factor))
+    return replace(rope, yarn=yarn, magnitude=rope.magnitude * own)
+
+
+def write_window(model: ModelConfig, full_every: int = 0) -> dict[str, Any]:
+    """The pattern is written only if it is not the one that `full_every` gives."""
+    windows = [block.window for block in model.blocks(AttentionConfig)]
+    slides = list(map(bool, windows))
+    values: dict[str, Any] = {"attention.sliding_window": max(filter(None, windows), default=0)}
+    if any(slides) and slides != all_but_every(full_every, len(slides)):
+        values["attention.sliding_window_pattern"] = slides
+    return values
+
+
+def write_rope(rope: RopeConfig) -> dict[str, Any]:
+    values: dict[str, Any] = {"dimension_count": rope.dimensions, "freq_base": rope.base}
+    if rope.yarn or rope.factor != 1:
+        values["scaling.type"] = "yarn" if rope.yarn else "linear"
+        values["scaling.factor"] = rope.factor
+    elif rope.long_divisors:
+        values["scaling.type"] = "longrope"
+    if rope.yarn or rope.long_divisors:
+        values["scaling.original_context_length"] = rope.original
+    implied = yarn_magnitude(rope.factor) if rope.yarn else 1.0
+    if rope.magnitude != implied:
+        values["scaling.attn_factor"] = rope.magnitude / implied
+    return {f"rope.{key}": value for key, value in values.items()}
+
+
+def _head_dim(config: Config) -> int:
+    usual = config.count("embedding_length") // config.count("attention.head_count")
+    if (head_dim := config.count("attention.key_length", usual, most=4096)) % 2:
+        raise config.invalid("attention.key_length", f"even, not {head_dim}")
+    if config.count("attention.value_length", head_dim) != head_dim:
+        raise config.unsupported("keys and values of different lengths")
+    return head_dim
+
+
+def _pattern(config: Config, key: str, usual: int, layers: int) -> list[bool]:
+    """The key holds a flag for each layer, or says that every nth layer is the exception."""
+    if isinstance(config.get(key), list):
+        return config.flags(key, layers)
+    return all_but_every(config.count(key, usual, least=0), layers)

@@ -1,0 +1,78 @@
+"""What the cache manager keeps, and what it finds again."""
+
+from support.pages import SIZE, Memory, layout_of
+
+from forerun._cache.manager import CacheManager, SequenceCache
+
+
+def manager_of(windows, pages):
+    layout = layout_of(windows, pages)
+    memory = Memory(layout)
+    cache = CacheManager(layout, memory)
+    cache._margin = 0
+    return cache, memory
+
+
+def run(cache, memory, tokens, checkpoints=(), salt=b""):
+    """Computes a text a page at a time. Returns how much of it was known."""
+    own = SequenceCache(salt)
+    for position in checkpoints:
+        own.checkpoint(position)
+    start = known = cache.claim(own, tokens, len(tokens), len(tokens))
+    while start < len(tokens):
+        stop = min(len(tokens), start + SIZE)
+        cache.advance(own, start)
+        assert cache.extend(own, stop)
+        memory.write(own, tokens, start, stop)
+        memory.assert_readable(own, tokens, start, stop)
+        start = stop
+    cache.keep(own, tokens, len(tokens))
+    cache.release(own)
+    return known
+
+
+def test_ever_new_prompts_take_no_more_pages_and_one_in_use_stays():
+    cache, memory = manager_of([None], 10_000)
+    for number in range(1000):
+        assert run(cache, memory, [number + 10] * SIZE) == 0
+        assert run(cache, memory, [1] * SIZE) == (SIZE if number else 0)
+    assert memory.resident_bytes < 200
+
+
+def test_a_page_is_known_only_after_the_same_text_and_with_the_same_salt():
+    cache, memory = manager_of([None], 100)
+    assert run(cache, memory, [1] * SIZE + [2] * SIZE) == 0
+    assert run(cache, memory, [3] * SIZE) == 0
+    assert run(cache, memory, [3] * SIZE + [2] * SIZE) == SIZE
+    assert run(cache, memory, [3] * SIZE, salt=b"other") == 0
+    cache.forget(b"")
+    assert run(cache, memory, [3] * SIZE) == 0
+    assert run(cache, memory, [3] * SIZE, salt=b"other") == SIZE
+
+
+def test_a_window_goes_on_only_from_a_checkpoint_and_remembers_where_texts_parted():
+    cache, memory = manager_of([None, 8], 1000)
+    text = list(range(100))
+    assert run(cache, memory, text, checkpoints=[30]) == 0
+    assert run(cache, memory, text[:30] + [0] * 40) == 30
+    assert run(cache, memory, text[:61] + [0] * 40) == 32  # the end of the checkpoint's page
+    assert run(cache, memory, text[:61] + [1] * 40) == 61
+    assert run(cache, memory, [*text, 5]) == 100
+
+
+def test_a_growing_text_keeps_only_its_latest_windows():
+    cache, memory = manager_of([None, 8], 1000)
+    for length in range(10, 400, 10):
+        assert run(cache, memory, list(range(length))) == length - 10
+    full, window = 390 // SIZE + 2, 10
+    assert memory.resident_bytes <= full + 3 * window
+
+
+def test_groups_trade_memory_within_the_budget():
+    cache, memory = manager_of([None, 8], 10)
+    for number in range(5):  # short texts fill the budget, mostly with the window's large pages
+        run(cache, memory, [number] * 8)
+    assert memory.resident_bytes == 40
+    assert cache.layout.tokens == (40 - 3 * 3) * SIZE
+    run(cache, memory, [9] * cache.layout.tokens)
+    assert memory.resident_bytes == 40
