@@ -141,7 +141,7 @@ def test_weights_that_do_not_fit_their_type(tmp_path, value, dtype, message):
 def test_what_earlier_requests_left_in_the_cache_is_never_read(tiny_folder):
     with load_torch(tiny_folder) as clean, load_torch(tiny_folder, cache_bytes=2**20) as dirty:
         with torch.inference_mode():
-            loop_of(dirty)._backend._cache[:, 1:] = torch.nan
+            loop_of(dirty)._backend._caches[0].cells[:, 1:] = torch.nan
         prompts, chosen = ["a", "b" * 50], {"seed": 1, "max_tokens": 9, "speculate": "lookahead"}
         a, b = ([r.tokens for r in m.generate_batch(prompts, **chosen)] for m in (clean, dirty))
     assert a == b
@@ -150,7 +150,7 @@ def test_what_earlier_requests_left_in_the_cache_is_never_read(tiny_folder):
 def test_closing_frees_the_cache(tiny_folder):
     model = load_torch(tiny_folder)
     model.generate("abc", max_tokens=3)
-    cache = weakref.ref(loop_of(model)._backend._cache)
+    cache = weakref.ref(loop_of(model)._backend._caches[0].cells)
     model.close()
     gc.collect()
     assert cache() is None

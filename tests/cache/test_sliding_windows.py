@@ -74,7 +74,7 @@ def test_at_ten_times_the_window_the_cache_takes_about_a_third(tmp_path, window,
 
 
 @pytest.mark.parametrize("backend", ["native", "cpu", "replayed", *GPUS])
-@pytest.mark.parametrize("window", [64, 200])
+@pytest.mark.parametrize("window", [128, 200])
 def test_a_budget_of_a_third_holds_the_chat_and_its_checkpoints(tmp_path, window, backend):
     folder, tokens = gemma(tmp_path, window), 10 * window
     budget = int(0.35 * without_windows(tokens)) * (1 if backend == "native" else 2)
@@ -111,9 +111,9 @@ def test_a_new_chat_reuses_the_system_text_after_many_turns(tmp_path):
 
 
 def test_a_long_answer_frees_its_pages_and_can_be_retried_or_continued(tmp_path):
-    folder, prompt = gemma(tmp_path, 256), list(range(3, 203))
+    folder, prompt = gemma(tmp_path, 256), list(range(3, 103))
     with forerun.load(folder, prefill_chunk=32) as model:
-        first = model.generate(prompt, **FIXED | {"max_tokens": 2360})
+        first = model.generate(prompt, **FIXED | {"max_tokens": 2460})
         assert loop_of(model).cache.pool.resident_bytes <= 0.35 * without_windows(2560)
         for text in prompt, prompt + first.tokens[:-20]:
             again = model.generate(text, **FIXED)

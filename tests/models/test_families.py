@@ -3,6 +3,7 @@
 import ast
 import copy
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from support.gguf_metadata import gguf_contents, write_values
 from support.oracle import PROSE, greedy_loop, mean_kl, reference_logits
 from support.scenarios import SCENARIOS, run_scenario
 from support.tiny import edit_json, random_model, save_model
+from support.torch_devices import load_torch
 
 import forerun
 from forerun._models import families
@@ -68,6 +70,12 @@ def test_a_family(folders, name):
         expected = reference_logits(reference, IDS)
         unrelated = mean_kl(expected, expected[::-1])
         assert mean_kl(expected, model.logits(IDS)) < unrelated / 20
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_family_on_the_torch_backend(folders, name):
+    with load_torch(folders[name], context=len(IDS)) as model:
+        assert mean_kl(reference_logits(family_model(name), IDS), model.logits(IDS)) < 1e-6
 
 
 def yarn(**more):
@@ -150,7 +158,9 @@ def test_the_layout_of_transformers_4(copied, name, config):
 def test_absent_keys_have_the_familys_own_defaults(tmp_path, name):
     model_type = CASES[name][0]
     sizes = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 32}
-    sizes |= {"num_hidden_layers": 6, "num_attention_heads": 32 if "qwen" in name else 8}
+    sizes |= {"num_hidden_layers": 6, "num_attention_heads": 8}
+    usual = transformers.AutoConfig.for_model(model_type, **sizes).to_dict()
+    sizes["num_attention_heads"] = math.lcm(8, usual.get("num_key_value_heads", 1))
     if name == "gpt2":
         sizes = {"vocab_size": 259, "n_embd": 48}
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -187,10 +197,9 @@ def test_no_code_outside_a_family_compares_its_name():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in names
     }
-    # GGUF also has two kinds of tokenizer that go by these names, whatever the model.
-    assert found == {
-        (f, name) for f in ("from_gguf.py", "to_gguf.py") for name in ("llama", "gpt2")
-    }
+    # In GGUF, two kinds of tokenizer and one rule for splitting text have such names too.
+    kinds = {(file, kind) for file in ("from_gguf.py", "to_gguf.py") for kind in ("llama", "gpt2")}
+    assert found == kinds | {("split_rules.py", "qwen2")}
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

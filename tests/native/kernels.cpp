@@ -194,7 +194,7 @@ void test_round_block(const Kernels& kernels) {
 void test_attend(const Kernels& kernels, int head_dim, int length, int window, float cap) {
   const int count = lesser(length, 19), padded = round_up(head_dim, kPanel);
   const int pages = ceil_div(length, kPage), known = length - count + 1;
-  KvCache cache(1, 1, head_dim, pages);
+  KvCache cache(1, 1, head_dim, 0, pages, KvCache::least_page_bytes(1, 1, head_dim));
   cache.reserve_scratch(3 * count);
   std::vector<int> table(pages), path;
   std::iota(table.rbegin(), table.rend(), 0);

@@ -179,7 +179,7 @@ def test_trees_of_guesses_are_masked_like_the_text_itself(tiny, constraint):
     steps = watch_steps(tiny)
     plain = tiny.generate([5, 6], speculate="off", **settings)
     whole = [5, 6, *plain.tokens]
-    masks = {tuple(whole[: s.start + len(s.tokens)]): s.masks for (s,) in steps}
+    masks = {tuple(whole[: s.start + len(s.tokens)]): s.sample.masks for (s,) in steps}
     for right, tree in itertools.product((1.0, 0.6), (False, True)):
         use_drafter(tiny, lambda *_, r=right, t=tree: ScriptedDrafter(whole, r, 6, t))
         steps.clear()

@@ -54,7 +54,7 @@ def test_q4_is_reproducible_and_made_once(tiny_folder, tmp_path, monkeypatch):
 
     first = logits("one", threads=1)
     assert logits("two", threads=3, context=64, prefill_chunk=5) == first
-    monkeypatch.delattr("forerun._native.Rounder")
+    monkeypatch.delattr("forerun._native.GptqQuantizer")
     assert logits("one", threads=2, context=99) == first
 
 

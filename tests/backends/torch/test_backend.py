@@ -58,6 +58,12 @@ FAMILIES = {
 }
 
 
+@pytest.fixture(scope="module")
+def windowed_folder(tmp_path_factory):
+    reference = random_model(model_type="gemma3_text", **FAMILIES["gemma3_text"])
+    return save_model(tmp_path_factory.mktemp("windowed"), reference)
+
+
 @pytest.fixture(scope="module", params=DEVICES)
 def model(request, tiny_folder):
     with load_torch(tiny_folder, request.param) as model:
@@ -122,6 +128,17 @@ def test_tokens_are_those_of_plain_decoding(tiny_folder, device, scenario):
         ):
             assert (got.tokens, got.text) == (expected.tokens, expected.text)
             assert got.finish_reason == expected.finish_reason
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+@settings(max_examples=6)
+@given(scenario=SCENARIOS)
+def test_the_same_holds_with_sliding_windows(windowed_folder, device, scenario):
+    with torch_options(device) as options:
+        for got, expected in run_scenario(
+            scenario, windowed_folder, windowed_folder, options, {"threads": 1}
+        ):
+            assert got.tokens == expected.tokens
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from support.families import family_model
 from support.tiny import random_model, save_model
 from support.torch_devices import GPUS, load_torch
 
@@ -13,6 +14,13 @@ import forerun
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("one-layer"), random_model(num_hidden_layers=1))
+
+
+@pytest.fixture(scope="module")
+def windowed_folder(tmp_path_factory):
+    """Two cache groups."""
+    model = family_model("gemma2", num_hidden_layers=2)
+    return save_model(tmp_path_factory.mktemp("windowed"), model)
 
 
 def crowd(model):
@@ -45,8 +53,9 @@ def compile_with(monkeypatch, backend):
 
 
 @pytest.mark.slow
-def test_nothing_recompiles_as_requests_join(folder, monkeypatch):
-    graphs = []
+@pytest.mark.parametrize("model", ["folder", "windowed_folder"])
+def test_nothing_recompiles_as_requests_join(model, monkeypatch, request):
+    graphs, folder = [], request.getfixturevalue(model)
     calls = compile_with(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph.forward)
     with load_torch(folder, max_autotune=True) as compiled, load_torch(folder) as plain:
         assert len(graphs) == 8  # the model and the sampler, for one or many lines and rows
