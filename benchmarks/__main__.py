@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chart, costs, quantisation, server, speculation, speed, startup
+from benchmarks import baseline, chart, costs, quantisation, server, speculation, speed, startup
 from benchmarks.measure import Plan
 
 SUITES: dict[str, Callable[[Plan], object]] = {
@@ -23,6 +23,8 @@ SUITES: dict[str, Callable[[Plan], object]] = {
     "quant": quantisation.run,
     "launch": startup.launch,
     "first-load": lambda plan: startup.first_load(plan, ("360M", "1.7B")),
+    "baseline": baseline.speed,
+    "windows": baseline.windows,
 }
 DEFAULT = ["headline", "speculation", "batching"]
 
@@ -30,9 +32,10 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: the first three)")
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--baseline", metavar="PYTHON", help="another installation, to compare with")
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - SUITES.keys():
     parser.error(f"no such suite: {', '.join(unknown)}")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these suites are about the native backend
 for name in arguments.suites or DEFAULT:
-    SUITES[name](Plan(arguments.threads, arguments.rounds))
+    SUITES[name](Plan(arguments.threads, arguments.rounds, arguments.baseline))

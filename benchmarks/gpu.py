@@ -77,11 +77,15 @@ def save_random_model(folder: Path, shape: str, dtype: str) -> str:
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    save_byte_tokenizer(folder)
+    return str(folder)
+
+
+def save_byte_tokenizer(folder: Path) -> None:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    return str(folder)
 
 
 class Arrivals(list[float]):

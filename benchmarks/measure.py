@@ -12,6 +12,7 @@ Rounds = dict[str, list[float]]
 class Plan:
     threads: int
     rounds: int
+    baseline: str | None = None  # the Python of another installation of Forerun
 
 
 def alternate(sides: Mapping[str, Callable[[], float]], rounds: int) -> Rounds:

@@ -29,9 +29,11 @@ sys.exit(bool(status))
 """
 
 
-def _launch(arguments: list[str], environment: dict[str, str] | None = None) -> tuple[float, float]:
+def time_launch(
+    arguments: list[str], environment: dict[str, str] | None = None, python: str = sys.executable
+) -> tuple[float, float]:
     """Seconds to the first byte of output, and peak resident MiB."""
-    command = [sys.executable, "-S", "-c", _MIDDLEMAN, sys.executable, *arguments]
+    command = [sys.executable, "-S", "-c", _MIDDLEMAN, python, *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
     began = time.perf_counter()
     with subprocess.Popen(command, env=os.environ | (environment or {}), **pipes) as process:
@@ -43,15 +45,18 @@ def _launch(arguments: list[str], environment: dict[str, str] | None = None) -> 
     return seconds, float(errors.split()[-1])
 
 
-def _generate(source: str, threads: int) -> list[str]:
+def generate_command(source: str, threads: int) -> list[str]:
     flags = f"--threads {threads} --max-tokens 32 --temperature 0 --quiet".split()
     return ["-m", "forerun", "generate", _QUESTION, "--model", source, *flags]
 
 
 def launch(plan: Plan) -> None:
     path = str(gguf_file("360M", "Q4_0"))
-    sides = _generate(path, plan.threads), ["-c", _PEER_SCRIPT, path, str(plan.threads), _QUESTION]
-    rounds = [[_launch(side) for side in sides] for _ in range(2 * plan.rounds + 1)][1:]
+    sides = (
+        generate_command(path, plan.threads),
+        ["-c", _PEER_SCRIPT, path, str(plan.threads), _QUESTION],
+    )
+    rounds = [[time_launch(side) for side in sides] for _ in range(2 * plan.rounds + 1)][1:]
     table_head("360M Q4_0: a whole process", "", "Forerun", "llama-cpp-python script", "Ratio")
     for index, (label, form) in enumerate(
         (("First token", "{:.2f} s"), ("Peak memory", "{:.0f} MiB"))
@@ -68,7 +73,9 @@ def first_load(plan: Plan, sizes: tuple[str, ...]) -> None:
         for _ in range(4):  # the first may download
             with tempfile.TemporaryDirectory() as cache:
                 runs.append(
-                    _launch(_generate(smollm2(size), plan.threads), {"FORERUN_CACHE": cache})
+                    time_launch(
+                        generate_command(smollm2(size), plan.threads), {"FORERUN_CACHE": cache}
+                    )
                 )
         seconds, memory = (statistics.median(column) for column in zip(*runs[1:], strict=True))
         table_row(size, f"{seconds:.1f} s", f"{memory:.0f} MiB")
