@@ -45,7 +45,7 @@ inline void read_plain(const uint8_t* in, bool five_bits, UnitRow& row) {
 
 // Q4_K, Q5_K: two scales, eight 6-bit steps and floors in 12 bytes, perhaps fifth bits (bit b of
 // each of 32 bytes is for block b), then nibbles: each 32 bytes hold two blocks.
-inline void read_floored(const uint8_t* in, bool five_bits, UnitRow& row) {
+inline void read_q4k(const uint8_t* in, bool five_bits, UnitRow& row) {
   std::memcpy(&row.floor_scale, in + 2, 2);
   const uint8_t *six = in + 4, *fifth = in + 16, *nibbles = in + (five_bits ? 48 : 16);
   for (int b = 0; b < 4; ++b) {
@@ -64,7 +64,7 @@ inline void read_floored(const uint8_t* in, bool five_bits, UnitRow& row) {
 }
 
 // Q6_K: 128 bytes of nibbles, 64 of high bit pairs, 16 steps, and the scale.
-inline void read_halved(const uint8_t* in, UnitRow& row) {
+inline void read_q6k(const uint8_t* in, UnitRow& row) {
   std::memcpy(row.steps, in + 192, 16);
   std::memcpy(&row.scale, in + 208, 2);
   for (int b = 0; b < 8; ++b) {
@@ -85,11 +85,11 @@ inline void read_unit(const uint8_t* in, Source source, UnitRow& row) {
     case Source::q5_0:
       return read_plain(in, true, row);
     case Source::q4_k:
-      return read_floored(in, false, row);
+      return read_q4k(in, false, row);
     case Source::q5_k:
-      return read_floored(in, true, row);
+      return read_q4k(in, true, row);
     case Source::q6_k:
-      return read_halved(in, row);
+      return read_q6k(in, row);
     default:
       std::memcpy(row.integers, in + 2, kBlock);
   }

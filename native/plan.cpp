@@ -83,23 +83,23 @@ std::optional<std::vector<Outcome>> Plan::run(const std::vector<Span>& spans) {
 }
 
 void Plan::conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcomes) {
-  // One job for each span that samples, and one for each row that stands alone.
-  struct Job {
+  // One task for each span that samples, and one for each row that stands alone.
+  struct Task {
     int span, row;
   };
-  std::vector<Job> jobs;
+  std::vector<Task> tasks;
   for (int i = 0; i < int(spans.size()); ++i) {
-    if (spans[i].sampler) jobs.push_back({i, -1});
+    if (spans[i].sampler) tasks.push_back({i, -1});
     outcomes[i].lookahead_tokens.resize(spans[i].lookahead_rows);
     outcomes[i].logprobs.resize(spans[i].targets.size());
     for (int row = 0; row < spans[i].lookahead_rows + int(spans[i].targets.size()); ++row) {
-      jobs.push_back({i, row});
+      tasks.push_back({i, row});
     }
   }
   const int vocab_size = logits_->width;
   std::vector<std::vector<const Row*>> paths(spans.size());
-  context_.team.run(int(jobs.size()), [&](int index, int thread) {
-    const auto [i, row] = jobs[index];
+  context_.team.run(int(tasks.size()), [&](int index, int thread) {
+    const auto [i, row] = tasks[index];
     const Span& span = spans[i];
     Outcome& outcome = outcomes[i];
     if (row < 0) {

@@ -47,27 +47,27 @@ void multiply_floats(const void* panel, int columns, const Activations& input, i
 }
 
 // How a block's integers become weights.
-struct Scaled {
+struct PlainFactors {
   Vec scale;
 };
-struct Shifted {
+struct Q4KFactors {
   Vec scale, shift;
 };
-struct Halved {
+struct Q6KFactors {
   Vec scales[2];
 };
 
 template <class Codes>
-inline Scaled factors_of(const PlainUnit<Codes>& unit, int) {
+inline PlainFactors factors_of(const PlainUnit<Codes>& unit, int) {
   return {load_half(unit.scales)};
 }
 template <class Codes>
-inline Shifted factors_of(const Q4KSuperBlock<Codes>& unit, int block) {
+inline Q4KFactors factors_of(const Q4KSuperBlock<Codes>& unit, int block) {
   const Vec scale = load_half(unit.scales) * load_bytes(unit.blocks[block].steps);
   const Vec floor = load_half(unit.floor_scales) * load_bytes(unit.blocks[block].floors);
   return {scale, scale * splat(Codes::kCentre) - floor};
 }
-inline Halved factors_of(const Q6KSuperBlock& unit, int block) {
+inline Q6KFactors factors_of(const Q6KSuperBlock& unit, int block) {
   const auto& steps = unit.blocks[block].half_steps;
   const Vec scale = load_half(unit.scales);
   return {{scale * load_bytes(steps[0]), scale * load_bytes(steps[1])}};

@@ -28,7 +28,7 @@ class ForwardMethod(nn.Module):
                 self.register_buffer(f"{kind}_{cache.number}", cells)
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        ops = _Pass(self, tokens, input_pos)
+        ops = _ExecuTorchOps(self, tokens, input_pos)
         return logits(ops, self.network, forward(ops, self.network))
 
 
@@ -49,7 +49,7 @@ class SampleMethod(CountingSampler):
         return token
 
 
-class _Pass(TensorOps):
+class _ExecuTorchOps(TensorOps):
     """ExecuTorch's own operations write the cache in place, and attend to its filled part only."""
 
     def __init__(self, model: ForwardMethod, tokens: Tensor, input_pos: Tensor) -> None:

@@ -47,7 +47,7 @@ class Graph(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.examples, tensors, strict=True))
         state = {name: inputs[name] for name in self._state}
-        ops = _Pass(self, inputs, state)
+        ops = _OnnxOps(self, inputs, state)
         result = logits(ops, self.network, forward(ops, self.network))[0]
         if self.sampler:
             # The first output follows the history; any others are guesses that come after it.
@@ -61,7 +61,7 @@ class Graph(nn.Module):
         return result, *state.values()
 
 
-class _Pass(TensorOps):
+class _OnnxOps(TensorOps):
     """It replaces the keys and values in `state`."""
 
     def __init__(self, graph: Graph, inputs: dict[str, Tensor], state: dict[str, Tensor]) -> None:

@@ -62,13 +62,13 @@ def export_program(
         network, options, functools.partial(calibration_prompts, vocabulary)
     )
     formats, groups = export_formats(network, options.quant), network.cache_groups
-    width = sum(group.layers * group.spec.kv_heads * group.spec.head_dim for group in groups)
+    kv_size = sum(group.layers * group.spec.kv_heads * group.spec.head_dim for group in groups)
     weights = Weights(network, formats, quantise, bool(options.progress))
     manifest = Manifest(
         model_info=network.info,
         quant=options.quant,
         weight_formats=parameters_by_format(formats),
-        cache_bytes=4 * 2 * width * network.context,  # keys and values, in float32
+        cache_bytes=4 * 2 * kv_size * network.context,  # keys and values, in float32
         end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
         sampling=checkpoint.sampling,
         tokenizer=fingerprint(vocabulary),

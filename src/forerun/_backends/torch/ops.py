@@ -43,7 +43,7 @@ class Transformer:
         hidden_states: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
         """The outputs' logits or hidden states; and each group's new keys and values."""
-        ops = _Pass(self, lines, rows, outputs, tables, last_samples, between_layers)
+        ops = _PagedOps(self, lines, rows, outputs, tables, last_samples, between_layers)
         network, x = self.network, forward(ops, self.network)
         x = ops.hidden_states(x, network.final_norm) if hidden_states else logits(ops, network, x)
         return x, [torch.stack(view.fresh).flatten(1, 2) for view in ops.views]
@@ -73,7 +73,7 @@ class _GroupView:
         self.fresh: list[Tensor] = []  # by layer
 
 
-class _Pass(TensorOps):
+class _PagedOps(TensorOps):
     def __init__(
         self,
         model: Transformer,
