@@ -56,7 +56,7 @@ class Attend : public Op {
   struct Tile {
     int kv_head, first_query, queries;
     int first_segment, segments;
-    int segments_before;  // in all earlier tiles
+    int segments_before;  // the number of segments in all earlier tiles
   };
 
   int row_of(const Context& context, int query_row) const {
@@ -92,7 +92,7 @@ class Attend : public Op {
 
   void rotate_and_store(Context& context) {
     const int rows = context.row_count(keys_), query_rows = context.row_count(queries_);
-    // A head's values are stored in whole panels, so the last may read a little past the row.
+    // A head's values are stored in whole panels, so the last head may read past the row.
     const size_t stride = keys_.stride(), room = round_up(int(2 * stride) + kPanel, 64);
     Half* halves = grow(context.halves, context.team.size() * room);
     context.team.run(ceil_div(rows, kPanel), [&](int task, int thread) {

@@ -10,7 +10,7 @@
 
 namespace forerun {
 
-// Bytes a second: the median of a few passes over a buffer, which should exceed the caches.
+// Bytes per second: the median of a few passes over a buffer, which should exceed the caches.
 inline double read_bandwidth(const Kernels& kernels, Team& team, size_t bytes) {
   constexpr size_t kTaskFloats = 64 * 1024;
   const int tasks = int(std::max<size_t>(1, bytes / sizeof(float) / kTaskFloats));

@@ -1,4 +1,4 @@
-// The Python face of the core. Its types are in _native.pyi.
+// The Python bindings of the core. Its types are in _native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -181,7 +181,7 @@ void bind_sampling(nb::module_& m) {
       });
 }
 
-// For rows of logits that another runtime computed.
+// Samples from rows of logits that another runtime computed.
 struct Chooser {
   const Kernels& kernels;
   SamplerScratch scratch;

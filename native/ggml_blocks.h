@@ -1,4 +1,4 @@
-// Reads one row's share of a unit from the block types of GGUF files.
+// Reads GGUF's block types. One GGUF block or super-block is one row of a unit (see layout.h).
 #pragma once
 
 #include <cstring>
@@ -31,7 +31,8 @@ struct UnitRow {
   int8_t integers[8 * kBlock];
 };
 
-// Q4_0, Q5_0: a scale, perhaps 32 fifth bits, then nibbles: the low ones are the first 16 columns.
+// Q4_0, Q5_0: a scale, 32 fifth bits (Q5_0 only), then 16 bytes of nibbles. The low nibbles are the
+// first 16 columns.
 inline void read_plain(const uint8_t* in, bool five_bits, UnitRow& row) {
   uint32_t fifth = 0;
   if (five_bits) std::memcpy(&fifth, in + 2, 4);
@@ -43,8 +44,8 @@ inline void read_plain(const uint8_t* in, bool five_bits, UnitRow& row) {
   for (int i = 0; five_bits && i < kBlock; ++i) row.integers[i] += fifth >> i & 1 ? 8 : -8;
 }
 
-// Q4_K, Q5_K: two scales, eight 6-bit steps and floors in 12 bytes, perhaps fifth bits (bit b of
-// each of 32 bytes is for block b), then nibbles: each 32 bytes hold two blocks.
+// Q4_K, Q5_K: two scales; eight 6-bit steps and floors in 12 bytes; 32 bytes of fifth bits (Q5_K
+// only), where bit b is for block b; then nibbles, with two blocks in each 32 bytes.
 inline void read_q4k(const uint8_t* in, bool five_bits, UnitRow& row) {
   std::memcpy(&row.floor_scale, in + 2, 2);
   const uint8_t *six = in + 4, *fifth = in + 16, *nibbles = in + (five_bits ? 48 : 16);

@@ -11,8 +11,8 @@ namespace forerun {
 namespace {
 
 constexpr int kChunk = 256;  // rows added to the Gram matrix at a time
-// A few thousand tokens show only so much: the diagonal is raised by a share of itself and of its
-// median. Its mean would not do, since a few huge activations rule that.
+// Damping, since a few thousand tokens give only a rough Gram matrix. Each diagonal entry is raised
+// by a share of itself and of the diagonal's median. A few huge activations would dominate a mean.
 constexpr float kOwnDamping = 0.1f, kMedianDamping = 0.05f;
 // The scales tried for a block map its largest weight to these integers, before clamping.
 constexpr float kReaches[] = {-8.0f,  -6.8f, -7.0f,  -7.2f, -7.4f, -7.55f, -7.7f, -7.85f,
@@ -96,7 +96,7 @@ void GptqQuantizer::order_columns(const float* inputs, int rows) {
 }
 
 void GptqQuantizer::add_to_gram(const float* inputs, int rows) {
-  // Each chunk twice over: as panels [place / 16][row][16], and as vectors [place][row].
+  // Each chunk is held twice: as panels [place / 16][row][16], and as vectors [place][row].
   constexpr size_t kLength = kChunk + kPanel;
   Buffer<float> panels(size_t(columns_) * kChunk), vectors(columns_ * kLength);
   for (int first = 0; first < rows; first += kChunk) {

@@ -39,10 +39,11 @@ class GptqQuantizer {
   const bool positive_scales_;
   const int columns_;
   const size_t stride_;
-  // The column at each place: blocks, and columns within them, by rising energy. The last are
-  // rounded first, while the most others are left to make up for them.
+  // The column at each place. Blocks, and the columns within a block, are sorted by rising energy
+  // (the sum of squared inputs). Rounding starts at the end, so the columns with the most energy
+  // have the most columns left to cancel their errors.
   std::vector<int> order_;
-  Buffer<float> matrix_;  // by place, the upper triangle: first of H, then of R
+  Buffer<float> matrix_;  // the upper triangle of H, indexed by place; factor() turns it into R
 };
 
 }  // namespace forerun

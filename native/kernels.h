@@ -4,8 +4,8 @@
 #include "layout.h"
 #include "noise.h"
 
-// A tile is fast only if it is inlined whole, with its accumulators in registers. Builds for
-// sanitizers and emulation would take many minutes that way.
+// A tile is fast only if it is inlined whole, with its accumulators in registers. Inlining is not
+// forced in builds for sanitizers and emulation, which would then take many minutes to compile.
 #ifdef NDEBUG
 #define FORERUN_INLINE_LAMBDA __attribute__((always_inline))
 #else
@@ -35,8 +35,8 @@ struct NormView {
   bool centred;
 };
 
-// One head of one row. Positions [0, paged) are in the pages, and its path, in scratch slots, comes
-// after them. It sees them from position `first` on.
+// One query head of one row. Its keys are positions [0, paged) in the pages, followed by `path`:
+// the scratch slots of a guess's ancestors and of the guess itself. It attends from `first` on.
 struct Query {
   const float* vector;  // rotated and scaled
   int first;
@@ -54,13 +54,14 @@ struct HeadCache {
   int head_dim;
 };
 
-// Softmax attention over some keys, not yet normalised: [maximum, sum, ...] then weighted values.
+// A partial is softmax attention over some of the keys, not yet normalised. It has a header of
+// [maximum, sum, padding], and then the weighted sum of the values.
 constexpr int kPartialHeader = kPanel;
 static constexpr size_t partial_floats(int head_dim) {
   return kPartialHeader + round_up(head_dim, kPanel);
 }
 
-// One block of sixteen rows, on its way to four bits. Columns are rounded from last to first.
+// One block of sixteen rows that GPTQ is rounding to four bits, from its last column to its first.
 struct RoundingBlock {
   float weights[kBlock][kPanel];
   float targets[kBlock][kPanel];   // the weights, moved to cancel the errors of other blocks
@@ -99,7 +100,7 @@ struct Kernels {
                           float* out);
   // Lists the indexes where x >= floor, in order, and returns how many there are.
   int (*select)(const float* x, int count, float floor, int* indexes);
-  // Rounds with a scale for each row, and gives each row's weighted sum of squared misses.
+  // Rounds with a scale for each row, and gives each row's weighted sum of squared errors.
   void (*round_block)(const RoundingBlock& block, const float* scales, float (*integers)[kPanel],
                       float* costs);
   // Reads every byte as fast as memory allows; for measuring bandwidth.

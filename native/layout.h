@@ -58,7 +58,8 @@ static constexpr int integer_at(const Codes& codes, int row, int column) {
   }
 }
 
-// A quantised panel is a run of units, in one of three shapes.
+// A quantised panel is a run of units. A unit is one GGUF block or super-block for each of the
+// panel's 16 rows, and has one of three shapes.
 
 // weight = scale * integer
 template <class Codes>
@@ -70,7 +71,8 @@ struct PlainUnit {
   } blocks[kBlocks];
 };
 
-// weight = scale * step * code - floor scale * floor
+// Q4_K and Q5_K: weight = scale * step * code - floor scale * floor
+// ggml calls these d, scales, dmin and mins.
 template <class Codes>
 struct Q4KSuperBlock {
   static constexpr int kBlocks = 8;
@@ -81,7 +83,7 @@ struct Q4KSuperBlock {
   } blocks[kBlocks];
 };
 
-// weight = scale * step * integer, with a step for each half of a block
+// Q6_K: weight = scale * step * integer, with a step for each half of a block
 struct Q6KSuperBlock {
   static constexpr int kBlocks = 8;
   Half scales[kPanel];
@@ -130,9 +132,10 @@ struct Matrix {
 struct ActivationBlock {
   int8_t values[kBlock];
   float scale;
-  float total;  // of the activations
-  // -8 * the sum of all the values, and of the first 16: they turn dots with unsigned codes into
-  // dots with integers. Each instruction set keeps them in the shape of its own accumulators.
+  float total;  // the sum of the activations
+  // -8 * the sum of all 32 values, and -8 * the sum of the first 16. These correct a dot product
+  // with unsigned codes to one with centred integers. Each instruction set stores them in the
+  // layout of its own accumulators.
   uint32_t offset, first_offset;
 };
 

@@ -71,14 +71,14 @@ struct Linear {
 struct Finish {
   float scale = 1;
   float cap = 0;     // zero: none
-  bool add = false;  // to what the output holds
+  bool add = false;  // add to the output instead of overwriting it
 };
 
 // Each row's token looked up and scaled, plus its position's row if there is such a table.
 std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Matrix> positions,
                              Tensor& output);
 
-// Copies the rows that the output has: the input's own, or the next smaller set.
+// Copies the rows of the output's RowSet, which is the input's set or the next smaller one.
 std::unique_ptr<Op> select_rows_op(Tensor& input, Tensor& output);
 
 // output = norm(input); or with `add`, output += norm(input).
@@ -98,14 +98,14 @@ struct Rotary : Op {
       : frequencies(std::move(frequencies)), magnitude(magnitude) {}
   void run(Context& context) override;
 
-  // Dimension i turns with dimension i + size(). It may be empty.
+  // Dimension i is rotated with dimension i + frequencies.size(). Empty means no rope.
   const std::vector<float> frequencies;
   const float magnitude;
   Buffer<float> table;  // [row][cosines, sines]
 };
 
 struct Attention {
-  int group, layer;  // of its cache
+  int group, layer;  // the cache group, and the layer within that group
   float scale;
   float cap;                                 // zero: none
   std::optional<Norm> query_norm, key_norm;  // over each head, before rotating

@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// Floats are rounded to q4, q8 or f16, or kept. Quantised rows only go where they fit exactly.
+// Floats are rounded to q4, q8 or f16, or kept. Quantised rows pack only to a lossless format.
 bool can_pack(Source source, Format format);
 
 size_t packed_bytes(Format format, int rows, int columns);

@@ -83,7 +83,7 @@ std::optional<std::vector<Outcome>> Plan::run(const std::vector<Span>& spans) {
 }
 
 void Plan::conclude(const std::vector<Span>& spans, std::vector<Outcome>& outcomes) {
-  // One task for each span that samples, and one for each row that stands alone.
+  // One task for each span that samples, and one for each scored row or lookahead window row.
   struct Task {
     int span, row;
   };

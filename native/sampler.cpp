@@ -12,7 +12,7 @@ namespace {
 // C's macros for these go missing in some pairings of Clang with macOS's headers.
 using Float = std::numeric_limits<float>;
 
-// Lists, in scratch.tokens, at least the `wanted` largest finite logits, and few more if it can.
+// Lists in scratch.tokens the tokens of the `wanted` largest finite logits, and usually a few more.
 int select_largest(const Kernels& kernels, const float* logits, int vocab_size, float largest,
                    int wanted, SamplerScratch& scratch) {
   for (float reach = 4; reach <= 64; reach *= 2) {
@@ -107,7 +107,7 @@ int Sampler::draw(const Kernels& kernels, const float* logits, int likeliest,
     scores[token] = (logits[token] - largest) * coldness + gumbel(noise_hash(key, token));
   }
 
-  // Top-p without a sort: take the winner, and if it lies outside the nucleus, the best above it.
+  // Top-p without a sort: while the winner is outside the nucleus, retry among likelier tokens.
   const auto mass_from = [&](float lowest) {
     return kernels.exp_sum(logits, vocab_size_, largest, coldness, lowest);
   };

@@ -69,11 +69,11 @@ class Sampler {
   std::vector<int> seen_;      // the tokens with a count, in order of first appearance
 };
 
-// The first of the largest logits, or -1.
+// The first token with the largest logit, or -1 if that logit is not finite.
 int greedy_token(const Kernels& kernels, const float* logits, int vocab_size,
                  SamplerScratch& scratch);
 
-// From the raw distribution, with its `top` likeliest tokens.
+// The token's logprob and the `top` likeliest tokens, before any penalty, temperature or filter.
 Logprob logprob_of(const Kernels& kernels, const float* logits, int vocab_size, int token, int top,
                    SamplerScratch& scratch);
 

@@ -19,7 +19,8 @@ if(NOT CMAKE_CXX_COMPILER)
   include(CheckLanguage)
   check_language(CXX)
   set(compiler "${CMAKE_CXX_COMPILER}")
-  # The answer is not kept: it lacks any arguments in CXX, and a "no" would outlast the remedy.
+  # Do not cache the result: it drops any arguments in CXX, and "not found" would persist after a
+  # compiler is installed.
   unset(CMAKE_CXX_COMPILER)
   unset(CMAKE_CXX_COMPILER CACHE)
   if(NOT compiler AND NOT "$ENV{CXX}" STREQUAL "")

@@ -27,7 +27,7 @@ constexpr auto add_dots = [](Sums sums, Ints codes, Ints four) FORERUN_INLINE_LA
 };
 inline Floats to_floats(Sums sums) { return _mm256_cvtepi32_ps(widen(__m256i(sums))); }
 
-// Biased bytes would saturate maddubs, so the weight's sign moves onto the activation.
+// Weights biased to unsigned would saturate maddubs, so their signs move onto the activations.
 constexpr int kByteBias = 0;
 constexpr auto add_byte_dots = [](Ints sums, Ints weights, Ints four) FORERUN_INLINE_LAMBDA {
   const __m256i sizes = _mm256_abs_epi8(__m256i(weights));

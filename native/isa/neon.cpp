@@ -35,7 +35,7 @@ inline uint32_t at_least(Floats a, Floats b) {
   return vaddvq_u32(vandq_u32(vcgeq_f32(a, b), uint32x4_t{1, 2, 4, 8}));
 }
 
-// The instruction is signed by signed, which suits codes of up to 6 bits and whole bytes alike.
+// sdot multiplies signed by signed bytes, which suits codes of up to 6 bits and whole bytes alike.
 using Sums = Ints;
 constexpr auto add_dots = [](Sums sums, Ints codes, Ints four) FORERUN_INLINE_LAMBDA {
   return Sums(vdotq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(four)));

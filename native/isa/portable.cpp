@@ -1,4 +1,4 @@
-// Plain loops for any processor: the obvious twin of every tuned kernel.
+// Plain loops for any processor: the reference for every tuned kernel.
 #include "half.h"
 #include "kernels.h"
 

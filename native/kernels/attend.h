@@ -61,7 +61,7 @@ inline void score_path(const HeadCache& cache, const Query& query, int start, fl
 }
 
 // Turns scores [hidden, seen) into weights, and starts the partial with their maximum and sum.
-// The hidden ones become zero: adding their values then changes nothing.
+// Scores before `hidden` are masked: their weights become zero, so their values add nothing.
 inline void softmax(float* scores, int hidden, int seen, float cap, float* partial,
                     const Half* fetch) {
   const int padded = round_up(seen, kPanel);
@@ -138,7 +138,7 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
     for (size_t i = 0; i < stride; i += kPanel) store(partial + i, splat(0.0f));
     score_path(cache, query, start, scores[q]);
     const int seen = lesser(query.paged + query.path_length, limit) - start;
-    // Memory would stand idle meanwhile, so each query fetches a page of values.
+    // Memory would be idle during the softmax, so each query prefetches a page of values.
     const Half* values = page_at(cache, lesser(begin + (q + 1) * kPage, furthest - 1));
     softmax(scores[q], greater(0, query.first - start), seen, cap, partial,
             values + kPage * cache.head_dim);
@@ -153,7 +153,7 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
       const float* weights[kQueries];
       for (int q = 0; q < kQueries; ++q) weights[q] = scores[first + q] + position - start;
       const Half* page = page_at(cache, position);
-      // After the last values come the next segment's first keys.
+      // On the segment's last page of values, prefetch the next segment's first keys.
       uintptr_t next = uintptr_t(page_at(cache, lesser(position + kPage, furthest - 1)));
       if (position + kPage == limit) next -= kPage * cache.head_dim * sizeof(Half);
       add_values<kQueries>(page, cache.head_dim, 0, lesser(kPage, shared_end - position), weights,
@@ -166,7 +166,7 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
 }
 
 void merge(float* running, const float* next, int head_dim) {
-  // A sum of zero: the query saw nothing there.
+  // A sum of zero means that the query saw no key in that segment.
   if (next[1] == 0) return;
   if (running[1] == 0) running[0] = -kInfinity;
   const float largest = running[0] > next[0] ? running[0] : next[0];

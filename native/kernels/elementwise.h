@@ -1,6 +1,6 @@
 // Kernels over one vector.
 
-// Sixteen floats from x[at], filled up beyond `count`: tails go through the same code as bodies.
+// Sixteen floats from x[at], with `filler` past `count`, so that a tail needs no scalar loop.
 FORERUN_INLINE Vec load_within(const float* x, int at, int count, float filler) {
   if (at + kPanel <= count) return load(x + at);
   float lanes[kPanel];

@@ -16,7 +16,7 @@ struct Bf16Weights {
   static Vec read(const uint16_t* at) { return load_bf16(at); }
 };
 
-// sums[t] += sum over k of panel[k] * x[t][k], asking for the memory `ahead` bytes further on.
+// sums[t] += sum over k of panel[k] * x[t][k]. Prefetches `ahead` bytes further on.
 template <class Weights, int Tokens>
 FORERUN_INLINE void float_tile(const typename Weights::Stored* panel, int depth,
                                const float* const* x, Vec* sums, size_t ahead) {
@@ -100,7 +100,7 @@ FORERUN_INLINE void add_block(const Codes& codes, const Factors& factors, const 
   }
 }
 
-// Which memory to ask for while working on block b: `bytes` at `from` + b * `bytes`.
+// What to prefetch while working on block b: `bytes` at `from` + b * `bytes`.
 struct Fetch {
   const void* from;
   size_t bytes;
@@ -122,7 +122,7 @@ __attribute__((noinline)) void multiply_streaming(const Unit* panel, int blocks,
   }
 }
 
-// Many tokens: arithmetic is the limit, so a run of blocks is unpacked once, into the L1 cache.
+// Many tokens are compute-bound, so a run of blocks is unpacked once, into the L1 cache.
 template <class Unit>
 __attribute__((noinline)) void multiply_unpacked(const Unit* panel, int blocks,
                                                  const ActivationBlock* x, int tokens,
@@ -141,7 +141,7 @@ __attribute__((noinline)) void multiply_unpacked(const Unit* panel, int blocks,
       run[b].codes = unpack(unit.blocks[b % Unit::kBlocks].codes);
       run[b].factors = factors_of(unit, b % Unit::kBlocks);
     }
-    // The next run is fetched bit by bit, all through the work on this one.
+    // The next run is prefetched in small pieces, spread over the work on this one.
     const size_t step = kRun * kBlockBytes / (ceil_div(tokens, kBlockTile) * length) + 1;
     size_t ahead = length * kBlockBytes;
     for_each_tile<kBlockTile>(tokens, [&](auto size, int first) FORERUN_INLINE_LAMBDA {
@@ -163,7 +163,7 @@ void multiply_units(const Unit* panel, int columns, const ActivationBlock* x, in
   if constexpr (requires { unpack(panel->blocks[0].codes); }) {
     if (tokens >= kUnpackFrom) return multiply_unpacked(panel, blocks, x, tokens, out);
   }
-  // With several tiles, each fetches its share of the next panel: memory never stands idle.
+  // With several tiles, each prefetches its share of the next panel, to keep memory busy.
   const int tiles = ceil_div(tokens, kBlockTile);
   const size_t block_bytes = sizeof(Unit) / Unit::kBlocks, share = block_bytes / tiles;
   uintptr_t from = uintptr_t(panel) + (tiles == 1 ? kPrefetchBytes : blocks * block_bytes);

@@ -1,7 +1,7 @@
 // Helpers for walking tiles and memory.
 
 constexpr float kInfinity = __builtin_inff();
-constexpr int kPrefetchBytes = 3072;  // how far ahead of a stream of weights to ask for memory
+constexpr int kPrefetchBytes = 3072;  // how far ahead to prefetch weights
 
 template <int N>
 struct Size {

@@ -1,9 +1,11 @@
 // Exact integer dots of a quantised block. Each 32-bit lane is one matrix row and holds four
 // columns; the matching four activations are broadcast. The instruction set has defined:
-//   Sums, add_dots(sums, codes, four), to_floats(sums)   for unsigned codes of up to 6 bits; Sums
-//                              has 32-bit lanes, or 16-bit ones that may wrap on the way
-//   add_byte_dots(sums, weights, four), kByteBias   for signed bytes, into 32-bit lanes; the dots
-//                              come out as if kByteBias had been added to each weight
+//   Sums, add_dots(sums, codes, four), to_floats(sums)
+//     For unsigned codes of up to 6 bits. Sums has 32-bit lanes, or 16-bit lanes whose partial
+//     sums may wrap around.
+//   add_byte_dots(sums, weights, four), kByteBias
+//     For signed bytes, into 32-bit lanes. The dots come out as if kByteBias had been added to
+//     each weight.
 
 constexpr bool kPairedSums = sizeof(Sums{}[0]) == 2;
 

@@ -1,5 +1,5 @@
-// Vec, sixteen float lanes, from an instruction set's own vectors. It has defined the compiler
-// vector types Floats and Ints (32-bit lanes), and these operations on them:
+// Vec, sixteen float lanes, built from an instruction set's own vectors. The including file has
+// defined the compiler vector types Floats and Ints (32-bit lanes), and these operations on them:
 //   fused, larger, smaller, from_half, from_bf16, from_bytes, into_half, into_bytes, at_least
 
 constexpr int kLanes = sizeof(Floats) / sizeof(float);

@@ -13,7 +13,7 @@ from forerun._errors import ForerunError
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
-    """`purpose` completes "... needs"."""
+    """`purpose` starts the error message: "<purpose> needs <package>"."""
     try:
         with hushed():
             return importlib.import_module(module)
@@ -29,7 +29,7 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
 
 @contextlib.contextmanager
 def hushed() -> Iterator[None]:
-    """Without the warnings that these libraries address to each other's developers."""
+    """Silences warnings, which these libraries mean for each other's developers."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
@@ -41,7 +41,7 @@ def hushed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def diverted_stderr() -> Iterator[IO[bytes]]:
-    """Yields a file that gets all that the process, C++ too, writes to standard error meanwhile."""
+    """Redirects the process's standard error, C++ output included, to the file that it yields."""
     with tempfile.TemporaryFile() as log:
         saved = os.dup(2)
         try:

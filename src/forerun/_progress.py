@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 _SECONDS_TO_ESTIMATE = 1.0
-_LONGEST_LOG_SECONDS = 60.0  # between lines; up to that, each wait is twice the last
+_LONGEST_LOG_SECONDS = 60.0  # the wait between log lines doubles until it reaches this
 
 
 def wanted(choice: bool | None) -> bool:
@@ -32,10 +32,10 @@ def progress_bar(
 def job_progress(
     noun: str, done: int, total: int, choice: bool | None
 ) -> Iterator[Callable[[], None]]:
-    """For long work, with the time left: a bar on a terminal, and else a line now and then.
+    """Shows progress and the time left: a bar on a terminal, and otherwise an occasional line.
 
-    Yields a function to call for each item done. The rate counts from the first, since the wait
-    for that one also holds start-up and work on others.
+    Yields a function to call for each item done. The rate is measured from the end of the first
+    item, since the wait for that item includes start-up and work on other items.
     """
     if choice is False or sys.stderr is None:
         yield lambda: None

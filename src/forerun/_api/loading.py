@@ -101,7 +101,7 @@ def program_parts(name: str, path: Path, options: LoadOptions) -> Parts:
     vocabulary = open_vocabulary(path, options, manifest.tokenizer)
     end_tokens = manifest.end_tokens
     if not manifest.tokenizer:
-        # Unless told otherwise export_llm writes Llama's ids, which are plain text to other models.
+        # By default export_llm writes Llama's end tokens, which in other models are plain text.
         end_tokens &= frozenset(vocabulary.tokenizer.get_added_tokens_decoder())
     if manifest.chat_template and not options.tokenizer:
         _check_template(path, vocabulary, manifest.chat_template, backend.capabilities.notes)
@@ -114,7 +114,7 @@ def program_parts(name: str, path: Path, options: LoadOptions) -> Parts:
 
 
 def _check_template(path: Path, vocabulary: Vocabulary, expected: str, notes: list[str]) -> None:
-    """One that differs may have been edited on purpose, so it is used."""
+    """A template that differs from the exported one is still used: the edit may be deliberate."""
     if not vocabulary.templates:
         missing = f"the chat_template.jinja that was exported with {path.name} is not beside it"
         vocabulary.templates = {"default": BrokenTemplate(missing)}

@@ -1,4 +1,4 @@
-"""From a source to all that a model is, short of reading its weights."""
+"""Opens a model's checkpoint, vocabulary and draft model, without reading any weights."""
 
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def open_checkpoint(path: Path, context: int | None) -> Checkpoint:
 def open_vocabulary(
     files: Path | GgufFile, options: LoadOptions, fingerprint: str | None = None
 ) -> Vocabulary:
-    """The one that the options name, or else the model's own."""
+    """The vocabulary of the `tokenizer` option, or else the model's own."""
     if options.tokenizer:
         path = locate(options.tokenizer, progress=bool(options.progress), weights=False)
         files, fingerprint = path if path.is_dir() or is_program(path) else read_gguf(path), None

@@ -1,4 +1,4 @@
-"""What `load` would come to, from a model's headers alone: nothing is fetched or packed."""
+"""What `load` would give, from a model's headers alone: nothing is fetched or packed."""
 
 import dataclasses
 from collections import Counter
@@ -75,7 +75,7 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
 
 
 def _of_program(name: str, path: Path, options: LoadOptions) -> Preview:
-    """Only its runtime can read it, so it is loaded."""
+    """An exported program does get loaded, since only its runtime can read it."""
     parts = program_parts(name, path, dataclasses.replace(options, draft_model=None))
     open_drafts(name, parts.vocabulary, options)  # checked, but not packed
     capabilities, memory = parts.backends[0].capabilities, usable_memory()
@@ -94,7 +94,7 @@ def _of_program(name: str, path: Path, options: LoadOptions) -> Preview:
 def _on_torch(
     networks: list[Network], options: LoadOptions, device_name: str
 ) -> tuple[Capabilities, int, str | None]:
-    """The traits, the device's free memory, and why the weights do not fit if they do not."""
+    """The capabilities, the device's free memory, and a message if the weights do not fit."""
     from forerun._backends.torch import backend
     from forerun._backends.torch.device import open_device
 

@@ -39,7 +39,7 @@ def open_backends(
 
 
 def choose_device(options: LoadOptions) -> tuple[str | None, list[str]]:
-    """The torch backend's device, or None for the native backend; and notes on that choice."""
+    """The torch backend's device (None for the native backend), and notes on that choice."""
     if options.backend == "native" or (options.device == "cpu" and not torch_only(options)):
         return None, []
     device = visible_accelerator() if options.device == "auto" else options.device
@@ -58,7 +58,7 @@ def choose_device(options: LoadOptions) -> tuple[str | None, list[str]]:
     if not device:
         return None, []
     if obstacle := _obstacle(device, options):
-        # Most Macs have no PyTorch and are well served without it; an idle NVIDIA GPU is news.
+        # Only an unused NVIDIA GPU gets a note: most Macs have no PyTorch and do well without it.
         return None, [f"the NVIDIA GPU is not used: {obstacle}"] if device == "cuda" else []
     return device, []
 

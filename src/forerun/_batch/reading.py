@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 class Input:
-    """Reads the file through once when it is made, so that what is unreadable shows at once."""
+    """The constructor reads the whole file once, so that an unreadable one fails at the start."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.name, self._file = name, file
@@ -39,7 +39,7 @@ class Input:
             if head.startswith(magic):
                 raise ForerunError(f"{name} is {kind} file; give JSON Lines or a JSON array")
         encoding = json.detect_encoding(head)
-        # Bytes that make no character become lone surrogates, which spoil only their request.
+        # Undecodable bytes become lone surrogates, which spoil only their request.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         self._text = io.TextIOWrapper(file, encoding, errors)
 
@@ -47,10 +47,10 @@ class Input:
         for entry in self.entries():
             self.count = entry.number
             digest.update(f"{entry.line} {entry.text}\0".encode(errors="surrogatepass"))
-        self.digest = digest.hexdigest()  # of the requests, so the encoding may change
+        self.digest = digest.hexdigest()  # of the decoded requests, so re-encoding keeps it
 
     def entries(self) -> Iterator[Entry]:
-        """From the start. Only one pass can be under way."""
+        """Reads from the start of the file. Only one such iterator can be in use at a time."""
         try:
             for number, piece in enumerate(split(self._text), 1):
                 self._require_unchanged()
@@ -78,7 +78,7 @@ class Input:
 
 @contextlib.contextmanager
 def open_input(name: str) -> Iterator[Input]:
-    """The name - stands for standard input. A pipe is first copied to a temporary file."""
+    """The name "-" stands for standard input. A pipe is first copied to a temporary file."""
     if name == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise SettingError("IN is -, but nothing is piped in; name a file")
     shown = "standard input" if name == "-" else name

@@ -6,9 +6,9 @@ from typing import NamedTuple, TextIO
 
 LONGEST = 1 << 24  # characters in a request: several times the longest context of any model
 _BLOCK = 1 << 16
-_BLANK = " \t\n\ufeff\x1a"  # joined files have marks in the middle; DOS ends a file with Ctrl-Z
+_BLANK = " \t\n\ufeff\x1a"  # joined files have BOMs in the middle; DOS ends a file with Ctrl-Z
 
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'  # one that is never closed ends with its line
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'  # an unclosed string ends with its line
 _GAP = re.compile(rf"[{_BLANK},]*+")
 _FILLING = re.compile(rf'(?:[^][{{}}"]++|{_STRING})*+')  # up to the next bracket
 _SCALAR = re.compile(rf'(?s:{_STRING}|.)(?:[^][{{}}",\n]++|{_STRING})*+')
@@ -16,7 +16,7 @@ _SCALAR = re.compile(rf'(?s:{_STRING}|.)(?:[^][{{}}",\n]++|{_STRING})*+')
 
 class Piece(NamedTuple):
     line: int  # where it starts, from 1
-    text: str  # cut short, but still longer than LONGEST, if it is too long
+    text: str  # a request that is too long is truncated, but stays longer than LONGEST
 
 
 class BrokenArray(Exception):
@@ -32,14 +32,14 @@ def split(file: TextIO) -> Iterator[Piece]:
 
 
 def _opens_array(head: str) -> bool:
-    """As against JSON Lines whose first line is a bad one that starts with a bracket."""
+    """Whether this is a JSON array, rather than JSON Lines whose bad first line starts with "["."""
     first, _, rest = head.partition("\n")
     stands_alone = not first.rstrip(_BLANK).endswith(("[", ",", "{", "}"))
     return first.startswith("[") and not (stands_alone and "\n{" in f"\n{rest}")
 
 
 def _objects(file: TextIO) -> Iterator[Piece]:
-    """One a line, or spread as by jq: a brace alone, indented lines, and the closing brace."""
+    """Objects on one line each, or pretty-printed as by jq: "{" alone, indented lines, then "}"."""
     spread: list[str] = []
     start = size = 0
     for number, line in enumerate(_lines(file), 1):
@@ -109,7 +109,7 @@ class _Array:
         return end - self._at
 
     def _element_end(self) -> int | None:
-        """None if it may go on beyond the text that has been read."""
+        """None if the element may go on beyond the text that has been read."""
         text, at, depth = self._text, self._at, 0
         if text[at] not in "[{":
             end = self._end_of(_SCALAR, at)
@@ -133,7 +133,7 @@ class _Array:
         return taken
 
     def _read_more(self) -> bool:
-        """At least doubles what is left, so that a long element is not searched too often."""
+        """At least doubles the unconsumed text, so a long element is not rescanned often."""
         more = self._file.read(max(_BLOCK, len(self._text) - self._at))
         self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

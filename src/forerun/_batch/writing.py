@@ -34,7 +34,7 @@ class Output:
             os.ftruncate(self._descriptor, size)
 
     def append(self, line: str) -> None:
-        """Unbuffered: what a killed process leaves is whole lines, and perhaps the start of one."""
+        """Unbuffered, so a killed process leaves whole lines and at most one partial line."""
         data = memoryview(f"{line}\n".encode())
         with self._explained():
             while data:
@@ -65,7 +65,7 @@ def require_apart(input: str, output: str) -> None:
 
 @contextlib.contextmanager
 def open_output(name: str) -> Iterator[Output]:
-    """A file is locked meanwhile. If a new one gets no record before an error, it is removed."""
+    """Locks a file while it is open. On an error, removes a new file that is still empty."""
     if name in _STANDARD_OUTPUT:
         yield Output("standard output", sys.stdout.fileno(), resumable=False, is_new=True)
         return
@@ -93,7 +93,7 @@ def open_output(name: str) -> Iterator[Output]:
 
 
 def _lock(descriptor: int, path: Path) -> None:
-    """The lock goes with the process, however that ends."""
+    """The lock is released when the process ends, however it ends."""
     import filelock  # slow to import
 
     try:

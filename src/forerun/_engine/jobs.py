@@ -26,7 +26,8 @@ from forerun._speculate.constrained import ConstrainedDrafter
 from forerun._speculate.protocol import Budget, Drafter, Proposal
 from forerun._speculate.speculator import Speculator
 
-_CHECKPOINT_MARGIN = 4  # tokens: another text may merge with the last few before a checkpoint
+# In tokens. A later prompt may tokenize the text just before a checkpoint differently.
+_CHECKPOINT_MARGIN = 4
 
 
 class Job(ABC):
@@ -59,7 +60,7 @@ class Job(ABC):
         self.sequence.pending -= work.samples
 
     def close(self) -> None:  # noqa: B027 - most jobs hold nothing
-        """Gives back what it holds."""
+        """Releases the job's resources."""
 
 
 class Scoring(Job):
@@ -94,7 +95,7 @@ class Scoring(Job):
 
     def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
         if span.want:
-            self.sequence.read_from = work.stop  # if it is recomputed, nothing is read twice
+            self.sequence.read_from = work.stop  # so a recomputed row is not delivered twice
             self.deliver(outcome)
         return work.stop == len(self.sequence.tokens)
 
@@ -199,7 +200,7 @@ class Generation(Job):
 
 
 def fresh_seed() -> int:
-    return secrets.randbelow(2**53)  # exact in JSON, for any reader
+    return secrets.randbelow(2**53)  # exact even where JSON numbers are read as doubles
 
 
 def sampling_for(settings: GenerationSettings, seed: int, sample: int, vocab_size: int) -> Sampling:

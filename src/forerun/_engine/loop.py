@@ -54,7 +54,7 @@ class Loop:
         self._salts[salt] -= 1
         if not self._salts[salt]:
             del self._salts[salt]
-            if salt:  # nobody else has this salt, so nobody could use what it kept
+            if salt:  # nobody else has this salt, so its cached pages are of no use
                 self.cache.forget(salt)
                 self._speculator.forget(salt)
         if error:
@@ -65,7 +65,7 @@ class Loop:
         return bool(self.jobs or self._in_flight)
 
     def step(self, announce: Callable[[list[Job]], None]) -> None:
-        """`announce` is told whose work is about to run."""
+        """`announce` is called with the jobs whose work is about to run."""
         works = self.scheduler.schedule(settled=not self._in_flight)
         jobs = [self.jobs[work.sequence] for work in works]
         announce(jobs)
@@ -94,7 +94,7 @@ class Loop:
 
     def _prepare(self, jobs: list[Job], works: list[Work]) -> list[_Part]:
         rows = sum(work.stop - work.start for work in works)
-        # Every row so far counts as useful, prefill too. Guesses have to improve on that.
+        # Each scheduled row, prefill too, counts as one token. Guesses must raise the pass's rate.
         budget = Budget(0, 0, self._speculator.costs, rows, rows)
         parts = []
         for job, work in zip(jobs, works, strict=True):
@@ -152,7 +152,7 @@ class Loop:
                     self._record(part, outcome)
 
     def _measure(self, steps: list[list[_Part]], seconds: float) -> None:
-        """Learns what passes cost, from those that only decode. A group gives its mean time."""
+        """Learns the cost of decode-only passes. Steps that were read together give their mean."""
         sizes = set()
         for parts in steps:
             spans = [part.span for part in parts]

@@ -34,7 +34,7 @@ _LEAST_SCALE = 2.0**-100  # XNNPACK refuses a scale of zero
 
 
 def quantiser(network: Network, options: LoadOptions, prompts: CalibrationPrompts) -> Quantise:
-    """4 bits in calibrated groups; or 8 bits with a scale a row: XNNPACK has no 8-bit groups."""
+    """q4 is calibrated, in groups. q8 has one scale per row, since XNNPACK has no 8-bit groups."""
 
     @functools.cache
     def calibration() -> Calibration:
@@ -117,7 +117,10 @@ def _trace_sample(request: ExportRequest) -> ExportedProgram:
 
 
 class _InArena(MemoryPlanningPass):  # type: ignore[misc]
-    """Some runtimes give all methods the same arenas, so the sampler must not use the cache's."""
+    """Gives a method its own memory arena.
+
+    Some runtimes share arenas between methods, and the sampler must not overwrite the KV cache.
+    """
 
     def __init__(self, arena: int) -> None:
         super().__init__(alloc_graph_input=False)

@@ -14,7 +14,7 @@ from forerun._models.ops import AttentionParams, Linear
 from forerun._models.weight import Weight
 from forerun._native import Format
 
-# The last rows of a pass that get logits: enough for a chain of guesses, and few beside a prefill.
+# This many of a pass's last rows get logits: enough for a chain of guesses, yet cheap in prefill.
 _OUTPUT_ROWS = 24
 
 
@@ -77,7 +77,7 @@ class _ExecuTorchOps(TensorOps):
         for fresh, cache in zip((keys, values), caches, strict=True):
             torch.ops.llama.update_cache(fresh, cache, self._start)
         context, window = caches[0].shape[1], params.cache.spec.window
-        if params.cap is not None:  # the fused operation has no cap
+        if params.cap is not None:  # the fused operation has no soft-capping
             gqa = queries.shape[2] // keys.shape[2]
             keys, values = (cache.transpose(1, 2) for cache in caches)
             mask = self._mask(window, context, gqa)
@@ -91,7 +91,7 @@ class _ExecuTorchOps(TensorOps):
         return mixed.flatten(2)
 
     def _mask(self, window: int | None, context: int, gqa: int) -> Tensor:
-        """For `grouped_attention`; or with no group, (rows, context)."""
+        """The mask for `grouped_attention`, or if `gqa` is 0, one of shape (rows, context)."""
         key = window, self._outputs_only, gqa
         if key not in self._masks:
             positions = self._of_outputs(self._positions) if self._outputs_only else self._positions
@@ -111,7 +111,7 @@ class _ExecuTorchOps(TensorOps):
         return rows
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
-        """XNNPACK fuses this pattern into one product of integers."""
+        """XNNPACK fuses this pattern into one integer matrix multiplication."""
         name, ops = linear.weight.name, torch.ops.quantized_decomposed
         if self._formats[name] is Format.f32:
             return super()._linear(x, linear)

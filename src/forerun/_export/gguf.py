@@ -1,4 +1,4 @@
-"""Writes a model as a standard GGUF file, with the very weights that the native backend runs."""
+"""Writes a model as a standard GGUF file, with the same weights that the native backend runs."""
 
 import math
 from collections import Counter
@@ -52,7 +52,7 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
     for weight, type in types.items():
         parameters[type] += weight.size
 
-    # A place that cannot be written shows before minutes of calibration, rather than after.
+    # Open the target first, so that an unwritable path fails before minutes of calibration.
     with explaining_writes(target), replacing(target) as partial:
         writer = gguf.GGUFWriter(partial, architecture)
         packed = None

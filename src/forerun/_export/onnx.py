@@ -23,13 +23,13 @@ from forerun._native import Format
 from forerun._settings.options import LoadOptions
 
 _OPSET = 18
-_MOST_INSIDE = 1_900_000_000  # bytes of weights: one file of ONNX ends at 2 GiB
+_MOST_INSIDE = 1_900_000_000  # bytes of weights: an ONNX file is limited to 2 GiB
 _ALIGNMENT = 1 << 16  # so that a runtime can map each tensor
-_LEAST_OUTSIDE = 4096  # bytes of a tensor; smaller ones may be shapes, which loaders read first
+_LEAST_OUTSIDE = 4096  # bytes; smaller tensors stay inside: they may be shapes that loaders need
 
 
 def quantiser(network: Network, options: LoadOptions, prompts: CalibrationPrompts) -> Quantise:
-    """The very integers that the native backend runs, as MatMulNBits takes them."""
+    """The same integers that the native backend runs, in the layout of MatMulNBits."""
 
     @functools.cache
     def packed() -> Any:

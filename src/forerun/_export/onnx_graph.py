@@ -24,7 +24,7 @@ class Graph(nn.Module):
         self.sampler = CountingSampler(vocab_size) if include_sampler else None
 
         rows, seen, outputs = (Dim(name, min=1) for name in ("rows", "seen", "output_rows"))
-        # By name, in order: an example to trace with, and its sizes that vary.
+        # For each input, in order: an example to trace with, and its dynamic dimensions.
         self.examples: dict[str, tuple[Tensor, dict[int, Dim]]] = {
             name: (torch.zeros(3, dtype=torch.int64), {0: rows})
             for name in ("tokens", "positions", "cells")
@@ -62,7 +62,7 @@ class Graph(nn.Module):
 
 
 class _OnnxOps(TensorOps):
-    """It replaces the keys and values in `state`."""
+    """Replaces the keys and values in `state` with the updated tensors."""
 
     def __init__(self, graph: Graph, inputs: dict[str, Tensor], state: dict[str, Tensor]) -> None:
         positions, cells = inputs["positions"], inputs["cells"]
@@ -74,7 +74,7 @@ class _OnnxOps(TensorOps):
             cells[None, :, None].expand(group.spec.kv_heads, -1, group.spec.head_dim)
             for group in graph.network.cache_groups
         ]
-        # A cell holds the position of its own number, unless a row of this pass is put in it.
+        # Cell i holds position i, unless this pass stores a row with another position there.
         self._seen = torch.arange(self._visible.shape[1])
         self._distances = positions[:, None] - self._seen.scatter(0, cells, positions)
         self._masks: dict[tuple[int | None, int, bool], Tensor] = {}

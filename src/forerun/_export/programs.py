@@ -19,7 +19,7 @@ from forerun._settings.options import LoadOptions
 from forerun._text.beside import fingerprint, template_fingerprint, write_beside
 from forerun._text.calibration_prompts import calibration_prompts
 
-USUAL_CONTEXT = 2048  # the cache has this size whatever the text, so not the model's whole length
+USUAL_CONTEXT = 2048  # less than most models allow, since the whole KV cache is always allocated
 _BLOCKS = ("attention", "mlp")
 _LEAST_CONTEXT = 8  # room for the examples that are traced
 
@@ -34,8 +34,8 @@ class Written:
 def export_program(
     source: str, target: Path, options: LoadOptions, include_sampler: bool, stages_shown: bool
 ) -> Written:
-    """The target appears last, whole or not at all."""
-    with explaining_writes(target):  # before minutes of work, rather than after
+    """The target appears whole or not at all, and only after the files beside it."""
+    with explaining_writes(target):  # an unwritable path fails now, not after minutes of work
         tempfile.TemporaryFile(dir=target.parent).close()
     if weights_beside(target).exists() and not target.exists():
         raise SettingError(
@@ -75,7 +75,7 @@ def export_program(
         chat_template=template_fingerprint(vocabulary),
     )
     start = vocabulary.named_tokens.get("bos_token")
-    replaced = {weights_beside(target)}  # the older export's
+    replaced = {weights_beside(target)}  # files of an older export, deleted unless written again
 
     def stand_in(name: Path) -> Path:
         replaced.discard(name)
@@ -133,7 +133,7 @@ def _write(writer: Any, request: Any) -> None:
         writer.write(request)
     except (ForerunError, OSError, MemoryError):
         raise
-    except Exception as error:  # the tracers' own, which run to pages
+    except Exception as error:  # the tracers' errors are pages long
         cause = next(iter(str(error).strip().splitlines()), "")
         raise ForerunError(
             f"cannot export to {request.target}: {type(error).__name__}: {cause}"

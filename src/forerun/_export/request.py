@@ -18,5 +18,6 @@ class ExportRequest:
     start_token: int | None
     include_sampler: bool
     stages_shown: bool
-    # Gives a file to fill, which takes this name once all is written; the first asked for, last.
+    # Returns a temporary file to write in place of this path. Once the export is complete, these
+    # files are renamed, in the reverse of the order in which they were asked for.
     stand_in: Callable[[Path], Path]

@@ -1,4 +1,4 @@
-"""The tensor sampler for one sequence, with its counts as state that a program carries."""
+"""The tensor sampler for one sequence, with its penalty counts as a program's state."""
 
 import torch
 from torch import Tensor
@@ -10,8 +10,10 @@ from forerun._backends.torch.sampler import TensorChooser
 
 
 class CountingSampler(TensorChooser):
-    """It counts the tokens that it is told of, not those that it samples: a sample after a wrong
-    guess is dropped, and a cached prompt is never run."""
+    """Counts the tokens in its `history` input, rather than the tokens that it runs or samples.
+
+    A sample after a wrong guess must not count, and a cached prompt must, though it is never run.
+    """
 
     def step(
         self,
@@ -21,9 +23,9 @@ class CountingSampler(TensorChooser):
         inputs: dict[str, Tensor],
         draft: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A token for each row of logits, and the next counts and prompted.
+        """Returns a token for each row of logits, and the updated `counts` and `prompted`.
 
-        Both are float32 (vocabulary,): times in the output, and times in the prompt.
+        Those two are float32 (vocab_size,): how often a token is in the output, and in the prompt.
         """
         history, reset = inputs["history"], inputs["reset"]
         places, real = history.clamp(min=0), (history >= 0).float()
@@ -46,7 +48,7 @@ class CountingSampler(TensorChooser):
 def example_inputs(
     vocab_size: int, context: int, outputs: int, varying: Dim | None
 ) -> dict[str, tuple[Tensor, dict[int, Dim]]]:
-    """By name, in order: an example to trace with, and its sizes that vary."""
+    """For each input, in order: an example to trace with, and its dynamic dimensions."""
     history = {0: Dim("history", min=1, max=max(context, 3))}
     rows = {} if varying is None else {0: varying}
     examples = {

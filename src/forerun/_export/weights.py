@@ -17,12 +17,13 @@ from forerun._settings.options import Quant
 
 GROUP = 32  # weights that share a scale
 
-# Gives a matrix's tensors in a format, by what follows its name. Each has the matrix's rows.
+# Quantises a matrix. Returns its tensors by name suffix, such as "codes" and "scales". The first
+# dimension of each tensor is the matrix's rows.
 Quantise = Callable[[Weight, Format], Mapping[str, Tensor]]
 
 
 def export_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
-    """As the native backend chooses, but float32 for all that is not whole groups of integers."""
+    """The native backend's choice where that is q4 or q8 in whole groups, and otherwise float32."""
 
     def settle(weight: Weight, format: Format) -> Format:
         integers = format in (Format.q4, Format.q8) and weight.shape[-1] % GROUP == 0
@@ -53,7 +54,7 @@ class Weights(nn.Module):
             self.register_buffer(name.replace(".", "_"), tensor)
 
     def by_name(self) -> dict[str, Tensor]:
-        """To be called while tracing, when the buffers have stand-ins."""
+        """To be called while tracing, when the tracer has swapped in its own buffers."""
         return {name: self.get_buffer(name.replace(".", "_")) for name in self._names}
 
 

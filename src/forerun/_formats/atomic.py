@@ -1,4 +1,4 @@
-"""Writing a file so that it is either as it was or whole, even after a power cut."""
+"""Atomic writes: a file is either unchanged or complete, even after a power cut."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from forerun._errors import ForerunError
 
 @contextlib.contextmanager
 def replacing(target: Path, partial: Path | None = None) -> Iterator[Path]:
-    """Yields an empty file to fill, which takes the target's place and mode if all goes well."""
+    """Yields an empty file to fill, which on success replaces the target and keeps its mode."""
     target = Path(os.path.realpath(target))  # a link stays a link
     partial = partial or target.with_name(f".forerun-{os.urandom(8).hex()}.partial")
     try:

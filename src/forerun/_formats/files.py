@@ -12,14 +12,15 @@ from typing import Any, BinaryIO
 from forerun._errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
-# json.detect_encoding needs a byte-order mark or an ASCII character first. This skips to one.
+# json.detect_encoding needs a byte-order mark or an ASCII character at the start of the text.
+# This matches the 16-bit units, if any, before the first ASCII white space or punctuation.
 _BEFORE_ASCII = re.compile(rb"(?s)(?![\xfe\xff]|\0\0)(..){,255}?(?=[\n\r !,:?]\0|\0[\n\r !,:?])|")
 
 
 def decode_text(data: bytes) -> str:
     """Text as editors save it: UTF-8, -16 or -32, with any line ends. Raises UnicodeError."""
     encoding = json.detect_encoding(_BEFORE_ASCII.sub(b"", data[:516], 1))
-    text = data.decode(encoding).lstrip("\ufeff")  # some tools add a second mark
+    text = data.decode(encoding).lstrip("\ufeff")  # some tools add a second byte-order mark
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -77,7 +78,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     try:
         value = json.loads(text := read_text(path))
         if re.search(r"\\u[dD][89a-fA-F]", text):
-            # JSON can spell half a character, which nothing further on could encode.
+            # JSON escapes can make lone surrogates, which later code could not encode.
             value = json.loads(
                 re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False))
             )

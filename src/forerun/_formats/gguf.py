@@ -36,7 +36,7 @@ _PART, _PARTS, _TENSORS_IN_ALL = "split.no", "split.count", "split.tensors.count
 
 @dataclass(frozen=True)
 class GgufFile:
-    """A whole model. If it is split, `path` is its first part and each tensor knows its own."""
+    """A whole model. If it is split, `path` is its first part; each tensor has its own path."""
 
     path: Path
     metadata: dict[str, Any]
@@ -99,7 +99,7 @@ class _Cursor:
 
 
 def read_gguf(path: Path) -> GgufFile:
-    """Any part of a split model stands for all of it."""
+    """Given any part of a split model, reads the headers of all its parts."""
     given = _read_part(path)
     count = given.metadata.get(_PARTS, 0)
     if not isinstance(count, int):

@@ -7,7 +7,7 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE | re.ASCII)
 
 
 def part_names(name: str) -> list[str]:
-    """All the parts of the model that this file belongs to; for a file that is whole, itself."""
+    """The names of all the parts of this file's model. If it is not split, only its own name."""
     match = _PART.search(name)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         return [name]
@@ -20,7 +20,7 @@ def is_gguf(name: str) -> bool:
 
 
 def gguf_models(names: Iterable[str], selector: str | None = None) -> list[str]:
-    """The models that a file name, or a type such as Q4_K_M, picks out, each by its first part."""
+    """The first part of each model that matches `selector`: a file name, or a type like Q4_K_M."""
     models = sorted({part_names(name)[0] for name in names if _holds_a_model(name)})
     if selector is None:
         return models

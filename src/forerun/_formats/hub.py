@@ -1,6 +1,6 @@
 """Fetches models from Hugging Face into its ordinary cache.
 
-A model that is there whole is used without the network, and without the slow import of the
+A fully cached model is used without the network, and without the slow import of the
 download code.
 """
 
@@ -22,7 +22,7 @@ _OPTIONAL_FILES = (*_TOKENIZER_FILES, "generation_config.json")
 
 
 class Unreachable(ModelError):
-    """The network or the disk failed, as against the hub having refused."""
+    """The network or the disk failed; the hub did not refuse the request."""
 
     reason = ""
 
@@ -42,7 +42,7 @@ def fetch(name: str, selector: str | None, *, progress: bool, weights: bool) -> 
 
 
 def download(name: str, selector: str | None, *, progress: bool, weights: bool = True) -> Path:
-    """Asks the hub for the newest revision, and fetches what the cache lacks of it."""
+    """Asks the hub for the newest revision, and fetches its files that are not cached."""
     with _explained(name):
         return _download(Repository(name), selector, progress, weights)
 
@@ -64,8 +64,8 @@ def _is_absent(snapshot: Path, file: str) -> bool:
 
 
 def _is_meant(snapshot: Path, model: Path) -> bool:
-    """Whether this is what a bare name stands for, and the hub has nothing to add to it."""
-    if model.is_file():  # a GGUF file, which comes second to safetensors
+    """Whether a name with no `:file` means this cached model, and no optional file is missing."""
+    if model.is_file():  # a GGUF file is used only if the repository has no safetensors
         return _is_absent(snapshot, SINGLE) and _is_absent(snapshot, INDEX)
     return all((model / file).exists() or _is_absent(snapshot, file) for file in _OPTIONAL_FILES)
 

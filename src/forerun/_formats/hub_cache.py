@@ -43,7 +43,7 @@ class Repository:
         return None
 
     def find(self, selector: str | None, *, weights: bool) -> Path | None:
-        """The model's folder or GGUF file, in the latest revision that has it whole."""
+        """The model's folder or GGUF file, in the latest revision that is fully cached."""
         newest, branches = self.newest(), set()
         for reference in (self.folder / "refs").rglob("*"):
             with contextlib.suppress(OSError, ValueError):
@@ -79,7 +79,7 @@ class Repository:
             folders, blobs = set(), {blob for blob in self.blobs() if blob.resolve() in wanted}
             for link in links or ():
                 link.unlink()
-        # Later releases of the library share blobs between repositories, and clear those too.
+        # Newer huggingface_hub shares blobs between repositories, and clears those given cache_dir.
         fields = {field.name for field in dataclasses.fields(DeleteCacheStrategy)}
         shared: dict[str, Any] = {"cache_dir": hub_folder()} if "cache_dir" in fields else {}
         if folders and self.folder.is_symlink():

@@ -1,7 +1,7 @@
 """The disk cache of packed weights: disposable files, written atomically and memory-mapped.
 
 A file is a JSON header, padded to _HEADER_BYTES, and then its entries. The header says what the
-file was made from; anything else than expected means that it is built again.
+file was made from. If the header is not the expected one, the file is built again.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from forerun._progress import progress_bar
 _VERSION = 1  # of this container and of the layouts within
 _HEADER_BYTES = 16384
 _ALIGNMENT = 64
-_WRITE_BYTES = 4 << 20  # whole huge pages at a time let the kernel cache and map the file in them
+_WRITE_BYTES = 4 << 20  # whole huge pages, so that the kernel can cache and map the file in them
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _build(
         if (memory := _map(path, identity)) is not None:
             return memory  # another process built it while this one waited
         _remove_orphans()
-        # The file is dated a little in the past, and its header says so: any later write shows.
+        # Backdate the file and record that time in its header, so that a later write is detected.
         modified = int(time.time()) // 2 * 2 - 2
         header = json.dumps(identity | {"modified": modified}).encode().ljust(_HEADER_BYTES)
         # Under the lock a fixed name will do, and a killed build's remains are overwritten.

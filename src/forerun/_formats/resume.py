@@ -1,7 +1,7 @@
 """Downloads of large files that carry on where they stopped.
 
 The hub's client throws a partial file away when it gives up or is interrupted. So large files are
-put among the cache's blobs from here, and the client, finding them there, only links them.
+downloaded here, into the cache's blobs. The client then finds them there and only links them.
 """
 
 import errno
@@ -26,7 +26,7 @@ from forerun._progress import progress_bar
 
 
 def fetch_blob(repository: Repository, file: str, *, progress: bool) -> None:
-    """Leaves to the client what cannot be verified here, or cannot be had over plain HTTP."""
+    """Skips a file that has no SHA-256 or is too large for plain HTTP: the client fetches those."""
     url = huggingface_hub.hf_hub_url(repository.name, file)
     about = huggingface_hub.get_hf_file_metadata(url)
     digest, size = about.etag or "", about.size or 0
@@ -69,7 +69,7 @@ def _complete(partial: Path, url: str, size: int, advance: Callable[[int], objec
         while (had := out.tell()) < size:
             try:
                 _append(out, url, advance)
-            except Exception:  # whichever HTTP client the library uses, and so whichever errors
+            except Exception:  # the error classes depend on the library's HTTP client
                 if out.tell() <= had:
                     raise
             if out.tell() <= had:
@@ -89,7 +89,7 @@ def _append(out: BinaryIO, url: str, advance: Callable[[int], object]) -> None:
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     ) as response:
         hf_raise_for_status(response)
-        if response.status_code != 206:  # the whole file, whatever was asked for
+        if response.status_code != 206:  # the server is sending the whole file, not a range
             advance(-out.tell())
             out.seek(0)
             out.truncate()

@@ -1,7 +1,7 @@
 """The headers of safetensors files, single or sharded.
 
-The safetensors library hands out arrays, and NumPy has none for bfloat16; packing needs only where
-the bytes are.
+The safetensors library is not used: it returns arrays, and NumPy has no bfloat16. Packing needs
+only the tensors' offsets.
 """
 
 import json
@@ -38,7 +38,8 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
         places, tensors = _weight_map(folder / INDEX), {}
         for shard in sorted(set(places.values())):
             for name, tensor in read_header(folder / shard).items():
-                if name not in tensors or places.get(name) == shard:  # the index settles a tie
+                # If several shards have the tensor, the index says which one counts.
+                if name not in tensors or places.get(name) == shard:
                     tensors[name] = tensor
         return tensors
     if any(folder.glob("pytorch_model*.bin")):
@@ -74,7 +75,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             } if len(shape) <= 8 and all(map(_is_count, [*shape, start, end, end - start])):
                 if type in FLOAT_TYPES and end - start != stored_bytes(type, math.prod(shape)):
                     raise damaged(path, f"the size of tensor {name} does not fit its shape")
-                # Only float types are read from these files, whatever another's name suggests.
+                # Only float types are read. The prefix keeps others from passing as GGUF types.
                 type = type if type in FLOAT_TYPES else f"safetensors {type}"
                 tensors[name] = StoredTensor(name, path, 8 + length + start, type, tuple(shape))
                 needed = max(needed, 8 + length + end)

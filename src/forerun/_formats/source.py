@@ -84,7 +84,7 @@ def hub_name(source: str) -> tuple[str, str | None]:
             + (page[1] if page else "owner/model")
         )
     match = _HUB_NAME.fullmatch(source)
-    # The cache writes a name's slash as two dashes, so the hub allows none in a name.
+    # The cache writes a name's slash as "--", so the hub allows no "--" in a name.
     if not match or match["name"].lower().endswith(_FILE_ENDINGS) or "--" in match["name"]:
         raise ModelError(
             f"there is no file or folder {source}; give a path that exists, or a Hugging Face "

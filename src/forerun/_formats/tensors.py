@@ -70,7 +70,7 @@ class StoredTensor:
 
 
 def require_apart(tensors: Iterable[StoredTensor]) -> None:
-    """Tensors that shared their bytes would let a small file ask for any amount of memory."""
+    """Refuses overlapping tensors, which would let a small file ask for any amount of memory."""
     filled = [tensor for tensor in tensors if tensor.type in BLOCKS and 0 not in tensor.shape]
     for before, after in itertools.pairwise(sorted(filled, key=lambda tensor: tensor.offset)):
         if before.offset + stored_bytes(before.type, math.prod(before.shape)) > after.offset:

@@ -17,7 +17,7 @@ from forerun._settings.generation import check_settings
 class Checkpoint:
     family: Family
     network: Network
-    files: Path | GgufFile  # where its own tokenizer is
+    files: Path | GgufFile  # the folder or GGUF file that has the model's own tokenizer
     end_tokens: frozenset[int]
     sampling: dict[str, Any]  # the generation settings that its makers chose
 

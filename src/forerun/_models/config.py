@@ -15,9 +15,9 @@ class Config:
 
     path: Path
     values: Mapping[str, Any]
-    prefix: str = ""  # starts each key in `values`
-    within: str = ""  # names the object that holds them
-    renamed: Mapping[str, str] = field(default_factory=dict)  # a key as asked for -> as it is here
+    prefix: str = ""  # the prefix of every key in `values`
+    within: str = ""  # for error messages: the path of the JSON object that holds `values`
+    renamed: Mapping[str, str] = field(default_factory=dict)  # the usual key -> this file's key
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
@@ -44,7 +44,7 @@ class Config:
         return float(value)
 
     def optional_number(self, key: str, default: float | None = None) -> float | None:
-        """Files write 0 for "off" as well as leaving the key out."""
+        """None if the feature is off, which files show by a 0 or by leaving the key out."""
         value = self.get(key, default)
         off = value is None or (type(value) in (int, float) and value == 0)
         return None if off else self.number(key, default)

@@ -26,7 +26,7 @@ class Finder:
     def network(
         self, family: str, config: ModelConfig, context: int, must_use: Collection[str]
     ) -> Network:
-        """Refuses a tensor in `must_use` that no block asks for: its arithmetic would be lost."""
+        """Refuses a tensor in `must_use` that no block uses: without it the logits are wrong."""
         network = build_network(family, config, context, self._find)
         used = {weight.stored.name for weight in network.weights}
         if unused := sorted(set(must_use) - used):

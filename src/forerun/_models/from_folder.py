@@ -77,7 +77,7 @@ def _network(folder: Path, family: Family, config: Config, context: int | None) 
     if any(f"{name.format(len(model.layers))}.weight" in tensors for name in of_layers):
         raise config.invalid("num_hidden_layers", "the number of layers in the weights")
     if model.tied_head and _differ(tensors, prefix + table, f"{names['head']}.weight"):
-        model = replace(model, tied_head=False)  # a fine-tune that trained its head apart
+        model = replace(model, tied_head=False)  # a fine-tune that trained its head separately
 
     # Other parts, such as an image encoder, have no bearing on text.
     ours = (of_layers[0].partition("{}")[0], f"{names['head']}.bias")
@@ -89,7 +89,7 @@ def _network(folder: Path, family: Family, config: Config, context: int | None) 
 
 
 def _differ(tensors: Mapping[str, StoredTensor], *names: str) -> bool:
-    """Whether two matrices are both there and are not copies, going by rows from all over."""
+    """Whether two matrices both exist and differ, judged by a sample of evenly spaced rows."""
     one, other = map(tensors.get, names)
     if not one or not other or len(one.shape) != 2:
         return False

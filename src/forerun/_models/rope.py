@@ -12,9 +12,9 @@ USUAL_BASE = 10000.0
 
 @dataclass(frozen=True)
 class Rope:
-    """Dimension i of a head turns with dimension i + len(frequencies). No frequencies: no rope."""
+    """Rotates dimension i of a head with dimension i + len(frequencies). Empty means no rope."""
 
-    frequencies: tuple[float, ...] = ()  # radians a position, each exactly a float32
+    frequencies: tuple[float, ...] = ()  # radians per position, each exactly a float32
     magnitude: float = 1.0  # multiplies the cosines and sines
 
 
@@ -36,7 +36,7 @@ class RopeConfig:
     """How a rope is made, in terms that both config.json and GGUF can be read into."""
 
     base: float
-    dimensions: int  # of a head, that turn
+    dimensions: int  # how many of a head's dimensions are rotated
     factor: float = 1.0  # divides every frequency, or with yarn the slow ones
     yarn: Yarn | None = None
     divisors: tuple[float, ...] = ()  # one for each frequency

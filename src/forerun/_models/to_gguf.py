@@ -68,7 +68,7 @@ def gguf_tensors(checkpoint: Checkpoint) -> list[GgufTensor]:
 
 
 def gguf_vectors(checkpoint: Checkpoint) -> dict[str, list[float]]:
-    """The F32 vectors that are no weights, by tensor name: the factors of a scaled rope."""
+    """The F32 vectors that are not weights, by tensor name: the factors of a scaled rope."""
     rope, features = checkpoint.network.config.rope, checkpoint.family.gguf.features
     if rope and rope.long_divisors and "longrope" in features:
         return {LONG_FACTORS: [*rope.long_divisors], SHORT_FACTORS: [*rope.divisors]}
@@ -96,7 +96,7 @@ def _hyperparameters(form: GgufForm, model: ModelConfig) -> dict[str, Any]:
         values |= gguf_keys.write_rope(model.rope)
     values |= form.write(model)
     if "attention.sliding_window" not in values:
-        # Up to the window's length, the model is the same without it.
+        # No window is written, so cap the context at it: up to there the window has no effect.
         windows = [block.window for block in model.blocks(AttentionConfig) if block.window]
         values["context_length"] = min([model.max_positions, *windows])
     return values
@@ -136,7 +136,7 @@ def _require_faithful(checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
 
 
 def _arithmetic(model: ModelConfig, context: int) -> dict[str, Any]:
-    """All that decides the logits within this context, by the name that an error gives it."""
+    """Every setting that affects the logits within this context, keyed by its name in errors."""
     attentions, mlps = model.blocks(AttentionConfig), model.blocks(MlpConfig)
     facts: dict[str, Any] = {
         "ropes": [block.rope_for(context) for block in attentions],

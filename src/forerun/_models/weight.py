@@ -20,7 +20,7 @@ class Weight:
     shape: tuple[int, ...]
     first_row: int = 0  # within a fused tensor
     transposed: bool = False  # stored as (inputs, outputs); float types only
-    interleaved_heads: int = 0  # this many heads are stored with rope's pairs side by side
+    interleaved_heads: int = 0  # the head count, if rope's pairs are stored side by side; else 0
     addend: float = 0.0  # vectors only: some families store a norm's weight minus one
 
     @property

@@ -27,7 +27,7 @@ class Kind:
     def check(self, name: str, value: object) -> Any:
         try:
             return self.convert(value)
-        except SettingError:  # it has said more exactly what is wrong
+        except SettingError:  # convert has given a more exact message
             raise
         except (TypeError, ValueError, OverflowError, RecursionError):
             shown = reprlib.repr(value)

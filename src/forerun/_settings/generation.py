@@ -9,13 +9,13 @@ from forerun._errors import setting_error
 from forerun._settings.fields import SWITCH, Kind, checked, declare, need, number, one_of, whole
 from forerun._settings.structure import GRAMMAR, REGEX, SCHEMA, TOOL_CHOICE, TOOLS
 
-MAX_LOOKAHEAD_CELLS = 4096  # each is a row of every pass, with its own logits
+MAX_LOOKAHEAD_CELLS = 4096  # each cell of the window is a row in every pass, with its own logits
 
 Speculate = Literal["auto", "off", "ngram", "lookahead", "draft"]
 
 
 class Settings(TypedDict, total=False):
-    """The keyword arguments of `generate`, `stream` and their relatives. None leaves one out."""
+    """The keyword arguments of `generate`, `stream` and the like. None means the default."""
 
     max_tokens: int | None
     temperature: float | None

@@ -10,7 +10,7 @@ from forerun._errors import SettingError
 from forerun._settings.fields import SOURCE, SWITCH, checked, declare, one_of, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_USUAL_BATCH = 32  # beyond this a CPU gains nothing
+_USUAL_BATCH = 32  # a larger batch is no faster on a CPU
 
 Source = str | os.PathLike[str]
 Quant = Literal["auto", "q8", "q4", "none"]

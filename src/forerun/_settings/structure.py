@@ -1,4 +1,4 @@
-"""The values of the settings that give an answer its shape: schemas, grammars and tools."""
+"""The values of the settings that constrain an answer: schemas, grammars and tools."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from forerun._errors import SettingError, setting_error
 from forerun._settings.fields import Kind, need
 
-CONSTRAINTS = ("json_schema", "regex", "grammar")  # the settings, of which an answer takes one
+CONSTRAINTS = ("json_schema", "regex", "grammar")  # a request takes at most one of these settings
 _MODES = ("auto", "none", "required")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # needs no escape in JSON
 
@@ -60,7 +60,7 @@ def _tools(value: Any) -> list[dict[str, Any]]:
 
 
 def _read_choice(value: Any) -> tuple[str, list[str] | None]:
-    """The mode, or "named"; and the tools that it is limited to."""
+    """Returns the mode ("named" for one named tool), and the allowed names or None for all."""
     match value:
         case str() if value in _MODES:
             return value, None
@@ -111,7 +111,7 @@ class ToolUse:
 def tool_use(
     tools: Sequence[Mapping[str, Any]] | None, choice: object, parallel: bool
 ) -> ToolUse | None:
-    """From checked settings. None if no call can be made."""
+    """Takes settings that have been checked. Returns None if no call can be made."""
     mode, names = _read_choice(choice)
     functions = {tool["function"]["name"]: tool["function"] for tool in tools or ()}
     if not functions and (names or mode == "required"):

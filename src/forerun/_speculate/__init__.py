@@ -1,1 +1,1 @@
-"""Guessing ahead. Only the time changes: every token is still sampled as it would have been."""
+"""Speculative decoding. It changes only the speed: every token is sampled as without it."""

@@ -1,15 +1,15 @@
-"""How often guesses of each kind turn out right."""
+"""Acceptance rates: how often guesses of each kind turn out right."""
 
 from collections.abc import Sequence
 
 
 class AcceptanceRates:
-    """Estimates that lean on a prior: a request's on the model's, the model's on a table."""
+    """Running estimates. A request's prior is the model's rates; the model's prior is a table."""
 
     def __init__(
         self, prior: "AcceptanceRates | Sequence[float]", weight: float, memory: int
     ) -> None:
-        """The prior counts as `weight` trials, and about the last `memory` trials count."""
+        """The prior counts as `weight` trials, and trials fade after about `memory` more."""
         self._prior, self._weight, self._fade = prior, weight, 1 - 1 / memory
         self._hits, self._trials = [0.0] * len(prior), [0.0] * len(prior)
 

@@ -1,4 +1,4 @@
-"""Takes, pass by pass, whichever source promises the most tokens per unit of time; or none."""
+"""For each pass, picks the drafter that promises the most tokens per unit of time, if any."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 from forerun._backends.protocol import Outcome
 from forerun._speculate.protocol import Budget, Drafter, Proposal
 
-_MARGIN = 1.03  # a costly source has to promise this much more than the best alternative
+_MARGIN = 1.03  # a costly drafter has to promise this much more than the best alternative
 
 
 class CostlyDrafter(Drafter, Protocol):
@@ -14,7 +14,7 @@ class CostlyDrafter(Drafter, Protocol):
 
 
 class AutoDrafter:
-    """The cheap source is always asked. A costly one is asked only if its forecast is better."""
+    """The cheap drafter is always asked. A costly one is asked only if its forecast is better."""
 
     def __init__(self, cheap: Drafter, costly: Sequence[CostlyDrafter]) -> None:
         self._cheap, self._costly = cheap, costly

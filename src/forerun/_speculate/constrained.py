@@ -1,4 +1,4 @@
-"""Guessing under a grammar: what it forces is a sure guess, and what it forbids is a wasted row."""
+"""Drafting under a grammar: forced tokens are certain guesses, and forbidden ones are dropped."""
 
 from typing import Protocol
 
@@ -14,7 +14,7 @@ class Constraint(Protocol):
     def forced(self) -> list[int]: ...
 
     def masks_after(self, draft: Draft) -> dict[int, bytes]:
-        """By index, for the guesses worth checking. Their parents are among them."""
+        """The token mask after each guess worth checking, by index. Their parents are included."""
 
 
 class ConstrainedDrafter:
@@ -40,9 +40,13 @@ class ConstrainedDrafter:
 
 
 def _pruned(proposal: Proposal, masks: dict[int, bytes]) -> Proposal:
-    """It may be left with no rows. Its drafter still has to learn that it was wrong."""
+    """Keeps only the guesses that have a mask, and the lookahead window.
+
+    Even an empty proposal is returned, since its drafter has to learn that it was wrong.
+    """
     draft, guesses = proposal.draft, sorted(masks)
-    rows = [*guesses, *range(draft.guesses, len(draft.tokens))]  # no probe hangs from a guess
+    # No row of the lookahead window has a guess as its parent, so all of them can stay.
+    rows = [*guesses, *range(draft.guesses, len(draft.tokens))]
     moved = {-1: -1} | {old: new for new, old in enumerate(rows)}
     tokens, parents = [draft.tokens[i] for i in rows], [moved[draft.parents[i]] for i in rows]
     expected = min(proposal.expected, len(guesses))

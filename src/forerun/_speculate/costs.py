@@ -4,15 +4,15 @@ import bisect
 import statistics
 from collections import deque
 
-_FIRST_GUESS = 0.12  # per extra row. Hopeful, since only what is tried gets measured
-_NEAR = 24  # passes; times further apart differ by the context's depth and the machine's mood
+_FIRST_GUESS = 0.12  # cost per extra row; optimistic, since only sizes that are tried get measured
+_NEAR = 24  # passes; timings further apart also differ by context length and machine load
 _SAMPLES = 15
-_LIFETIME = 4000  # passes; a cost that is never paid again would otherwise never be corrected
+_LIFETIME = 4000  # passes; costs expire, or a size once measured as slow would never be retried
 _REFRESH = 16  # passes between rebuilds of the table, once it has settled
 
 
 class PassCosts:
-    """Costs are relative to a pass of one row. Each compares two passes close in time."""
+    """Costs are relative to a pass of one row. Each sample compares two recent passes."""
 
     def __init__(self) -> None:
         self.unit_seconds: float | None = None  # what a pass of one row takes at present

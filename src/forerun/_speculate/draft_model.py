@@ -18,7 +18,7 @@ _ANY = len(_RATES) - 1
 
 
 class DraftModel:
-    """What all requests share: the small model, its own cache, and what is known of it."""
+    """What all requests share: the small model, its KV cache, and its measured statistics."""
 
     def __init__(self, backend: Backend, vocab_size: int, context: int, prefill_chunk: int) -> None:
         self.backend, self.vocab_size = backend, vocab_size
@@ -41,8 +41,8 @@ class ModelDrafter:
         self._sampler: Sampler | None = None
         self._cache = SequenceCache(salt)
         self._tokens: list[int] = []  # the real text, as far as this drafter has seen it
-        self._computed = 0  # positions of the real text that are in the pages
-        self._guesses: list[int] = []  # the last draft; all but its last token are in the pages
+        self._computed = 0  # positions of the real text that are in the cache
+        self._guesses: list[int] = []  # the last draft; all but its last token are in the cache
         self._kinds: list[int] = []
 
     def forecast(self, budget: Budget) -> float:
@@ -109,7 +109,8 @@ class ModelDrafter:
     def _catch_up(self, tokens: list[int], length: int) -> bool:
         """Brings the sampler and the cache up to the real text, with pages for `length` tokens.
 
-        A last chunk is left for the pass that makes the first guess. Returns False if it cannot.
+        The last chunk is left for the pass that makes the first guess. Returns False if the cache
+        has no room, or if the text has a token that the draft model lacks.
         """
         model, new = self._model, tokens[len(self._tokens) :]
         if any(token >= model.vocab_size for token in new):

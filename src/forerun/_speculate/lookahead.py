@@ -10,7 +10,7 @@ from forerun._backends.protocol import Draft, Outcome
 from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.protocol import Budget, Proposal
 
-LOOKAHEAD_RATES = (0.3,)  # guesses accepted in a pass
+LOOKAHEAD_RATES = (0.3,)  # the prior for the number of guesses accepted in a pass
 _POOL_TOKENS = 1 << 18
 _MOST_GUESSES = 256  # in a pass; each needs a row of logits
 
@@ -80,7 +80,7 @@ class LookaheadDrafter:
         self._rates.learn(0, len(outcome.tokens) - 1)
         if not self._window_ran:
             return
-        # With a single level, the first column's successor is the token really sampled.
+        # With a single level, cell (0, 0) is in the last level, and its successor is the sample.
         newest = [outcome.tokens[0], *outcome.lookahead_tokens][-self._width :]
         for key, *suffix in zip(*self._window, newest, strict=True):
             self._pool.add(key, tuple(suffix))
@@ -100,7 +100,7 @@ class LookaheadDrafter:
                 for level in range(self._ngram - 1)
             ]
         self._window[0][0] = tokens[-1]
-        # Cells follow level by level. Cell 0 is the chain's last row; cell i is row first + i.
+        # Cells are listed by level. Cell 0 is the chain's last row; cell i is row first + i.
         cells, first = [token for level in self._window for token in level], len(draft.tokens) - 1
         for cell in range(1, len(cells)):
             parent = cell - 1 if cell < width else cell - width

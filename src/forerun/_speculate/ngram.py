@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it did the last time it ended like this."""
+"""N-gram drafting: guesses the tokens that followed an earlier occurrence of the text's suffix."""
 
 import bisect
 
@@ -8,10 +8,11 @@ from forerun._speculate.protocol import Budget, Proposal
 from forerun._speculate.suffixes import SuffixIndex
 
 _LONGEST_DRAFT = 23
-_NEGLIGIBLE = 0.04  # a guess with less chance than this pays on no machine
-_LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)  # matches are classed by the last of these that they reach
+_NEGLIGIBLE = 0.04  # a guess less likely than this is not worth its row on any machine
+_LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)  # a match's class is the largest of these within its length
 
-# For each class of match: if it has gone on in several ways, then if in only one.
+# Prior acceptance rates for each class. The first row is for a match that has had several different
+# continuations, and the second for a match that has had only one.
 NGRAM_RATES = (
     *(0.12, 0.25, 0.35, 0.45, 0.5, 0.55, 0.6, 0.6),
     *(0.25, 0.45, 0.6, 0.7, 0.78, 0.85, 0.9, 0.95),

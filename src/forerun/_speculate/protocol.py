@@ -16,7 +16,7 @@ class Budget:
     depth: int  # guesses deeper than this could never be kept; at least 1
     reach: int  # positions left in the context
     costs: PassCosts
-    rows: int  # that the pass has already
+    rows: int  # rows that the pass has already
     expected: float  # tokens that those rows should yield
     room: float = math.inf  # a draft with more rows is dropped; at least `depth`
 
@@ -37,7 +37,7 @@ class Budget:
 @dataclass(slots=True)
 class Proposal:
     draft: Draft
-    expected: float  # guesses that should be accepted
+    expected: float  # the expected number of accepted guesses
     masks: bytes = b""  # under a constraint: the tokens allowed after each guess
 
     @classmethod
@@ -51,9 +51,9 @@ class Drafter(Protocol):
     """Serves one sequence."""
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
-        """Guesses at what follows `tokens`: the prompt and output, which only ever grow."""
+        """Guesses what follows `tokens`, the prompt and output. That list only ever grows."""
 
     def observe(self, outcome: Outcome) -> None:
-        """Learns how the last proposal fared. One that was not run gets no such call."""
+        """Learns how the last proposal fared. Not called if that proposal was not run."""
 
     def close(self) -> None: ...

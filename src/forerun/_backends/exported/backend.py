@@ -31,7 +31,7 @@ from forerun._cache.layout import CacheLayout, GroupLayout
 class ExportedBackend:
     """An exported program has one contiguous cache, which the engine treats as a single page.
 
-    So it runs one sequence at a time, and reuses the prefix that the last one left.
+    So it runs one sequence at a time, and can reuse only the previous sequence's prefix.
     Steps run inside `submit`, so a ticket is simply the step's outcomes.
     """
 
@@ -66,7 +66,7 @@ class ExportedBackend:
         """With one page, there is never another to copy to."""
 
     def discard_page(self, group: int, page: int) -> None:
-        """With one group, no other ever needs its memory."""
+        """There is only one cache group, so no other group needs the page's memory."""
 
     def submit(self, spans: list[Span]) -> list[Outcome]:
         self._give_up_if_interrupted()
@@ -88,7 +88,7 @@ class ExportedBackend:
             raise Interrupted
 
     def _chain(self, start: int, tokens: list[int], wanted: int) -> list[NDArray[np.float32]]:
-        """Runs known tokens, and gives the logits of the last `wanted`."""
+        """Runs known tokens, and returns the logits of the last `wanted` rows."""
         program, first, at = self._program, len(tokens) - wanted, 0
         logits: list[NDArray[np.float32]] = []
         while at < len(tokens):
@@ -153,7 +153,7 @@ class ExportedBackend:
         masks: NDArray[np.int32] | None,
         top_logprobs: int | None,
     ) -> tuple[Outcome, list[int]]:
-        """Samples for as long as each token was guessed. Also returns those guesses' indexes."""
+        """Samples until a token matches no guess. Also returns the accepted guesses' indexes."""
         branches = list(zip(draft.parents[: draft.guesses], draft.tokens, strict=False))
         outcome, path, node = Outcome(), list[int](), -1
         while True:

@@ -27,9 +27,9 @@ _loaded: "weakref.WeakSet[ExecuTorchProgram]" = weakref.WeakSet()
 
 
 def import_executorch(purpose: str) -> Any:
-    """The runtime's bindings, with the kernels that language models use.
+    """Imports the runtime's private bindings, and the kernels that language models use.
 
-    Their public wrappers also import the whole compiler, which takes several seconds more.
+    The public wrappers also import the whole compiler, which takes several seconds more.
     """
     import_extra("executorch", "executorch", purpose)
     torch = import_extra("torch", "executorch", purpose)
@@ -48,7 +48,7 @@ class ExecuTorchProgram:
         self._path, self.file_bytes = path, _checked_size(path)
         bindings = import_executorch(f"running {path.name}")
         self._tensor = import_extra("torch", "executorch", f"running {path.name}").from_numpy
-        with diverted_stderr() as log:  # it prints chatter, and the causes of its errors
+        with diverted_stderr() as log:  # the runtime logs chatter there, and errors' causes
             try:
                 self._load(bindings, threads)
             except RuntimeError as error:
@@ -56,7 +56,7 @@ class ExecuTorchProgram:
                     f"ExecuTorch cannot load {path} ({_last_cause(log) or error}); it may be "
                     "damaged, or made for another backend than XNNPACK"
                 ) from None
-        self._text: list[int] = []  # what a program without a cache has to read again
+        self._text: list[int] = []  # a program without a KV cache reruns all these tokens
 
     def run(self, rows: Rows, sampler: SamplerInputs | None) -> NDArray[np.float32]:
         if self._position_rows:
@@ -73,7 +73,7 @@ class ExecuTorchProgram:
         raise ModelError(self.lacks["trees"])
 
     def set_interrupted(self, interrupted: bool) -> None:
-        """A pass cannot be given up."""
+        """ExecuTorch cannot interrupt a pass."""
 
     def _sample(self, logits: NDArray[np.float32], inputs: SamplerInputs) -> int:
         return int(self._sampler([*map(self._tensor, (logits[None], *inputs))])[0])
@@ -114,7 +114,7 @@ class ExecuTorchProgram:
             self.manifest = read_manifest(self._path, self._constant(MANIFEST_METHOD)[0])
             return
         self.manifest = self._manifest_of_export_llm(logits[-1])
-        # It may keep a ring buffer or a recurrent state, which nothing in the file would show.
+        # Its cache may be a ring buffer or a recurrent state, and the file does not say.
         self.lacks["rewinding"] = f"{name} is not Forerun's own, so its cache cannot be rewound"
 
     def _manifest_of_export_llm(self, vocab_size: int) -> Manifest:
@@ -147,10 +147,10 @@ class ExecuTorchProgram:
 
 
 def _size_pool(bindings: Any, asked: int | None) -> int:
-    """The process has one pool of threads, and loaded programs point to it."""
+    """ExecuTorch has one thread pool, which can be resized only while no program is loaded."""
     present, wanted = int(bindings._threadpool_get_thread_count()), asked or usable_cores()
     if present != wanted:
-        gc.collect()  # closed models may linger in cycles
+        gc.collect()  # closed models may linger in reference cycles
         if not _loaded:
             bindings._unsafe_reset_threadpool(wanted)
             return wanted
@@ -170,7 +170,7 @@ def _last_cause(log: IO[bytes]) -> str:
 
 
 def _checked_size(path: Path) -> int:
-    """The runtime answers some damage by ending the process, so the header is checked first."""
+    """The file's size. The header is checked here, since some damage crashes the runtime."""
     with open_model_file(path) as (file, size):
         header = file.read(40).ljust(40, b"\0")
     if header[4:6] != b"ET":

@@ -1,4 +1,4 @@
-"""What an exported file says about itself. Users keep these files: every version must open."""
+"""An exported file's metadata. Users keep exports, so every older version must still load."""
 
 import dataclasses
 import json
@@ -22,13 +22,13 @@ class Manifest:
     cache_bytes: int
     end_tokens: frozenset[int]
     sampling: dict[str, Any]  # the generation settings that the model's makers chose
-    tokenizer: str | None  # a fingerprint of its tokens,
-    chat_template: str | None  # and one of its template, if it has any
+    tokenizer: str | None  # a fingerprint of the vocabulary
+    chat_template: str | None  # a fingerprint of the chat template, if there is one
 
     def to_json(self) -> str:
         fields: dict[str, Any] = dataclasses.asdict(self) | {"end_tokens": sorted(self.end_tokens)}
         info = fields.pop("model_info")
-        info["vocabulary"] = info.pop("vocab_size")  # the stored name
+        info["vocabulary"] = info.pop("vocab_size")  # its key in the file
         return json.dumps({"version": _VERSION, **info, **fields})
 
 

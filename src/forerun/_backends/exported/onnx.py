@@ -20,7 +20,7 @@ from forerun._machine import usable_cores
 MANIFEST_KEY = "forerun"  # in the model's metadata
 NEXT = "next_"  # state that comes in as `name` goes out as `next_name`
 
-_ONLY_FATAL = 4  # errors come as exceptions too
+_ONLY_FATAL = 4  # a log level; errors need no log, since they are raised too
 
 
 class OnnxProgram:
@@ -29,7 +29,7 @@ class OnnxProgram:
 
     def __init__(self, path: Path, threads: int | None) -> None:
         self.threads = threads or usable_cores()
-        # ONNX Runtime reports its use to its makers unless it is told not to, before its import.
+        # ONNX Runtime sends telemetry unless this is set before it is imported.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         ort = import_extra("onnxruntime", "onnx", f"running {path.name}")
         with open_model_file(path) as (_, self.file_bytes):
@@ -103,7 +103,7 @@ def _open_session(ort: Any, path: Path, threads: int) -> Any:
     options.enable_mem_pattern = False  # it would keep a plan for every length of text
     try:
         return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # the library's errors share no base
+    except Exception as error:  # the library's errors have no common base class
         cause = " ".join(str(error).split()).rpartition(" failed:")[2].rstrip(".")
         remedy = "export or copy it again"
         if "external" in cause.lower() or ".data" in cause:

@@ -1,4 +1,4 @@
-"""Opens an exported file, and holds the options of `load` against what was fixed at export."""
+"""Opens an exported file, and checks the options of `load` against what was fixed at export."""
 
 import dataclasses
 import re
@@ -14,7 +14,7 @@ from forerun._settings.options import LoadOptions, torch_only
 
 
 def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBackend]:
-    """The manifest has the context that this load will use."""
+    """The returned manifest has this load's context, which may be below the exported one."""
     asked = torch_only(options) + ['backend="native"'] * (options.backend == "native")
     if asked:
         raise SettingError(

@@ -13,29 +13,28 @@ NO_TOKEN = -1  # pads `history`, which cannot be empty
 
 
 class SamplerInputs(NamedTuple):
-    """What a program's own sampler takes. Its counts are state that it carries."""
+    """The inputs of a program's own sampler. The program keeps the penalty counts as state."""
 
     settings: NDArray[np.float32]  # (len(SETTINGS),)
-    logit_bias: NDArray[np.float32]  # (vocabulary,)
+    logit_bias: NDArray[np.float32]  # (vocab_size,)
     noise_keys: NDArray[np.int64]  # (outputs, 2)
     token_mask: NDArray[np.int32]  # (outputs, words): a bit for each allowed token
     reset: NDArray[np.bool_]  # (1,): forget the counts first
     history: NDArray[np.int64]  # (n,): tokens to count before sampling
-    is_prompt: NDArray[np.bool_]  # (n,): whether each is of the prompt, or else of the output
+    is_prompt: NDArray[np.bool_]  # (n,): whether each is a prompt token or an output token
 
 
 class Rows(NamedTuple):
-    """One pass. Row i is stored in cell start + i."""
+    """One pass. Row i's keys and values are stored in cell start + i of the cache."""
 
     start: int
     tokens: list[int]
-    parents: list[int]  # for each row an earlier one, or -1 for what is in the cache
-    outputs: int  # results are wanted for this many at the end; at least 1
+    parents: list[int]  # each row's parent row, or -1 if it directly follows the cached tokens
+    outputs: int  # how many of the last rows need a result; at least 1
 
 
-SampleCall = Callable[
-    [NDArray[np.float32], SamplerInputs], int
-]  # from one row of logits to a token
+# Samples a token from one row of logits.
+SampleCall = Callable[[NDArray[np.float32], SamplerInputs], int]
 
 
 class Program(Protocol):
@@ -44,14 +43,14 @@ class Program(Protocol):
     lacks: dict[Feature, str]
     threads: int
     file_bytes: int
-    most_rows: int  # in a pass,
-    most_outputs: int  # and of those with results
-    sample: SampleCall | None  # its sampler, if that is a call of its own
+    most_rows: int  # the most rows in one pass
+    most_outputs: int  # the most rows of one pass that can give a result
+    sample: SampleCall | None  # the program's sampler, if it is a separate method
 
     def run(self, rows: Rows, sampler: SamplerInputs | None) -> NDArray[Any]:
-        """A row of logits for each output; or, if it lacks logits, the token that it samples."""
+        """For each output row: its logits, or its sampled token if the program lacks logits."""
 
     def move(self, sources: Sequence[int], start: int) -> None:
-        """Moves these cells of the cache to `start` and on. Only a tree needs it."""
+        """Moves these cache cells to consecutive cells from `start`. Only tree drafts need it."""
 
     def set_interrupted(self, interrupted: bool) -> None: ...

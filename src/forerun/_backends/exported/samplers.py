@@ -1,4 +1,4 @@
-"""A sequence's sampling, for a program with a sampler of its own or without."""
+"""A sequence's sampling state, whether the host or the exported program does the sampling."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from forerun._backends.sampling import SETTINGS, noise_key
 
 
 class SequenceSampler:
-    """The host's record of a sequence, from which a program's counts can be made at any time."""
+    """The host's record of a sequence, from which a program's penalty counts can be rebuilt."""
 
     def __init__(self, vocab_size: int, sampling: Sampling, prompt: Sequence[int]) -> None:
         self.native = _native.Sampler(vocab_size, sampling, prompt)
@@ -33,13 +33,13 @@ class SequenceSampler:
 
 
 class Counts:
-    """Knows whose tokens a program has counted, and gives it those that it is missing."""
+    """Tracks which tokens are in a program's penalty counts, and sends it the missing ones."""
 
     def __init__(self, vocab_size: int) -> None:
         self._words = -(-vocab_size // 32)
         self._idle = SequenceSampler(vocab_size, Sampling(0, 0, 1, 0, 1, 0, 0, [], 0), [])
         self._owner: SequenceSampler | None = None
-        self._counted: list[int] = []  # of the owner's output
+        self._counted: list[int] = []  # the owner's output tokens that have been counted
 
     def inputs(
         self,
@@ -47,7 +47,10 @@ class Counts:
         depths: Sequence[int],
         masks: NDArray[np.int32] | None,
     ) -> SamplerInputs:
-        """For rows this far beyond the next token. Call `forget` if the program then fails."""
+        """The sampler's inputs for rows at these draft depths, where 0 samples the next token.
+
+        Call `forget` if the program then fails.
+        """
         sampler = sampler or self._idle
         counted = len(self._counted)
         reset = sampler is not self._owner or sampler.output[:counted] != self._counted

@@ -23,18 +23,18 @@ from forerun._models.ops import Activation, AttentionParams, Linear, Norm
 from forerun._models.weight import Weight
 from forerun._progress import progress_bar
 
-# Gives the first tokens of some texts. It is called only if they are needed.
+# Returns the calibration prompts as token ids. It is called only if they are needed.
 CalibrationPrompts = Callable[[], list[list[int]]]
 
 _BLOCKS = ("attention", "mlp")
-_METHOD = 2  # raise it whenever the result would change
+_METHOD = 2  # the method's version: raise it whenever the result would change
 _TEXTS = 32
 _TEXT_TOKENS = 288
-_PIECE_WEIGHTS = 1 << 22  # rounded in one call, so that Ctrl-C is noticed
+_PIECE_WEIGHTS = 1 << 22  # the most weights rounded in one call, so that Ctrl-C is noticed
 
 
 class Calibration:
-    """Does its work when the first weight is asked for."""
+    """Calibrates all the weights when the first one is asked for."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Calibration:
         return _native.Plan(self._isa, self._team, new_caches(groups, [pages] * len(groups)))
 
     def _write_texts(self, weights: PackedWeights) -> list[Span]:
-        """Each text as one span."""
+        """Has the 8-bit model continue the prompts, and returns each text as one span."""
         network, config = self._network, self._network.config
         length = min(_TEXT_TOKENS, config.max_positions) if network.positions else _TEXT_TOKENS
         pages, groups = -(-length // _native.PAGE_TOKENS), network.cache_groups
@@ -92,7 +92,7 @@ class Calibration:
         texts = [Span(tables[i], 0, starts[i % len(starts)][:]) for i in range(_TEXTS)]
         plan = self._plan(groups, texts)
         record_forward(plan, network, weights)
-        # Warm enough to wander: varied text covers more than fluent text does.
+        # A high temperature, since varied text covers more activations than fluent text does.
         samplers = [
             _native.Sampler(config.vocab_size, Sampling(1.0, 0, 0.98, 0, 1, 0.1, 0, [], seed), [])
             for seed in range(_TEXTS)

@@ -52,7 +52,7 @@ class PackedWeights:
         self.formats = choose_formats(network, quant)
         entries = [entry(weight, format) for weight, format in self.formats.items()]
         sources = list({weight.stored.path for weight in network.weights})
-        # Options that come to the same formats share a file.
+        # Options that lead to the same formats share a file.
         variant = "-".join(sorted({format.name for format in self.formats.values()}))
         views = load_packed(sources, variant, entries, progress=progress)
         self.views = dict(zip(self.formats, views, strict=True))
@@ -76,7 +76,7 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
         if quant == "auto" and quantised_file:
             return _EXACT.get(stored, Format.q8)
         if weight is network.head.weight and network.final_norm.centred:
-            # GPT-2's head has a few huge inputs, which would drown the rest of their blocks.
+            # GPT-2's head has a few huge inputs. In 8 bits the rest of their blocks would be lost.
             return Format.bf16 if stored == "BF16" else Format.f16
         # A 4-bit head alone costs a third as much accuracy as all other matrices together.
         if quant == "q4" and weight not in (network.embedding, network.head.weight):
@@ -87,7 +87,7 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
 
 
 def is_exact(weight: Weight, format: Format) -> bool:
-    """Whether the format is the stored type's own."""
+    """Whether this is the format that holds the weight's stored type exactly."""
     return _EXACT.get(weight.stored.type) is format
 
 
@@ -109,7 +109,7 @@ def parameters_by_format(formats: dict[Weight, Format]) -> dict[str, int]:
 
 
 def conversion_notes(formats: dict[Weight, Format]) -> list[str]:
-    """Says which quantised tensors are not held as the file has them."""
+    """Notes on the quantised tensors that are converted from the file's type."""
     changed = Counter(
         (weight.stored.type, format.name)
         for weight, format in formats.items()
@@ -137,7 +137,7 @@ def _pack(weight: Weight, format: Format, team: _native.Team) -> Iterator[bytes 
     step = rows if weight.rearranged else panels * _native.PANEL_ROWS
     source = _native.Source.__members__.get(weight.stored.type)
     if source and not _native.can_pack(source, format):
-        source = None  # it goes by way of float32
+        source = None  # convert to float32 first
     for start in range(0, rows, step):
         stop = min(rows, start + step)
         data = weight.rows(start, stop) if source else weight.floats(start, stop).tobytes()

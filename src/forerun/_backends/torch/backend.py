@@ -23,10 +23,10 @@ from forerun._settings.options import LoadOptions
 
 BLOCKS = ("attention", "mlp")
 _ACCUMULATE_TOKENS = 8  # on an accelerator
-_CHEAP_ROWS = 128  # on an accelerator, this much padding costs less than another pass
+_CHEAP_ROWS = 128  # on an accelerator, this many padding rows cost less than another pass
 _SMALLER = 'use a smaller model, or the native backend (backend="native"), which can quantise'
 
-Ticket = list[tuple[list[int], Readback]]  # for each pass: its spans' places in the step
+Ticket = list[tuple[list[int], Readback]]  # for each pass: its spans' indexes, and its results
 
 
 def choose_dtype(options: LoadOptions, device: Device) -> torch.dtype:
@@ -37,7 +37,7 @@ def choose_dtype(options: LoadOptions, device: Device) -> torch.dtype:
 def plan_capabilities(
     network: Network, options: LoadOptions, device: Device, free: int
 ) -> Capabilities:
-    """What the backend would be on a device with this many bytes free. No weight is read."""
+    """The backend's capabilities on a device with `free` bytes free. No weight is read."""
     network.require_blocks(BLOCKS, "the torch backend", 'try backend="native"')
     dtype, parameters = choose_dtype(options, device), network.info.parameters
     weight_bytes = parameters * dtype.itemsize

@@ -15,11 +15,11 @@ def page_bytes(group: CacheGroup, dtype: torch.dtype) -> int:
 
 
 class KvCache:
-    """One group. A cell holds one token's keys and values."""
+    """The storage of one cache group. A cell holds one token's keys and values."""
 
     def __init__(self, group: CacheGroup, pages: int, dtype: torch.dtype, place: torch.device):
         spec, self.window = group.spec, group.spec.window
-        # (layers, cells, heads of keys and then of values, head_dim). It is left uninitialised, so
+        # (layers, cells, key heads and then value heads, head_dim). It is left uninitialised, so
         # that on the CPU only the pages in use take memory.
         sizes = group.layers, FIRST_CELL + pages * PAGE_TOKENS, 2 * spec.kv_heads, spec.head_dim
         self.cells = torch.empty(sizes, dtype=dtype, device=place)

@@ -38,7 +38,7 @@ class Device:
 
     @contextlib.contextmanager
     def working(self, doing: str, remedy: str) -> Iterator[None]:
-        """Surrounds all use of the device, on whichever thread."""
+        """Must wrap every use of the device, on any thread. It explains out-of-memory errors."""
         if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)
         try:
@@ -67,15 +67,15 @@ class Device:
         return tensor.numpy(force=True)
 
     def mark(self) -> Any:
-        """The moment at which the device gets to this point in its queue."""
+        """A timing event: it records when the device reaches this point in its queue."""
         return time.perf_counter()
 
     def seconds(self, start: Any, stop: Any) -> float:
-        """Between two marks that a download has passed."""
+        """The time between two marks. A later download must have finished."""
         return float(stop - start)
 
     def repeat(self, key: Hashable, work: Callable[[], None]) -> None:
-        """Does work that, for one key, is always the same operations on the same buffers."""
+        """Runs `work`, or replays it. One key must always mean the same operations and buffers."""
         work()
 
     def _selected(self) -> contextlib.AbstractContextManager[object]:
@@ -104,7 +104,7 @@ class _Cuda(_Accelerator):
         if not torch.cuda.is_bf16_supported(including_emulation=False):
             self.default_dtype = "float16"
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        # Graphs leave their results in outside buffers, so all can share one pool for the rest.
+        # Graphs write their results to buffers outside this memory pool, so all can share it.
         self._pool = torch.cuda.graph_pool_handle()
         self._side = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
 

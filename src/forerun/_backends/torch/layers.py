@@ -1,6 +1,7 @@
 """The forward pass's operations on tensors of shape (lines, rows, width), apart from the cache.
 
-The torch backend and the exported programs differ only in where keys and values are kept.
+A line is one sequence of the batch, and a row is one token. The torch backend and the exported
+programs differ only in where keys and values are kept.
 """
 
 from abc import ABC, abstractmethod
@@ -25,12 +26,15 @@ class Rotary:
         layers = [block.params for block in network.blocks if isinstance(block, Attention)]
         kinds = [(params.rope, params.cache.spec.head_dim) for params in layers]
         distinct = list(dict.fromkeys(kinds))
-        self.of_layer = [distinct.index(kind) for kind in kinds]  # by the number of its cache
+        self.of_layer = [distinct.index(kind) for kind in kinds]  # indexed by cache number
         self.turns = [_turns(*kind).to(place) for kind in distinct]
 
 
 class TensorOps(ABC):
-    """One pass. `weights` are by name, with projections of one input stacked under the first's."""
+    """The operations of one forward pass.
+
+    `weights` are by name. Projections that share an input are stacked, under the name of the first.
+    """
 
     def __init__(
         self,
@@ -42,7 +46,7 @@ class TensorOps(ABC):
     ) -> None:
         self._weights, self._rope_of_layer = weights, rotary.of_layer
         self._tokens, self._positions = tokens, positions
-        self._outputs_only = False  # from the last layer's queries on
+        self._outputs_only = False  # set by select_rows: from then on only output rows go on
         self._rotations = []  # for each rope: cosines and sines, (lines, rows, 1, head_dim)
         for turns in rotary.turns:
             angles = positions[..., None, None] * turns[0]
@@ -53,11 +57,11 @@ class TensorOps(ABC):
     def _mix(
         self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
     ) -> Tensor:
-        """Keeps the keys and values, and attends. Each is (lines, rows, its heads, head_dim)."""
+        """Stores the keys and values, and attends. Each input is (lines, rows, heads, head_dim)."""
 
     @abstractmethod
     def _of_outputs(self, x: Tensor) -> Tensor:
-        """The output rows."""
+        """Selects the output rows of `x`."""
 
     def embed(self, table: Weight, scale: float, positions: Weight | None) -> Tensor:
         x = self._look_up(self._tokens, table)
@@ -134,7 +138,7 @@ class TensorOps(ABC):
     def _heads(
         self, x: Tensor, norm: Norm | None, rope: Rope, cosines: Tensor, sines: Tensor
     ) -> Tensor:
-        """As (lines, rows, heads, head_dim), normalised and turned."""
+        """Reshapes to (lines, rows, heads, head_dim), then applies the norm and rope."""
         head_dim = cosines.shape[-1]
         x = x.reshape(x.shape[0], x.shape[1], x.shape[2] // head_dim, head_dim)
         if norm is not None:
@@ -150,7 +154,7 @@ class TensorOps(ABC):
 
 
 def grouped_mask(visible: Tensor, gqa: int, dtype: torch.dtype) -> Tensor:
-    """From bool (lines, rows, keys) to what `grouped_attention` adds to its scores.
+    """Turns bool (lines, rows, keys) into the additive mask that `grouped_attention` takes.
 
     `gqa` is the number of query heads for each KV head.
     """
@@ -166,15 +170,15 @@ def grouped_attention(
     params: AttentionParams,
     fused: bool,
 ) -> Tensor:
-    """Queries are (lines, rows, heads, head_dim); the others (lines, kv_heads, keys, head_dim).
+    """Queries: (lines, rows, heads, head_dim). Keys and values: (lines, kv_heads, keys, head_dim).
 
-    The query heads of a KV head pass as extra rows, which every fused kernel can do.
+    Query heads that share a KV head are passed as extra rows, so no kernel needs to support GQA.
     """
     (lines, rows, heads, head_dim), kv_heads = queries.shape, keys.shape[1]
     width = heads // kv_heads * head_dim
     queries = queries.reshape(lines, rows, kv_heads, width).transpose(1, 2)
     queries = queries.reshape(lines, kv_heads, -1, head_dim)
-    if fused and params.cap is None:  # no fused kernel has the cap
+    if fused and params.cap is None:  # no fused kernel has soft-capping
         mixed = functional.scaled_dot_product_attention(
             queries, keys, values, mask, scale=params.scale
         )

@@ -1,8 +1,10 @@
-"""Lays a step's spans out as rectangles of integers, on the host.
+"""Lays a step's spans out as padded integer arrays, on the host.
 
-A step runs as one pass, or as a few if its spans are very unlike. A pass has a line for each span,
-padded to one length. Rows carry the interval that their subtree takes in a depth-first walk, so
-that row i sees row j exactly if enter[j] <= enter[i] < leave[j], in a chain and in a tree alike.
+A step runs as one pass, or as a few if its spans differ much in size. A pass is a batch with one
+*line* for each span, and all lines are padded to the same number of rows.
+
+Each row carries the interval [enter, leave) that its subtree takes in a depth-first walk. Row i
+attends to row j exactly if enter[j] <= enter[i] < leave[j], in a chain and in a tree alike.
 """
 
 from collections.abc import Sequence
@@ -24,7 +26,7 @@ FIRST_CELL = 2
 MOST_FIXED_ROWS = 256  # in a pass of fixed shape
 LEAST_FIXED_KEYS = 256
 _LONGEST_FIXED_CHAIN = 2  # a draft model is often two tokens behind
-_CHEAP_KEYS = 1 << 15  # of padding in a pass
+_CHEAP_KEYS = 1 << 15  # this many padding keys cost less than another pass
 
 
 class RowColumn:
@@ -35,18 +37,18 @@ class RowColumn:
     SLOT = 2  # in its sequence's cache
     ENTER = 3
     LEAVE = 4
-    BOUND = 5  # beside its ancestors, it sees this many of the first rows
-    NEEDS = 6  # it is kept only if this output is on the accepted path
-    CELLS = 7  # from here on, for each cache group: where its keys and values go
+    BOUND = 5  # the row sees its ancestors, and also this many of the line's first rows
+    NEEDS = 6  # the row is stored only if the output with this index is on the accepted path
+    CELLS = 7  # and on, one for each cache group: the cell for the row's keys and values
 
 
 class OutputColumn:
-    """The columns of `outputs`. A sampled span has its chain's last row, then its draft."""
+    """The columns of `outputs`. A sampling span has its chain's last row, then its draft's rows."""
 
     ROW = 0
-    PARENT = 1  # an output
+    PARENT = 1  # the index of the parent's output
     ACCEPTABLE = 2
-    KEY = 3  # its low half, then its high half
+    KEY = 3  # the noise key, in two columns: low half, then high half
     COUNT = 5
 
 
@@ -54,24 +56,24 @@ class LineColumn:
     """The columns of `lines`."""
 
     START = 0
-    SAMPLER = 1  # its slot in the device's sampler
+    SAMPLER = 1  # the sequence's slot in the device's sampler
     COUNT = 2
 
 
 class TableColumn:
     """The columns of each of `tables`."""
 
-    FIRST_SLOT = 0  # that of the first page; a sliding window starts later than 0
-    PAGES = 1  # from here on
+    FIRST_SLOT = 0  # the slot at which the first listed page starts; above 0 under a sliding window
+    PAGES = 1  # and on: the page numbers
 
 
 class PassShape(NamedTuple):
     lines: int
-    rows: int  # in each line, as are the next three
-    outputs: int
-    sampled: int  # the first outputs; none if no span samples
-    keys: int  # room for the cached slots, and then the rows
-    fixed: bool = False  # it is one of the buckets
+    rows: int  # per line
+    outputs: int  # per line
+    sampled: int  # how many of a line's first outputs are sampled; 0 if no span samples
+    keys: int  # per line: room for the cached keys, and then for the rows' own
+    fixed: bool = False  # whether the shape is a bucket, which can be compiled and replayed
 
 
 class Layout(NamedTuple):
@@ -85,10 +87,13 @@ class Layout(NamedTuple):
 def plan_passes(
     spans: Sequence[Span], buckets: bool, cheap_rows: int
 ) -> list[tuple[PassShape, list[int]]]:
-    """Each pass's shape and spans. Padding may double a pass's work, or add `cheap_rows` to it."""
+    """Groups the spans into passes, and returns each pass's shape and its spans' indexes.
+
+    Padding may grow a pass to twice its real rows, plus `cheap_rows`.
+    """
     shapes = [_own_shape(span, buckets) for span in spans]
     passes: list[tuple[PassShape, list[int]]] = []
-    rows = keys = 0  # that the last pass would have without padding
+    rows = keys = 0  # the size of the newest pass, without padding
     for i in sorted(range(len(spans)), key=lambda i: (shapes[i].fixed, *shapes[i]), reverse=True):
         own = shapes[i]
         rows, keys = rows + own.rows, keys + own.keys
@@ -110,7 +115,7 @@ def plan_passes(
 
 
 def lay_out(spans: Sequence[Span], shape: PassShape, windows: Sequence[int | None]) -> Layout:
-    """`windows` has each cache group's. The spans' samplers must have their slots."""
+    """`windows` has each cache group's sliding window. The samplers must have slots already."""
     layout = Layout(
         np.zeros((shape.lines, LineColumn.COUNT), np.int64),
         np.zeros((shape.lines, shape.rows, RowColumn.CELLS + len(windows)), np.int64),
@@ -244,9 +249,8 @@ def _fill_outputs(
     branches = set()
     for node, branch in enumerate(zip(draft.parents[: draft.guesses], draft.tokens, strict=False)):
         outputs[node + 1, OutputColumn.PARENT] = branch[0] + 1
-        outputs[node + 1, OutputColumn.ACCEPTABLE] = (
-            branch not in branches
-        )  # of twins, only the first
+        # Of siblings with the same token, only the first can be accepted.
+        outputs[node + 1, OutputColumn.ACCEPTABLE] = branch not in branches
         branches.add(branch)
     outputs[: 1 + draft.guesses, OutputColumn.KEY :] = [
         noise_key(sampler.sampling.noise_seed, sampler.position + depth)

@@ -26,7 +26,7 @@ from forerun._models.ops import AttentionParams
 
 
 class Transformer:
-    """What lasts from pass to pass."""
+    """The state that all passes share: weights, KV caches and rope tables."""
 
     def __init__(self, network: Network, weights: dict[str, Tensor], caches: list[KvCache]) -> None:
         self.network, self.weights, self.caches = network, weights, caches
@@ -42,7 +42,7 @@ class Transformer:
         between_layers: Callable[[], None] | None = None,
         hidden_states: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
-        """The outputs' logits or hidden states; and each group's new keys and values."""
+        """Returns the outputs' logits or hidden states, and each group's new keys and values."""
         ops = _PagedOps(self, lines, rows, outputs, tables, last_samples, between_layers)
         network, x = self.network, forward(ops, self.network)
         x = ops.hidden_states(x, network.final_norm) if hidden_states else logits(ops, network, x)
@@ -55,7 +55,7 @@ def sees(enter: Tensor, leave: Tensor) -> Tensor:
 
 
 class _GroupView:
-    """One group as a pass sees it: each line has its cached keys, padding, then its own rows."""
+    """One cache group in a pass. A line's keys are the cached ones, padding, then its own rows'."""
 
     def __init__(self, cache: KvCache, table: Tensor, starts: Tensor, slots: Tensor, own: Tensor):
         offsets, count = torch.arange(PAGE_TOKENS, device=table.device), slots.shape[1]

@@ -1,4 +1,4 @@
-"""What the host wants of a pass: queued on the device at once, and read much later."""
+"""The results that the host needs from a pass. They are queued at once, and downloaded later."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ from forerun._backends.torch.slots import sampler_of
 
 
 class Readback:
-    """`tensors` have four bytes an element, so that many steps' can travel as one array."""
+    """All `tensors` have 4-byte elements, so that many steps can be downloaded as one array."""
 
     def __init__(self, device: Device, spans: Sequence[Span], results: Results) -> None:
         self._device, self._spans, self._began = device, spans, results.sampling_began
@@ -45,7 +45,7 @@ class Readback:
         self._ended = device.mark() if self._samples else None
 
     def outcomes(self, arrays: Iterator[NDArray[Any]]) -> Iterator[Outcome]:
-        """Takes the arrays that its tensors became, and brings the samplers up to date."""
+        """Reads `tensors`, once downloaded, from `arrays`, and brings the samplers up to date."""
         samples, seconds = [], 0.0
         if self._samples:
             samples = next(arrays).tolist()
@@ -102,7 +102,7 @@ def download_together(device: Device, tensors: Sequence[Tensor]) -> Iterator[NDA
 
 
 def _logprobs(ids: NDArray[np.int32], values: NDArray[np.float32]) -> list[RawLogprob]:
-    """Each row has its token, then the likeliest. Equals are listed by id."""
+    """Each row has its own token, then the likeliest tokens. Ties are ordered by id."""
     entries = []
     for row_ids, row in zip(ids.tolist(), values.tolist(), strict=True):
         top = [pair for pair in zip(row_ids[1:], row[1:], strict=True) if pair[1] > -np.inf]

@@ -1,4 +1,4 @@
-"""Queues one pass on the device: the model, then the sampler, then storing what is kept."""
+"""Queues one pass on the device: the model, the sampler, then the commit to the KV cache."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ from forerun._errors import SettingError
 
 
 class Stages(NamedTuple):
-    """The sampler's work that some line of a pass needs."""
+    """Which stages of the sampler a pass needs, for at least one of its lines."""
 
     masks: bool
     draws: bool
@@ -49,7 +49,7 @@ class Results(NamedTuple):
     # Logits or hidden states, of shape (lines, outputs, width). The next pass may overwrite them.
     outputs: Tensor
     samples: Tensor | None  # int32 (lines, 2, sampled): tokens, and whether each is kept
-    sampling_began: Any  # a mark of the device's
+    sampling_began: Any  # from Device.mark
 
 
 class Runner:
@@ -69,7 +69,7 @@ class Runner:
         self._fresh = [each.new_empty(MOST_FIXED_ROWS * each[:, 0].numel()) for each in cells]
 
     def compile(self, max_autotune: bool) -> None:
-        """Compiles now all that fixed shapes will need: lines and rows are each one, or many."""
+        """Compiles for all fixed shapes now: one line or many, each with one row or many."""
         options: dict[str, Any] = {
             "fullgraph": True,
             "dynamic": False,  # apart from the sizes that _flexible marks
@@ -99,7 +99,7 @@ class Runner:
     ) -> Results:
         """`between_layers` may raise, and the pass has then changed nothing."""
         samplers = list(filter(None, map(sampler_of, spans)))
-        everything = self._compiled and shape.fixed  # or new settings would need new code
+        everything = self._compiled and shape.fixed  # so that new settings never recompile
         stages = Stages(
             everything or any(span.sample and span.sample.masks for span in spans),
             everything or any(sampler.draws for sampler in samplers),
@@ -163,7 +163,7 @@ class Runner:
         samples = sample(self._sampler, logits, slots, *tensors, stages.draws, stages.filters)
         tokens, kept = samples[:, 0], samples[:, 1] > 0
         self._sampler.count(slots, tokens, kept)
-        # After a draft the host reads, and so knows the last sample itself.
+        # The first sample is enough: a step with a draft is read by the host before the next.
         self._last_samples.index_copy_(0, slots, tokens[:, 0].clamp(min=0))
         stays = kept.gather(1, rows[..., RowColumn.NEEDS])[..., None]
         cells = torch.where(stays, rows[..., RowColumn.CELLS :], SINK_CELL)
@@ -179,7 +179,7 @@ class Runner:
         return self._fixed_sample(sampler, logits, slots, rows, outputs, settings, masks, *switches)
 
     def _flexible(self, *tensors: Tensor, sizes: int = 2) -> None:
-        """Lets compiled code take other buckets: the first sizes of each tensor may vary."""
+        """Marks the first `sizes` dimensions dynamic, so one compilation fits many buckets."""
         for tensor in tensors if self._compiled else ():
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(sizes)))
 

@@ -1,7 +1,7 @@
 """The sampler as tensor operations, for the torch backend and for exported programs.
 
-It follows native/sampler.cpp and native/noise.h. No value ever steers Python: an argument that is
-None, or a switch that is off, only leaves out work that would have changed nothing.
+It follows native/sampler.cpp and native/noise.h. No Python branch depends on a tensor's values. An
+argument that is None, or a switch that is off, only skips work that would have changed nothing.
 """
 
 import torch
@@ -14,7 +14,7 @@ _COLDEST = 2.0**-126  # a temperature too small to divide by is greedy
 
 
 class TensorChooser(nn.Module):
-    """From logits to tokens. Its caller keeps the counts."""
+    """From logits to tokens. The caller keeps the penalty counts."""
 
     ids: Tensor
     bits: Tensor
@@ -39,10 +39,10 @@ class TensorChooser(nn.Module):
     ) -> Tensor:
         """A token for each row, or BROKEN.
 
-        logits    float32 (sequences, rows, vocabulary)
-        counts    float32 (sequences, vocabulary): times generated
-        prompted  bool (sequences, vocabulary): whether in the prompt
-        bias      float32 (sequences, vocabulary)
+        logits    float32 (sequences, rows, vocab_size)
+        counts    float32 (sequences, vocab_size): times generated
+        prompted  bool (sequences, vocab_size): whether in the prompt
+        bias      float32 (sequences, vocab_size)
         settings  float32 (sequences, len(SETTINGS))
         keys      int64 (sequences, rows, 2), from noise_key; None if every row is greedy
         masks     int32 (sequences, rows, words): a bit for each allowed token
@@ -80,7 +80,7 @@ class TensorChooser(nn.Module):
         return torch.where(largest.abs() < torch.inf, tokens, BROKEN)[..., 0]
 
     def _floor(self, cooled: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-        """The lowest value that top-k and then top-p keep. Its ties stay in with it."""
+        """The lowest value that top-k and then top-p keep. Tokens that tie with it are kept too."""
         vocab_size = self.ids.shape[0]
         ranked = cooled.topk(vocab_size, -1).values
         within_k = (self.ids < top_k.long()) | (top_k == 0)
@@ -111,7 +111,7 @@ class TensorSampler(TensorChooser):
     def reset(
         self, slot: int, prompt: Tensor, output: Tensor, biased: Tensor, biases: Tensor
     ) -> None:
-        """Gives one slot to a sequence with this text so far. Any of the lists may be empty."""
+        """Fills a slot from a sequence's prompt, output and logit bias. Each may be empty."""
         for buffer in self.counts, self.prompted, self.bias:
             buffer[slot].zero_()
         if len(output):

@@ -27,7 +27,7 @@ class SlotSampler:
         self.counts = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) != (1, 0, 0)
         self.prompt = np.array(prompt if s.repetition_penalty != 1 else [], np.int64)
         self.output: list[int] = []
-        self.unread = 0  # steps that have sampled for it since
+        self.unread = 0  # steps that have sampled for it, but have not been read back
         self.slot = IDLE_SLOT
         self.stale = True  # its slot has to be filled before it samples
 
@@ -55,7 +55,7 @@ def sampler_of(span: Span) -> SlotSampler | None:
 class Slots:
     """The buffers have a fixed size, but any number of paused sequences may keep their samplers.
 
-    So the one that has gone longest without sampling gives up its slot when there is no other.
+    So when no slot is free, the sequence that has gone longest without sampling gives up its own.
     """
 
     def __init__(self, device: Device, module: TensorSampler) -> None:

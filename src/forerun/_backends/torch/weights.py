@@ -30,7 +30,7 @@ def load_weights(
 
 
 def conversion_notes(network: Network, dtype: torch.dtype) -> list[str]:
-    """Says which matrices are not held as the file has them."""
+    """Notes on the matrices that are converted from the file's type."""
     held, notes = FORMATS[dtype], []
     for stored, count in Counter(w.stored.type for w in network.weights if w.shape[1:]).items():
         if stored not in FLOAT_TYPES:
