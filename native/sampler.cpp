@@ -33,7 +33,7 @@ void SamplerScratch::fit(int vocab_size) {
 
 Sampler::Sampler(int vocab_size, SamplingSettings settings, std::span<const int> prompt)
     : vocab_size_(vocab_size), settings_(std::move(settings)) {
-  require(vocab_size > 0, "empty vocab_size");
+  require(vocab_size > 0, "empty vocabulary");
   const SamplingSettings& s = settings_;
   require(s.temperature >= 0 && s.top_k >= 0 && s.repetition_penalty > 0, "bad sampling setting");
   for (auto [token, bias] : s.logit_bias) {

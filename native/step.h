@@ -50,8 +50,9 @@ struct Row {
   int position;      // for rope, or a table of positions
   int slot;          // its place in the sequence's cache
   int scratch_slot;  // where a guess is kept until it is accepted; -1 for a row of the chain
-  int bound;         // it sees the slots below this in the pages,
-  int path_start;    // and then these scratch slots, listed in Rows::paths
+  int bound;         // it sees the slots below this in its pages
+  // A guess also sees the scratch slots of its ancestors and its own, listed in Rows::paths.
+  int path_start;
   int path_length;
 
   const int* table(int group) const { return span->tables[group].data(); }

@@ -2,7 +2,7 @@
 
 A request has one or more outputs, and each output is a series of events. A generated output has
 `PrefillProgress`, then each `Token` followed by whatever that token completes, then `End`. A scored
-output has `Scores` or `Logits`. Any output may stop early with a `Failure`.
+output has `ScoredTokens` or `LogitRows`. Any output may stop early with a `Failure`.
 
 The engine's thread makes several events for each token, so they are not frozen: that is slower.
 """
@@ -94,14 +94,14 @@ class End:
 
 
 @dataclass(slots=True)
-class Scores:
+class ScoredTokens:
     """The log probabilities of the next few tokens of a given text."""
 
     logprobs: list[Logprob]
 
 
 @dataclass(slots=True)
-class Logits:
+class LogitRows:
     """The raw logits that follow each of the next few tokens of a given text."""
 
     rows: "NDArray[np.float32]"
@@ -122,8 +122,8 @@ Event = (
     | ToolCall
     | ToolArguments
     | End
-    | Scores
-    | Logits
+    | ScoredTokens
+    | LogitRows
     | Failure
 )
 
@@ -192,4 +192,6 @@ def result_of(events: Sequence[Event]) -> Result:
 def logprobs_of(events: Sequence[Event]) -> list[Logprob]:
     """Folds all the events of a scored output, or raises the error that ended it."""
     raise_if_failed(events)
-    return [entry for event in events if isinstance(event, Scores) for entry in event.logprobs]
+    return [
+        entry for event in events if isinstance(event, ScoredTokens) for entry in event.logprobs
+    ]

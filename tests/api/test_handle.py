@@ -16,9 +16,9 @@ from forerun._api.model import runtime_of
 from forerun._events import (
     End,
     Failure,
-    Logits,
+    LogitRows,
     PrefillProgress,
-    Scores,
+    ScoredTokens,
     Text,
     Thought,
     Token,
@@ -113,11 +113,11 @@ def test_each_output_is_a_sample_of_a_prompt(tiny):
 def test_scores_and_logits_come_in_pieces(tiny):
     runtime, ids = runtime_of(tiny), list(range(3, 203))
     long, single = outputs_of(runtime.scoring([ids, [5]], 1, 2))
-    assert len(long) > 1 and all(isinstance(event, Scores) for event in long)
+    assert len(long) > 1 and all(isinstance(event, ScoredTokens) for event in long)
     assert [entry.token for entry in logprobs_of(long)] == ids[1:]
     assert logprobs_of(single) == []
     (pieces,) = outputs_of(runtime.logits(ids))
-    assert len(pieces) > 1 and all(isinstance(event, Logits) for event in pieces)
+    assert len(pieces) > 1 and all(isinstance(event, LogitRows) for event in pieces)
     likeliest = np.concatenate([event.rows for event in pieces]).argmax(-1)[:-1]
     assert likeliest.tolist() == [entry.top[0][0] for entry in logprobs_of(long)]
 

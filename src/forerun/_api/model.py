@@ -9,7 +9,7 @@ from forerun._api.runtime import Prompt, Runtime
 from forerun._api.streams import AsyncStream, Stream
 from forerun._api.tokenizer import Tokenizer
 from forerun._errors import ForerunError, SettingError
-from forerun._events import Failure, Logits, logprobs_of, result_of
+from forerun._events import Failure, LogitRows, logprobs_of, result_of
 from forerun._results import Info, Logprob, Result
 from forerun._settings.fields import SWITCH, whole
 from forerun._settings.generation import Settings, check_settings
@@ -143,7 +143,7 @@ class Model:
         with self._runtime.logits(ids) as handle:
             # Copied as they come, so that the rows are never all in memory twice.
             for event in (event for update in handle.stream() for event in update.events):
-                assert isinstance(event, Logits)
+                assert isinstance(event, LogitRows)
                 logits[row : row + len(event.rows)] = event.rows
                 row += len(event.rows)
         return logits

@@ -16,7 +16,7 @@ from forerun._engine.engine import Engine
 from forerun._engine.jobs import Generation, Scoring, fresh_seed, sampling_for
 from forerun._engine.output import OutputProcessor, ScoreProcessor
 from forerun._errors import ContextLengthError, SettingError, setting_error
-from forerun._events import Scores
+from forerun._events import ScoredTokens
 from forerun._results import Info
 from forerun._settings.generation import GenerationSettings, resolve_settings
 from forerun._settings.options import LoadOptions
@@ -77,7 +77,7 @@ class Runtime:
                 self.require("logits", "logprobs", setting="logprobs")
                 self._add_scoring(handle, ids[:-1], first - 1, targets, top)
             else:
-                handle.add_ended(Scores([]))
+                handle.add_ended(ScoredTokens([]))
         return handle
 
     def logits(self, ids: list[int]) -> RequestHandle:

@@ -5,7 +5,16 @@ from collections.abc import Callable, Set
 from forerun._backends.protocol import Outcome, RawLogprob
 from forerun._engine.clock import Clock
 from forerun._errors import ForerunError
-from forerun._events import End, EndCause, Event, Failure, Logits, PrefillProgress, Scores, Token
+from forerun._events import (
+    End,
+    EndCause,
+    Event,
+    Failure,
+    LogitRows,
+    PrefillProgress,
+    ScoredTokens,
+    Token,
+)
 from forerun._results import Logprob
 from forerun._settings.generation import GenerationSettings
 from forerun._text.detokenizer import IncrementalDetokenizer
@@ -96,10 +105,10 @@ class ScoreProcessor:
         event: Event
         if self._targets:
             entries = enumerate(outcome.logprobs, self._done)
-            event = Scores([Logprob(self._targets[row], *entry) for row, entry in entries])
+            event = ScoredTokens([Logprob(self._targets[row], *entry) for row, entry in entries])
             self._done += len(outcome.logprobs)
         else:
             assert outcome.logits is not None
-            event = Logits(outcome.logits)
+            event = LogitRows(outcome.logits)
             self._done += len(outcome.logits)
         self._post([event], self._done == self._rows)
