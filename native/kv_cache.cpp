@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace forerun {
 
@@ -50,6 +51,12 @@ void KvCache::copy_page(int from, int to) {
 
 void KvCache::discard_page(int page) {
   require(0 <= page && page < pages, "page out of range");
+#ifdef MADV_NOHUGEPAGE
+  // Linux would otherwise fill the holes again, as it gathers pages into huge ones.
+  if (!std::exchange(has_holes_, true)) {
+    madvise(memory_, pages * stride_ * sizeof(Half), MADV_NOHUGEPAGE);
+  }
+#endif
   // Only whole pages of the system's can go, and those at the ends may hold a neighbour's keys.
   const uintptr_t unit = sysconf(_SC_PAGESIZE), start = uintptr_t(memory_ + page * stride_);
   const uintptr_t from = (start + unit - 1) / unit * unit;

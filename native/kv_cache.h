@@ -47,6 +47,7 @@ class KvCache {
 
   const size_t stride_;  // halves from one page to the next
   Half* memory_;
+  [[maybe_unused]] bool has_holes_ = false;
   Buffer<Half> scratch_;  // pages for draft rows, since siblings share a slot
 };
 

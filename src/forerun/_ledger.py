@@ -10,10 +10,10 @@ class Cache(Protocol):
     resident_bytes: int
 
 
-class Holding(NamedTuple):
+class LedgerEntry(NamedTuple):
     name: str  # the model's
     weight_bytes: int
-    weights_key: Hashable  # holdings with equal keys map the same file, which then counts once
+    weights_key: Hashable  # entries with equal keys map the same file, which then counts once
 
 
 class Ledger:
@@ -23,27 +23,27 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self._holdings: weakref.WeakKeyDictionary[Cache, Holding] = weakref.WeakKeyDictionary()
+        self._by_cache: weakref.WeakKeyDictionary[Cache, LedgerEntry] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def record(self, cache: Cache, holding: Holding) -> None:
+    def record(self, cache: Cache, entry: LedgerEntry) -> None:
         with self._lock:
-            self._holdings[cache] = holding
+            self._by_cache[cache] = entry
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(holding.name for _, holding in self._entries()))
+        return list(dict.fromkeys(entry.name for _, entry in self._entries()))
 
     @property
     def used_bytes(self) -> int:
         """The weights, and the pages of the KV caches that have been used so far."""
         entries = self._entries()
-        weights = {holding.weights_key: holding.weight_bytes for _, holding in entries}
+        weights = {entry.weights_key: entry.weight_bytes for _, entry in entries}
         return sum(weights.values()) + sum(cache.resident_bytes for cache, _ in entries)
 
-    def _entries(self) -> list[tuple[Cache, Holding]]:
+    def _entries(self) -> list[tuple[Cache, LedgerEntry]]:
         with self._lock:
-            return list(self._holdings.items())
+            return list(self._by_cache.items())
 
 
 LEDGER = Ledger()

@@ -15,9 +15,7 @@ def manager_of(windows, pages):
 
 def run(cache, memory, tokens, checkpoints=(), salt=b""):
     """Computes a text a page at a time. Returns how much of it was known."""
-    own = SequenceCache(salt)
-    for position in checkpoints:
-        own.checkpoint(position)
+    own = SequenceCache(salt, checkpoints)
     start = known = cache.claim(own, tokens, len(tokens), len(tokens))
     while start < len(tokens):
         stop = min(len(tokens), start + SIZE)
@@ -64,7 +62,7 @@ def test_a_growing_text_keeps_only_its_latest_windows():
     cache, memory = manager_of([None, 8], 1000)
     for length in range(10, 400, 10):
         assert run(cache, memory, list(range(length))) == length - 10
-    full, window = 390 // SIZE + 2, 10
+    full, window = 390 // SIZE + 2, 12  # pages: the last two turns and a window before them
     assert memory.resident_bytes <= full + 3 * window
 
 

@@ -91,10 +91,44 @@ def test_a_budget_of_a_third_holds_the_chat_and_its_checkpoints(tmp_path, window
         assert_idle_without_leaks(model)
 
 
-def test_a_last_message_longer_than_the_window_can_be_edited(tmp_path):
-    folder = gemma(tmp_path, 64)
+@pytest.mark.parametrize("budget", [None, int(0.35 * without_windows(5120))])
+def test_a_last_message_longer_than_the_window_can_be_edited(tmp_path, budget):
+    folder = gemma(tmp_path, 512)
+    model, plain = (
+        forerun.load(folder, cache_bytes=budget),
+        forerun.load(folder, prefix_cache=False),
+    )
+    with model, plain:
+        talk(model, plain, long_chat(4800, 1024))
+
+
+def test_the_previous_turn_can_still_be_retried(tmp_path):
+    """After undoing a turn, or after a client has asked for the chat's title."""
+    folder, chat = gemma(tmp_path, 64), long_chat(1500, 200)
     with forerun.load(folder) as model, forerun.load(folder, prefix_cache=False) as plain:
-        talk(model, plain, long_chat(1500, 700))
+        model.generate(chat, max_tokens=1)
+        later = [*chat, said("assistant", words(300, 1)), said("user", words(300, 2))]
+        for _ in range(2):
+            model.generate(later, max_tokens=1)
+        assert_reuses(model, plain, chat, unshared=1)
+
+
+def test_a_final_tool_result_can_be_replaced(tmp_path):
+    folder, call = gemma(tmp_path, 64), {"function": {"name": "look", "arguments": "{}"}}
+    chat = [*long_chat(800, 30), said("assistant", words(300, 0)) | {"tool_calls": [call]}]
+    with forerun.load(folder) as model, forerun.load(folder, prefix_cache=False) as plain:
+        model.generate([*chat, said("tool", words(500, 1))], max_tokens=1)
+        assert_reuses(model, plain, [*chat, said("tool", "Nothing.")], unshared=100)
+
+
+def test_a_raw_prompt_can_be_edited_near_its_end_or_from_its_last_addition(tmp_path):
+    folder, text = gemma(tmp_path, 256), words(2560, 0)
+    with forerun.load(folder) as model, forerun.load(folder, prefix_cache=False) as plain:
+        model.generate(text[:-1000], max_tokens=1)
+        for _ in range(2):
+            model.generate(text, max_tokens=1)
+        for changed in 200, 1000:
+            assert_reuses(model, plain, text[:-changed] + "Other.", unshared=len("Other."))
 
 
 def test_a_new_chat_reuses_the_system_text_after_many_turns(tmp_path):
@@ -127,6 +161,13 @@ def test_prompts_of_one_batch_share_a_beginning_longer_than_the_window(tmp_path,
         prompts = [words(shared, 0) + str(n) + words(400, n + 1) for n in range(3)]
         results = model.generate_batch(prompts, max_tokens=1)
     assert [result.stats.cached_tokens for result in results] == [0, shared, shared]
+
+
+def test_prompts_of_one_batch_may_part_at_several_places(tmp_path):
+    with forerun.load(gemma(tmp_path, 64)) as model:
+        prompts = [words(2000, 0)[:length] + "!" * 500 for length in (2000, 500, 1000)]
+        results = model.generate_batch(prompts, max_tokens=1)
+    assert [result.stats.cached_tokens for result in results] == [0, 500, 1000]
 
 
 def test_the_least_budget_reads_a_long_text_in_small_chunks(tmp_path):

@@ -176,6 +176,13 @@ def test_a_stray_zero_does_not_make_text_utf16():
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-16", "utf-32", "utf-32-be"])
-@pytest.mark.parametrize("text", ["Почему?", "你好\n", "一二三\n", "“Why?” he said.", "¿Qué"])
+@pytest.mark.parametrize(
+    "text", ["Почему?", "Привет.", "你好\n", "一二三\n", "“Why?” he said.", "¿Qué"]
+)
 def test_wide_text_whatever_it_starts_with(text, encoding):
     assert decode_text(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("data", [b"Hello, world!\0 and more.", b"file one.txt\0 two"])
+def test_a_zero_inside_utf8_does_not_make_it_wide(data):
+    assert decode_text(data) == data.decode()

@@ -6,7 +6,7 @@ from forerun._backends.native.weights import weight_bytes
 from forerun._backends.protocol import Capabilities
 from forerun._cache.pool import PagePool
 from forerun._formats.files import shown_bytes
-from forerun._ledger import LEDGER, Holding
+from forerun._ledger import LEDGER, LedgerEntry
 from forerun._models.network import Network
 from forerun._settings.options import Quant
 
@@ -46,7 +46,7 @@ def shortage(name: str, networks: Sequence[Network], quant: Quant, memory: int) 
 
 def enter_in_ledger(name: str, capabilities: Capabilities, pool: PagePool) -> None:
     if capabilities.device == "cpu":
-        LEDGER.record(pool, Holding(name, capabilities.weight_bytes, capabilities.weights_key))
+        LEDGER.record(pool, LedgerEntry(name, capabilities.weight_bytes, capabilities.weights_key))
 
 
 def crowding(memory: int) -> str | None:

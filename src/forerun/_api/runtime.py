@@ -21,7 +21,7 @@ from forerun._results import Info
 from forerun._settings.generation import GenerationSettings, resolve_settings
 from forerun._settings.options import LoadOptions
 from forerun._settings.structure import tool_use
-from forerun._text.chat import encode_chat, user_turn_starts
+from forerun._text.chat import encode_chat, turn_starts
 from forerun._text.output_parser import OutputParserFactory
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
@@ -110,11 +110,11 @@ class Runtime:
         noise_seeds = [sampling.noise_seed for sampling in samplings]
         chat = ids if _is_chat(prompt) else None
         parsers = self._parser_factory.parsers(settings, use, chat, noise_seeds)
-        checkpoints = []
+        starts = []
         if chat and self.needs_checkpoints and self.options.prefix_cache:
             messages: Any = prompt
             keywords = settings.chat_template_kwargs or {}
-            checkpoints = user_turn_starts(self.vocabulary, messages, tools, keywords, ids)
+            starts = turn_starts(self.vocabulary, messages, tools, keywords, ids)
         tokenize_seconds = time.perf_counter() - began
         salt = self._new_cache_salt()
         for sampling, parser in zip(samplings, parsers, strict=True):
@@ -123,7 +123,7 @@ class Runtime:
                 self.vocabulary, self.end_tokens, settings, parser, seed, clock, handle.next_post()
             )
             salt = os.urandom(16) if "rewinding" in self.lacks else salt
-            handle.add(Generation(ids, limit, salt, checkpoints, settings, sampling, output))
+            handle.add(Generation(ids, limit, salt, starts, settings, sampling, output))
 
     def require(self, feature: Feature, asked: str, *, setting: str | None = None) -> None:
         """Refuses what was `asked` if the backend lacks the feature that it needs."""

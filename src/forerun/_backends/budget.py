@@ -20,13 +20,12 @@ def shared_layout(
     windows = [group.spec.window for group in network.cache_groups]
     least, budget = sum(page_bytes), options.cache_bytes
     if budget is None:
-        kept = (min(network.context, _WINDOWS_KEPT * (w or network.context)) for w in windows)
-        one_context = sum(
-            -(-tokens // page_tokens) * size for tokens, size in zip(kept, page_bytes, strict=True)
-        )
-        budget = max(least, min(max(one_context, _LEAST_DEFAULT), memory // 4))
-        if options.context:
-            budget = max(budget, one_context)
+        whole = -(-network.context // page_tokens) * least
+        budget = max(least, min(max(whole, _LEAST_DEFAULT), memory // 4))
+        if options.context:  # then it has to fit, whatever the memory
+            kept = [min(network.context, _WINDOWS_KEPT * (w or network.context)) for w in windows]
+            sizes = zip(kept, page_bytes, strict=True)
+            budget = max(budget, sum(-(-tokens // page_tokens) * size for tokens, size in sizes))
     if budget < least:
         raise SettingError(
             f"cache_bytes is {budget}, but one page of {page_tokens} tokens takes {least} "

@@ -1,30 +1,32 @@
 """Gives each sequence its pages in every group, and keeps finished ones for later requests."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from forerun._cache.layout import NO_PAGE, CacheLayout
 from forerun._cache.pool import PageMemory, PagePool
 from forerun._cache.prefix_index import CachedPage, PageHashes, PrefixIndex
 
 _LEAST_MARGIN = 64  # tokens before a prompt's end at which an edit can still reuse the rest
+_SLACK = 4  # tokens before a checkpoint, since another text may be tokenized differently there
 
 
 class SequenceCache:
-    """One sequence's share of the cache. Only a manager changes its tables."""
+    """One sequence's share of the cache. Only a manager changes its tables.
 
-    def __init__(self, salt: bytes) -> None:
+    A checkpoint is a position from which a later request is likely to go on. Sliding-window groups
+    keep the pages that such a request would need.
+    """
+
+    def __init__(self, salt: bytes, turn_starts: Sequence[int] = ()) -> None:
         self.hashes = PageHashes(salt)
         self.tables: list[list[int]] = []  # each group's pages in order; empty until it is claimed
-        # Checkpoints are the positions from which later requests are likely to go on, as ranges
-        # (first, last). Sliding-window groups keep the pages that those requests would need.
-        self.checkpoints: set[tuple[int, int]] = set()
-        self.prompt_length = 0  # as of its claim
+        self.checkpoints = set(turn_starts)
+        self.inherited: set[int] = set()  # the checkpoints of the request that this one continues
+        self.last_turn = max(turn_starts, default=0)
+        self.prompt_end = 0  # the last position that a retry could go on from
         self.position = 0  # no row before this will be run again
         self.swept = 0  # the position up to which pages behind the windows have been released
-
-    def checkpoint(self, position: int, margin: int = 0) -> None:
-        self.checkpoints.add((max(0, position - margin), position))
 
 
 class CacheManager:
@@ -40,7 +42,8 @@ class CacheManager:
         self._index = PrefixIndex(self.pool, layout.page_tokens)
         self._sliding = [(n, group) for n, group in enumerate(layout.groups) if group.window]
         windows = [group.window for group in layout.groups if group.window]
-        self._margin = max(_LEAST_MARGIN, min(windows, default=0) // 2)
+        # With the margin, a long prompt keeps just under two windows.
+        self._margin = max(_LEAST_MARGIN, min(windows, default=0) * 7 // 8)
 
     @property
     def needs_checkpoints(self) -> bool:
@@ -73,10 +76,12 @@ class CacheManager:
         if not self.pool.fits(needs):
             return None
 
-        self._index.touch(path)
-        own.tables, own.prompt_length, own.position, own.swept = tables, length, known, known
-        own.checkpoint(prefix, self._margin)
-        own.checkpoint(matched)  # requests have parted here once, and may do so again
+        self._index.touch(path[: layout.pages_for(known)])
+        own.tables, own.position, own.swept = tables, known, known
+        own.prompt_end = own.prompt_end or prefix  # after preemption, the prefix has output too
+        if self._sliding:
+            own.checkpoints |= {prefix, matched}  # texts that parted once may part there again
+            own.inherited |= self._earlier_checkpoints(path, own.prompt_end)
         for number, table in enumerate(tables):
             for page in table:
                 if page != NO_PAGE:
@@ -102,13 +107,13 @@ class CacheManager:
     def extend(self, own: SequenceCache, length: int) -> bool:
         """Adds pages until `length` tokens fit, or adds none and returns False.
 
-        If there is no other room, it gives up the sequence's checkpoints, the oldest first.
+        If there is no other room, it gives up pages that the sequence kept for its checkpoints.
         """
         pages = self.layout.pages_for(length)
         if pages <= min(map(len, own.tables)):
             return True
         if not self._fits(own, pages):
-            for index, number in self._behind(own):
+            for _, index, number in self._kept_behind(own):
                 self._release(own, number, index)
                 if self._fits(own, pages):
                     break
@@ -123,21 +128,23 @@ class CacheManager:
         if not self._sliding:
             return
         own.position = position
-        if position >= own.prompt_length:
+        if position > own.prompt_end:
             # The next turn may come without an answer's last few tokens, such as a stop string.
             position -= self._size
         for number, group in self._sliding:
             first, stop = (self.layout.first_page(group, at) for at in (own.swept, position))
             for index in range(first, stop):
-                if not self._is_checkpointed(own, number, index):
+                if not self._worth(own, number, index):
                     self._release(own, number, index)
         own.swept = max(own.swept, position)
 
     def keep(self, own: SequenceCache, tokens: Sequence[int], length: int) -> None:
         """Offers the pages of the first `length` tokens, which it has computed, to later claims."""
         path = self._index.insert(own.hashes, tokens, length, own.tables)
-        # Along this text, the sequence's checkpoints replace those of earlier turns. Only the
-        # windows that end where another text branches off stay as well.
+        if self._sliding and 0 < (ended := own.prompt_end // self._size) <= len(path):
+            path[ended - 1].checkpoints |= own.checkpoints
+        # Along this text, drop the windows that the sequence no longer holds. Those that end where
+        # another text branches off stay.
         for number, group in self._sliding:
             needed_from = len(path)
             for index in reversed(range(len(path))):
@@ -171,32 +178,51 @@ class CacheManager:
                 return length
             length = gap * self._size
 
-    def _is_checkpointed(self, own: SequenceCache, number: int, index: int) -> bool:
+    def _earlier_checkpoints(self, path: list[CachedPage], prompt_end: int) -> set[int]:
+        """Those of the previous turn on this path, and of earlier tries at this same turn."""
+        page = prompt_end // self._size - 1
+        previous = (entry.checkpoints for entry in reversed(path[: max(0, page)]))
+        tries = path[page].checkpoints if 0 <= page < len(path) else ()
+        return {*next(filter(None, previous), ()), *tries}
+
+    def _worth(self, own: SequenceCache, number: int, index: int) -> int:
+        """How much it matters to keep a page that the window has passed. Zero: not at all."""
         layout, group = self.layout, self.layout.groups[number]
-        return any(
-            layout.first_page(group, first) <= index < layout.pages_for(last)
-            for first, last in own.checkpoints
-        )
+
+        def serves(first: int, last: int) -> bool:
+            return layout.first_page(group, first) <= index < layout.pages_for(last)
+
+        if any(serves(position - _SLACK, position) for position in own.checkpoints):
+            return 3
+        if any(serves(position - _SLACK, position) for position in own.inherited):
+            return 2
+        # The margin serves an edit near the end of a long last message.
+        return int(serves(max(own.last_turn, own.prompt_end - self._margin), own.prompt_end))
+
+    def _passed(self, own: SequenceCache) -> Iterator[tuple[int, int]]:
+        """The places in its tables that its windows have passed, as (index, group)."""
+        for number, group in self._sliding:
+            for index in range(self.layout.first_page(group, own.position)):
+                yield index, number
+
+    def _kept_behind(self, own: SequenceCache) -> list[tuple[int, int, int]]:
+        """The passed pages that it holds, as (worth, index, group), in the order to give up."""
+        held = ((i, number) for i, number in self._passed(own) if own.tables[number][i] != NO_PAGE)
+        return sorted((self._worth(own, number, i), i, number) for i, number in held)
 
     def _hold_checkpoints(
         self, own: SequenceCache, path: list[CachedPage], to_come: list[int]
     ) -> None:
         """Holds the cached pages of its earlier checkpoints, as far as `to_come` leaves room."""
-        for index, number in reversed(self._behind(own)):
-            page = path[index].pages[number]
-            if page != NO_PAGE and self._is_checkpointed(own, number, index):
-                if not self.pool.fits([n + (g == number) for g, n in enumerate(to_come)]):
-                    return
-                self.pool.hold(number, page)
-                own.tables[number][index] = page
-
-    def _behind(self, own: SequenceCache) -> list[tuple[int, int]]:
-        """The pages that its windows have passed, as (index, group), the oldest first."""
-        return sorted(
-            (index, number)
-            for number, group in self._sliding
-            for index in range(self.layout.first_page(group, own.position))
+        cached = (
+            (i, number) for i, number in self._passed(own) if path[i].pages[number] != NO_PAGE
         )
+        ranked = sorted((self._worth(own, number, i), i, number) for i, number in cached)
+        for worth, index, number in reversed(ranked):
+            if not worth or not self.pool.fits([n + (g == number) for g, n in enumerate(to_come)]):
+                return
+            own.tables[number][index] = path[index].pages[number]
+            self.pool.hold(number, path[index].pages[number])
 
     def _continue_page(self, own: SequenceCache, entry: CachedPage) -> None:
         """Appends a copy of a cached page to each table; or, without room, the page itself."""

@@ -4,7 +4,7 @@ import array
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from forerun._cache.layout import NO_PAGE
 from forerun._cache.pool import PagePool
@@ -51,7 +51,9 @@ class CachedPage:
     key: bytes
     parent: bytes
     tokens: tuple[int, ...]
-    pages: list[int] = field(default_factory=list)  # by group; NO_PAGE where it has none
+    pages: list[int]  # by group; NO_PAGE where it has none
+    # Those of the requests whose prompts ended just after this page.
+    checkpoints: frozenset[int] = frozenset()
 
 
 class PrefixIndex:

@@ -30,7 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", required=True, metavar="FILE", help="the text to predict; - for standard input")
     add("--reference", metavar="MODEL", help="also compare with this model, run unquantised")
-    add("--window", type=int, metavar="N", help=f"tokens read from one start (default: {_WINDOW})")
+    add(
+        "--window",
+        type=int,
+        metavar="N",
+        help=f"tokens in each piece of the text (default: {_WINDOW})",
+    )
     add("--max-tokens", type=int, metavar="N", help="predict only this many (default: all)")
     add("--json", action="store_true", help="print the figures as JSON")
     add_model_flags(parser, without=("prefix_cache", "draft_model"))

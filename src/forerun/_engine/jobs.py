@@ -26,9 +26,6 @@ from forerun._speculate.constrained import ConstrainedDrafter
 from forerun._speculate.protocol import Budget, Drafter, Proposal
 from forerun._speculate.speculator import Speculator
 
-# In tokens. A later prompt may tokenize the text just before a checkpoint differently.
-_CHECKPOINT_MARGIN = 4
-
 
 class Job(ABC):
     """Once submitted, it belongs to the engine's thread."""
@@ -108,14 +105,14 @@ class Generation(Job):
         prompt: list[int],
         limit: int,
         salt: bytes,
-        checkpoints: list[int],
+        turn_starts: list[int],
         settings: GenerationSettings,
         sampling: Sampling,
         output: OutputProcessor,
     ) -> None:
-        super().__init__(Sequence(list(prompt), limit, salt), output.deliver)
-        for position in checkpoints:
-            self.sequence.cache.checkpoint(position, _CHECKPOINT_MARGIN)
+        super().__init__(
+            Sequence(list(prompt), limit, salt, turn_starts=turn_starts), output.deliver
+        )
         self._settings, self._sampling, self._output = settings, sampling, output
         self._grammar = output.grammar
         self._sampler: Sampler | None = None

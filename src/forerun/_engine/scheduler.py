@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class Sequence:
     limit: int  # the most tokens that it may come to
     salt: bytes = b""  # it shares prefixes with the sequences that have the same salt
     read_from: int | None = None  # if set, it samples nothing; rows from here on are read
+    turn_starts: list[int] = field(default_factory=list)  # where edits of a chat would begin
     pending: int = 0  # samples taken but not read
     answering: bool = False  # it has been sampled
     computed: int = 0  # positions submitted
@@ -28,7 +30,7 @@ class Sequence:
     cache: SequenceCache = field(init=False)
 
     def __post_init__(self) -> None:
-        self.cache = SequenceCache(self.salt)
+        self.cache = SequenceCache(self.salt, self.turn_starts)
 
     @property
     def length(self) -> int:
@@ -63,6 +65,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
+        if len(self.waiting) <= self._most_running:
+            self._checkpoint_partings(self.running, [sequence])
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.cache.tables:
@@ -82,8 +86,6 @@ class Scheduler:
         `settled` says that every earlier step has been read. Until then nobody can be preempted,
         so a step that would need that is empty.
         """
-        if self.waiting and self.cache.needs_checkpoints:
-            self._checkpoint_for(self.waiting[0])
         for sequence in list(self.running):
             while sequence.cache.tables and sequence.todo:
                 self.cache.advance(sequence.cache, sequence.confirmed)
@@ -151,6 +153,7 @@ class Scheduler:
         if sequence.reused is None:
             sequence.reused = sequence.computed
         self.running.append(self.waiting.popleft())
+        self._checkpoint_partings([sequence], itertools.islice(self.waiting, self._most_running))
         return sequence
 
     def _waits(self, sequence: Sequence, prefix: int, known: int, others: list[Sequence]) -> bool:
@@ -160,8 +163,10 @@ class Scheduler:
             other.salt == sequence.salt and other.tokens[: len(ahead)] == ahead for other in others
         )
 
-    def _checkpoint_for(self, waiting: Sequence) -> None:
-        """Has the running prefills keep what this sequence will need to go on from their text."""
-        for other in self.running:
-            if not other.answering and other.salt == waiting.salt:
-                other.cache.checkpoint(common_length(other.tokens, waiting.tokens[:-1]))
+    def _checkpoint_partings(self, running: list[Sequence], waiting: Iterable[Sequence]) -> None:
+        """Has each prefill keep the window at which a waiting prompt parts from its own."""
+        if not self.cache.needs_checkpoints:
+            return
+        for later, earlier in itertools.product(waiting, running):
+            if not earlier.answering and earlier.salt == later.salt:
+                earlier.cache.checkpoints.add(common_length(earlier.tokens, later.tokens))

@@ -12,9 +12,11 @@ from typing import Any, BinaryIO
 from forerun._errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
-# json.detect_encoding needs a byte-order mark or an ASCII character at the start of the text.
-# This matches the 16-bit units, if any, before the first ASCII white space or punctuation.
-_BEFORE_ASCII = re.compile(rb"(?s)(?![\xfe\xff]|\0\0)(..){,255}?(?=[\n\r !,:?]\0|\0[\n\r !,:?])|")
+# json.detect_encoding goes by a byte-order mark, or by a first character that is ASCII. Unmarked
+# UTF-16 in another script has neither, so it is shown from its first space or punctuation on.
+_BEFORE_ASCII = re.compile(
+    rb"(?s)(?![\xfe\xff]|\0\0|[!-~]+ [!-~])(..)*?(?=[\n\r !,.:?]\0|\0[\n\r !,.:?])|"
+)
 
 
 def decode_text(data: bytes) -> str:

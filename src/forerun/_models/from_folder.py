@@ -22,6 +22,7 @@ _REFUSED = (
     "quantization",
     "use_bidirectional_attention",
     "per_layer_config",
+    "num_local_experts",
 )
 # Each prefix that a file may give the model's body, and the name that its head then has.
 _PLACES = {

@@ -33,8 +33,6 @@ def dense_model(
     rotates: list[bool] | None = None,
 ) -> ModelConfig:
     """Attention and an MLP in each layer; see `dense_layers`. By default, all layers slide."""
-    if config.get("num_local_experts"):
-        raise config.unsupported("num_local_experts")
     slides = slides or [True] * layer_count(config)
     return ModelConfig(
         vocab_size=config.count("vocab_size"),

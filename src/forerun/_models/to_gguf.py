@@ -147,7 +147,8 @@ def _arithmetic(model: ModelConfig, context: int) -> dict[str, Any]:
         for name in vars(blocks[0]):
             if name not in ("rope", "window"):
                 facts[f"{prefix}_{name}"] = [getattr(block, name) for block in blocks]
-    covered = "layers", "rope", "max_positions"
+    facts["learned_positions"] = model.learned_positions and model.max_positions
+    covered = "layers", "rope", "max_positions", "learned_positions"
     return facts | {name: value for name, value in vars(model).items() if name not in covered}
 
 

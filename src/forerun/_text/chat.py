@@ -36,22 +36,23 @@ def encode_chat(
     return vocabulary.encode_rendered(lambda data: render(source, fixed | data), given)
 
 
-def user_turn_starts(
+def turn_starts(
     vocabulary: Vocabulary,
     messages: Sequence[Mapping[str, Any]],
     tools: Sequence[Mapping[str, Any]] | None,
     keywords: Mapping[str, Any],
     ids: list[int],
 ) -> list[int]:
-    """Where the first and the last user message begin in `ids`, the encoded chat.
+    """Where the first user message, the last one, and a final tool result begin in `ids`.
 
-    A new chat with the same system text parts from this one at the first, and an edit at the last.
-    Templates mark neither, so the chat is encoded again with another message in that place.
+    A new chat with the same system text parts from this one at the first, and an edit at the
+    others. Templates mark no such place, so the chat is encoded again with other content there.
     """
     turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
     starts = []
-    for index in {*turns[:1], *turns[-1:]}:
-        other = [*messages[:index], {"role": "user", "content": "?"}]
+    results = [len(messages) - 1] if messages[-1]["role"] == "tool" else []
+    for index in {*turns[:1], *turns[-1:], *results}:
+        other = [*messages[:index], {**messages[index], "content": "?"}]
         with contextlib.suppress(ForerunError):  # the template may refuse the shorter chat
             starts.append(common_length(ids, encode_chat(vocabulary, other, tools, keywords)))
     return starts
