@@ -1,6 +1,7 @@
 // Just enough of a test harness to cross-compile anywhere.
 #pragma once
 
+#include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <random>
@@ -10,7 +11,7 @@
 
 namespace forerun {
 
-inline int checks = 0, failures = 0;
+inline std::atomic<int> checks = 0, failures = 0;
 inline std::mt19937 random_bits(7);
 
 #define CHECK(condition)                                                 \

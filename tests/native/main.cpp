@@ -16,6 +16,6 @@ int main() {
     test_threads(*kernels);
     std::printf("tested %s\n", kernels->name);
   }
-  std::printf("%d checks, %d failures\n", checks, failures);
+  std::printf("%d checks, %d failures\n", checks.load(), failures.load());
   return failures != 0;
 }
