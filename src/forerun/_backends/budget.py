@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from forerun._cache.layout import MOST_PAGES, CacheLayout, GroupLayout
 from forerun._errors import SettingError
@@ -53,6 +52,6 @@ def divided_layout(shared: CacheLayout, context: int) -> CacheLayout:
         left = (shared.budget - shared.pages_for(context) * full_bytes) // sliding_bytes
         window_pages = min(equal, max(left, equal // 2, *map(shared.window_pages, sliding)))
         full_pages = min((shared.budget - window_pages * sliding_bytes) // full_bytes, MOST_PAGES)
-    groups = [replace(g, pages=window_pages if g.window else full_pages) for g in shared.groups]
+    groups = [g._replace(pages=window_pages if g.window else full_pages) for g in shared.groups]
     budget = sum(group.pages * group.page_bytes for group in groups)
     return CacheLayout(shared.page_tokens, tuple(groups), budget)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,8 +64,11 @@ def choose_device(options: LoadOptions) -> tuple[str | None, list[str]]:
 
 def visible_accelerator() -> str | None:
     """Found without importing torch, which takes seconds."""
-    if sys.platform == "darwin" and platform.machine() == "arm64":
-        return "mps"
+    if sys.platform == "darwin":
+        import platform  # slow to import, and other systems can do without
+
+        if platform.machine() == "arm64":
+            return "mps"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
     return "cuda" if not hidden and any(Path(node).exists() for node in _NVIDIA_NODES) else None
 

@@ -1,21 +1,19 @@
 """The sizes of a backend's cache."""
 
 import bisect
-from dataclasses import dataclass
+from typing import NamedTuple
 
 NO_PAGE = -1  # in a page table: a page that a sliding window has left behind
 MOST_PAGES = 1 << 24  # in a group
 
 
-@dataclass(frozen=True)
-class GroupLayout:
+class GroupLayout(NamedTuple):
     window: int | None  # how many positions a row sees, its own included; None: all of them
     page_bytes: int
     pages: int  # the most that it can ever use
 
 
-@dataclass(frozen=True)
-class CacheLayout:
+class CacheLayout(NamedTuple):
     page_tokens: int
     groups: tuple[GroupLayout, ...]
     budget: int  # bytes for all groups together, which may be less than all their pages take

@@ -1,5 +1,6 @@
 """The `forerun` command. Text goes to standard output; everything else to standard error."""
 
+import gc
 import importlib
 import io
 import os
@@ -30,6 +31,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failure, 2 for wrong usage, or 130 after Ctrl-C."""
+    if argv is None:  # the whole process is this command
+        gc.freeze()  # the modules will last, so collections during start-up need not walk them
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal shows what its locale can; a file or a pipe loses nothing.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")

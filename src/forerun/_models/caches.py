@@ -1,10 +1,9 @@
 """What blocks remember about a sequence from one step to the next."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class KvSpec:
+class KvSpec(NamedTuple):
     """A cache of keys and values. Layers whose specs are equal share a group."""
 
     kv_heads: int
@@ -12,16 +11,14 @@ class KvSpec:
     window: int | None  # how many positions a row sees, its own included; None: all of them
 
 
-@dataclass(frozen=True)
-class CacheGroup:
+class CacheGroup(NamedTuple):
     """A page of a group holds the same run of positions for each of the group's layers."""
 
     spec: KvSpec
     layers: int
 
 
-@dataclass(frozen=True)
-class CacheLayer:
+class CacheLayer(NamedTuple):
     """Where one block's cache is."""
 
     spec: KvSpec

@@ -1,8 +1,7 @@
 """The fused operations that blocks are written in, and that each backend implements."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from forerun._models.caches import CacheLayer
 from forerun._models.rope import Rope
@@ -12,22 +11,19 @@ Activation = Literal["silu", "gelu_tanh"]
 Value = TypeVar("Value")  # a backend's tensor, of shape (rows of the step, some width)
 
 
-@dataclass(frozen=True)
-class Linear:
+class Linear(NamedTuple):
     weight: Weight
     bias: Weight | None = None
 
 
-@dataclass(frozen=True)
-class Norm:
+class Norm(NamedTuple):
     weight: Weight
     bias: Weight | None
     epsilon: float
     centred: bool  # LayerNorm instead of RMSNorm
 
 
-@dataclass(frozen=True)
-class AttentionParams:
+class AttentionParams(NamedTuple):
     cache: CacheLayer
     scale: float
     rope: Rope

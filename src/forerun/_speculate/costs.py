@@ -1,7 +1,6 @@
 """What a pass costs by its number of rows, as measured on this machine while it works."""
 
 import bisect
-import statistics
 from collections import deque
 
 _FIRST_GUESS = 0.12  # cost per extra row; optimistic, since only sizes that are tried get measured
@@ -54,7 +53,8 @@ class PassCosts:
                 samples.append(self._interpolate(rows))
             # More rows never cost less, nor more than in proportion.
             least, most = self._costs[-1], self._costs[-1] * rows / self._rows[-1]
-            self._costs.append(min(max(statistics.median_low(samples), least), most))
+            median = sorted(samples)[(len(samples) - 1) // 2]  # `statistics` is slow to import
+            self._costs.append(min(max(median, least), most))
             self._rows.append(rows)
 
     def _interpolate(self, rows: int) -> float:

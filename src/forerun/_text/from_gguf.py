@@ -1,6 +1,7 @@
 """A vocabulary from GGUF metadata: byte-level BPE, or SentencePiece's BPE with byte fallback."""
 
 import enum
+import itertools
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -123,9 +124,9 @@ def _byte_level(config: Config, rule: SplitRule, tokens: list[str], types: list[
     pieces = (token for token, type in zip(tokens, types, strict=True) if type == TokenType.NORMAL)
     if "merges" in config or any(len(piece) > 1 for piece in pieces):
         merges = [tuple(merge.split(" ")) for merge in config.items("merges", str)]
-    ids = {token: id for id, token in enumerate(tokens)}
+    ids = dict(zip(tokens, itertools.count()))
     # The library's own check can panic, and a panic is not an Exception.
-    if any(len(merge) != 2 or merge[0] + merge[1] not in ids for merge in merges):
+    if set(map(len, merges)) - {2} or not all(map(ids.__contains__, map("".join, merges))):
         raise config.invalid("merges", "a list of pairs that each make a token")
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
     if rule.composes:

@@ -7,7 +7,6 @@ run one operation at a time, so that only one projection's inputs are held at on
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from forerun import _native
 from forerun._backends.native.plans import new_caches, record_forward
@@ -68,7 +67,7 @@ class Calibration:
         weights = PackedWeights(network, "q8", self._team, self._progress)
         spans = self._write_texts(weights)
         # Within one step, all the layers of a group can use the same pages.
-        plan = self._plan([replace(group, layers=1) for group in network.cache_groups], spans)
+        plan = self._plan([group._replace(layers=1) for group in network.cache_groups], spans)
         with progress_bar(
             "Fitting 4-bit weights", len(network.stacks), shown=self._progress, unit="step"
         ) as done:
@@ -138,7 +137,7 @@ class _Fitter(Recorder):
         return super().project(x, norm, linears)
 
     def attend(self, queries: Value, keys: Value, values: Value, params: AttentionParams) -> Value:
-        params = replace(params, cache=replace(params.cache, layer=0))
+        params = params._replace(cache=params.cache._replace(layer=0))
         return super().attend(queries, keys, values, params)
 
     def ffn_up(

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import ClassVar, NamedTuple, Protocol
 
 from forerun._models.caches import CacheGroup, CacheLayer, KvSpec
 from forerun._models.ops import Linear, Norm, Ops, Value
@@ -37,8 +38,7 @@ class NormConfig:
     centred: bool = False  # LayerNorm, with a bias, instead of RMSNorm
 
 
-@dataclass(frozen=True)
-class WeightSpec:
+class WeightSpec(NamedTuple):
     """A weight that a block needs. The family knows what its files call each role."""
 
     role: str  # such as "query"
@@ -46,7 +46,7 @@ class WeightSpec:
     layer: int | None
     shape: tuple[int, ...]
     # The rows of each role that reads the same input. A file may hold these in one fused tensor.
-    siblings: Mapping[str, int] = field(default_factory=dict)
+    siblings: Mapping[str, int] = MappingProxyType({})
     rope_heads: int = 0  # if set, its rows are this many heads that rope will turn
 
 

@@ -2,14 +2,14 @@
 
 import functools
 import importlib
-import pkgutil
+from pathlib import Path
 
 from forerun._models.family import Family
 
 
 @functools.cache
 def all_families() -> list[Family]:
-    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    names = sorted(file.stem for folder in __path__ for file in Path(folder).glob("[a-z]*.py"))
     return [importlib.import_module(f"{__name__}.{name}").FAMILY for name in names]
 
 
