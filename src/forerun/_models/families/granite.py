@@ -12,8 +12,7 @@ from forerun._models.model_config import ModelConfig
 
 
 def _read_hf(config: Config) -> ModelConfig:
-    attention = hf_keys.attention(config, hf_keys.rope(config), bias=config.flag("attention_bias"))
-    mlp = hf_keys.mlp(config, bias=config.flag("mlp_bias"))
+    attention, mlp = llama.hf_blocks(config)
     scale = config.number("attention_multiplier", attention.scale)
     residual_scale = config.number("residual_multiplier", 1.0)
     model = hf_keys.dense_model(

@@ -1,14 +1,20 @@
 """Llama 2 and 3, and SmolLM2."""
 
 from forerun._models import gguf_keys, hf_keys
+from forerun._models.blocks.attention import AttentionConfig
+from forerun._models.blocks.mlp import MlpConfig
 from forerun._models.config import Config
 from forerun._models.family import Family, GgufForm, HfForm
 from forerun._models.model_config import ModelConfig
 
 
-def _read_hf(config: Config) -> ModelConfig:
+def hf_blocks(config: Config) -> tuple[AttentionConfig, MlpConfig]:
     attention = hf_keys.attention(config, hf_keys.rope(config), bias=config.flag("attention_bias"))
-    return hf_keys.dense_model(config, attention, hf_keys.mlp(config, bias=config.flag("mlp_bias")))
+    return attention, hf_keys.mlp(config, bias=config.flag("mlp_bias"))
+
+
+def _read_hf(config: Config) -> ModelConfig:
+    return hf_keys.dense_model(config, *hf_blocks(config))
 
 
 FAMILY = Family(

@@ -2,6 +2,7 @@
 
 from forerun._models import gguf_keys, hf_keys
 from forerun._models.config import Config
+from forerun._models.families import llama
 from forerun._models.family import Family, GgufForm, GgufHeader, HfForm
 from forerun._models.model_config import ModelConfig, all_but_every
 
@@ -17,8 +18,7 @@ def _read_hf(config: Config) -> ModelConfig:
         rotates = all_but_every(nth, layers)
     return hf_keys.dense_model(
         config,
-        hf_keys.attention(config, hf_keys.rope(config), bias=config.flag("attention_bias")),
-        hf_keys.mlp(config, bias=config.flag("mlp_bias")),
+        *llama.hf_blocks(config),
         hf_keys.slides(config, lambda layers: [not rotate for rotate in rotates]),
         window=hf_keys.window(config, optional=True),
         rotates=rotates,
