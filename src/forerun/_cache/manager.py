@@ -1,7 +1,7 @@
 """Gives each sequence its pages in every group, and keeps finished ones for later requests."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from forerun._cache.layout import NO_PAGE, CacheLayout
 from forerun._cache.pool import PageMemory, PagePool
@@ -18,12 +18,12 @@ class SequenceCache:
     keep the pages that such a request would need.
     """
 
-    def __init__(self, salt: bytes, turn_starts: Sequence[int] = ()) -> None:
+    def __init__(self, salt: bytes, turn_starts: Iterable[int] = ()) -> None:
         self.hashes = PageHashes(salt)
         self.tables: list[list[int]] = []  # each group's pages in order; empty until it is claimed
         self.checkpoints = set(turn_starts)
         self.inherited: set[int] = set()  # the checkpoints of the request that this one continues
-        self.last_turn = max(turn_starts, default=0)
+        self.last_turn = max(self.checkpoints, default=0)
         self.prompt_end = 0  # the last position that a retry could go on from
         self.position = 0  # no row before this will be run again
         self.swept = 0  # the position up to which pages behind the windows have been released

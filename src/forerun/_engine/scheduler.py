@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
 from forerun._cache.manager import CacheManager, SequenceCache
@@ -22,15 +22,15 @@ class Sequence:
     limit: int  # the most tokens that it may come to
     salt: bytes = b""  # it shares prefixes with the sequences that have the same salt
     read_from: int | None = None  # if set, it samples nothing; rows from here on are read
-    turn_starts: list[int] = field(default_factory=list)  # where edits of a chat would begin
+    turn_starts: InitVar[Iterable[int]] = ()  # where edits of a chat would begin
     pending: int = 0  # samples taken but not read
     answering: bool = False  # it has been sampled
     computed: int = 0  # positions submitted
     reused: int | None = None  # positions that came from the cache when it first started
     cache: SequenceCache = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.cache = SequenceCache(self.salt, self.turn_starts)
+    def __post_init__(self, turn_starts: Iterable[int]) -> None:
+        self.cache = SequenceCache(self.salt, turn_starts)
 
     @property
     def length(self) -> int:

@@ -94,10 +94,11 @@ class OutputParserFactory:
     ) -> list["GrammarMatcher"]:
         compiler = self._compiler
         if answer:
-            # Compile it alone first: beside a thought or a call, an impossible one would pass.
-            matchers = compiler.matchers([answer[1]], GrammarSource(answer[0], answer[0]), count)
+            source = GrammarSource(answer[0], answer[0])
             if use is None and thinking == "no":
-                return matchers
+                return compiler.matchers([answer[1]], source, count)
+            # Compile it alone first: beside a thought or a call, an impossible one would pass.
+            compiler.matchers([answer[1]], source, 1)
         parts = output_grammar(answer[1] if answer else None, use, format, thinking)
         setting = answer[0] if answer and not use else "tools"
         try:
