@@ -15,3 +15,6 @@ def exactly(text: str) -> str:
 def as_far_as_it_goes(text: str) -> str:
     """Like `exactly`, but also matches if the input ends part of the way. For Python only."""
     return "".join(f"(?:{exactly(c)}|\\Z)" for c in text)
+
+
+NAME, ID = "\0", "\1"  # in a layout, these stand for a tool's name and a call's id
