@@ -3,16 +3,47 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun._cache.prefix_index import common_length
 from forerun._errors import ForerunError, ModelError, SettingError
 from forerun._settings.generation import KEYWORDS
 from forerun._settings.structure import TOOLS
+from forerun._text.call_formats import HERMES, LLAMA3, CallFormat
+from forerun._text.thought_formats import THINK, Thinking, ThoughtFormat, thinking_after
 from forerun._text.tool_prompts import Message, describe_tools, tool_support, with_calls_written
 from forerun._text.vocabulary import Vocabulary
 
 _THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # the first wins, as in transformers
+
+
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    thinking: Thinking  # at the prompt's end
+    unread: list[str]  # the given keywords that the template never reads
+
+
+def chat_prompt(
+    vocabulary: Vocabulary,
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]] | None,
+    keywords: Mapping[str, Any],
+    *,
+    continue_final: bool = False,
+    effort: str | None = None,
+) -> ChatPrompt:
+    ids = encode_chat(vocabulary, messages, tools, keywords)
+    format = thought_format_of(vocabulary) or THINK
+    return ChatPrompt(ids, thinking_after(vocabulary.decode(ids[-32:]), format), [])
+
+
+def call_format(vocabulary: Vocabulary) -> CallFormat:
+    probed = tool_support(chat_template(vocabulary, with_tools=True)).format
+    return LLAMA3 if probed.separator.startswith(";") else HERMES
+
+
+def thought_format_of(vocabulary: Vocabulary) -> ThoughtFormat | None:
+    return vocabulary.thought_format
 
 
 def encode_chat(
@@ -20,6 +51,9 @@ def encode_chat(
     messages: Sequence[Mapping[str, Any]],
     tools: Sequence[Mapping[str, Any]] | None,
     keywords: Mapping[str, Any],
+    *,
+    continue_final: bool = False,
+    effort: str | None = None,
 ) -> list[int]:
     from forerun._text.template import render  # Jinja is slow to import
 
@@ -42,6 +76,9 @@ def turn_starts(
     tools: Sequence[Mapping[str, Any]] | None,
     keywords: Mapping[str, Any],
     ids: list[int],
+    *,
+    continue_final: bool = False,
+    effort: str | None = None,
 ) -> list[int]:
     """Where the first user message, the last one, and a final tool result begin in `ids`.
 

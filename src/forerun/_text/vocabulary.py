@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer, processors
 
 from forerun._errors import ModelError, SettingError
+from forerun._text.thought_formats import ThoughtFormat, thought_format
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -99,6 +100,14 @@ class Vocabulary:
         text = re.sub(rf"{self._nonce}t(\d+)Z", lambda match: markers[int(match[1])], text)
         tokenizer, real_ids = self._alias_tokenizer
         return [real_ids.get(token, token) for token in _encode(tokenizer, text, False)]
+
+    @functools.cached_property
+    def added_tokens(self) -> frozenset[str]:
+        return frozenset(t.content for t in self.tokenizer.get_added_tokens_decoder().values())
+
+    @functools.cached_property
+    def thought_format(self) -> ThoughtFormat | None:
+        return thought_format(self.templates.values(), sorted(self.added_tokens))
 
     def _find_bytes(self, token: int) -> bytes:
         piece = self.tokenizer.id_to_token(token)
