@@ -146,7 +146,7 @@ def test_tokens_that_the_tokenizers_config_adds(tmp_path, config, special_tokens
     vocabulary, text = vocabulary_from_folder(tmp_path), "a<a> cab  </s> <b>ab c"
     assert vocabulary.encode(text, True) == expected.encode(text)
     assert vocabulary.named_tokens == expected.special_tokens_map
-    assert vocabulary.end_tokens == {expected.eos_token_id}
+    assert vocabulary.end_tokens == {expected.eos_token_id, expected.convert_tokens_to_ids("</s>")}
 
 
 @pytest.mark.parametrize(("start", "end"), [(False, False), (True, True), (False, True)])

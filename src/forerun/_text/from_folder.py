@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 from forerun._errors import ModelError
 from forerun._formats.files import damaged, read_json, read_text
 from forerun._models.config import Config
+from forerun._text.markers import settle_markers
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping, wrapping
 
 _STANDARD_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
@@ -44,7 +45,9 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
         for key in ("bos_token", "eos_token")
     )
     _follow_wrapping_flags(tokenizer, config, start, end)
-    return Vocabulary(tokenizer, named, set() if end is None else {end}, _templates(folder, config))
+    return settle_markers(
+        tokenizer, named, [] if end is None else [end], _templates(folder, config)
+    )
 
 
 def _content(value: Any) -> str | None:

@@ -10,6 +10,7 @@ from forerun._formats.files import damaged
 from forerun._formats.gguf import GgufFile
 from forerun._models.config import Config
 from forerun._models.families import gguf_family
+from forerun._text.markers import settle_markers
 from forerun._text.split_rules import SPLIT_RULES, SplitRule
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping
 
@@ -33,8 +34,6 @@ NAMED_TOKENS = {
     "sep_token": "seperator_token_id",
 }
 END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
-# Converters record one end token; a chat template may end turns with another.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 _ADDED = frozenset((TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))
 _LONGEST_PIECE = 256
 
@@ -57,6 +56,9 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
     ends = config.flag("add_eos_token")
     family = None if rule else gguf_family(file.metadata.get("general.architecture"))
 
+    def strips_space(marker: str) -> bool:
+        return bool(family and family.gguf.marker_strips_space(marker))
+
     try:
         if rule:
             tokenizer = _byte_level(config, rule, tokens, types)
@@ -68,7 +70,7 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
                     token,
                     special=type != TokenType.USER_DEFINED,
                     normalized=False,
-                    rstrip=bool(family and family.gguf.marker_strips_space(token)),
+                    rstrip=strips_space(token),
                 )
                 for token, type in zip(tokens, types, strict=True)
                 if type in _ADDED
@@ -81,12 +83,9 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
     start, end = ids.get("bos_token_id"), ids.get("eos_token_id")
     set_wrapping(tokenizer, [start] if starts else [], [end] if ends else [])
 
-    templates = _templates(file)
     named = {name: tokens[ids[key]] for name, key in NAMED_TOKENS.items() if key in ids}
-    markers = [marker for marker in _TURN_ENDS if marker in templates.get("default", "")]
-    markers += rule.ends if rule else ()
-    end_tokens = {*map(ids.get, END_KEYS), *map(tokenizer.token_to_id, markers)}
-    return Vocabulary(tokenizer, named, {id for id in end_tokens if id is not None}, templates)
+    end_tokens = [ids[key] for key in END_KEYS if key in ids]
+    return settle_markers(tokenizer, named, end_tokens, _templates(file), strips_space)
 
 
 def _split_rule(config: Config) -> SplitRule | None:

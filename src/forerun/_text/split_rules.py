@@ -9,7 +9,6 @@ class SplitRule:
     whole_words: bool = False  # a piece that is a token is taken without trying merges
     composes: bool = False  # text is put in Unicode's form NFC first
     starts: bool = False  # a start token is added unless the file says otherwise
-    ends: tuple[str, ...] = ()  # tokens that end a text even if the file names another end token
 
 
 DIGIT = r"\p{N}"
@@ -35,10 +34,10 @@ _RULES = {
     ("gpt-2", "phi-2"): SplitRule((GPT2_WORDS,)),
     ("smollm", "starcoder", "refact"): SplitRule((DIGIT, GPT2_WORDS)),  # Granite 3 is "refact"
     ("llama-bpe", "llama3", "llama-v3"): SplitRule(
-        _words(_THREE_DIGITS), whole_words=True, starts=True, ends=("<|end_of_text|>",)
+        _words(_THREE_DIGITS), whole_words=True, starts=True
     ),
     ("dbrx", "smaug-bpe"): SplitRule(_words(_THREE_DIGITS)),  # Phi-4, Granite 4 and SmolLM3
-    ("qwen2", "deepseek-r1-qwen"): SplitRule(_words(DIGIT), composes=True, ends=("<|endoftext|>",)),
+    ("qwen2", "deepseek-r1-qwen"): SplitRule(_words(DIGIT), composes=True),
     ("tekken",): SplitRule(_cased_words("", DIGIT), whole_words=True, starts=True),
     ("gpt-4o",): SplitRule(_cased_words(f"{_CONTRACTION}?", _THREE_DIGITS)),  # Phi-4-mini
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun._errors import ModelError
 from forerun._text.from_gguf import END_KEYS, NAMED_TOKENS, PREFIX, TEMPLATE_KEY, TokenType
+from forerun._text.markers import KNOWN_ENDS, all_end_tokens, implied_end_tokens
 from forerun._text.split_rules import DIGIT, GPT2_WORDS, SPLIT_RULES
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, wrapping
 
@@ -20,7 +21,7 @@ def tokenizer_metadata(
 
     A value is a str, a bool, an int (to be written as UINT32), or a list, never empty, of str, of
     int (INT32) or of float (FLOAT32). Rows without a token are named [PAD<id>]. `end_tokens` are
-    the checkpoint's; GGUF has keys for three in all, the tokenizer's own among them.
+    the checkpoint's; GGUF has keys for three, and a reader has to find any others by itself.
     Raises ModelError, with the feature's name, if GGUF cannot express the tokenizer.
     """
     tokenizer = vocabulary.tokenizer
@@ -144,11 +145,16 @@ def _special_ids(vocabulary: Vocabulary, rows: int, end_tokens: Collection[int])
         if ids and ids != [values.setdefault(f"{name}_token_id", ids[0])]:
             raise _refusal(f"the tokens {ids} around every text, in place of its {name}_token")
         values[f"add_{name}_token"] = bool(ids)
-    ends = {id for id in (*vocabulary.end_tokens, *end_tokens) if 0 <= id < rows}
     free = [key for key in END_KEYS if key not in values]
-    others = sorted(ends - {values.get("eos_token_id")})
-    if len(others) > len(free):
-        raise _refusal(f"more than {len(END_KEYS)} end tokens")
+    ends = {id for id in all_end_tokens(vocabulary, end_tokens) if 0 <= id < rows}
+    ends -= {values.get("eos_token_id")}
+    kept = {name: text for name, text in named.items() if name in NAMED_TOKENS}
+    implied = ends & implied_end_tokens(tokenizer, kept, vocabulary.templates)
+    if len(ends - implied) > len(free):
+        raise _refusal(f"more than {len(END_KEYS)} end tokens that only its configs name")
+    # Other runtimes know the usual ones too, but do not look for them in the template.
+    usual = implied & {*map(tokenizer.token_to_id, KNOWN_ENDS)}
+    others = [*sorted(ends - implied), *sorted(implied - usual), *sorted(usual & {*end_tokens})]
     return values | dict(zip(free, others, strict=False))
 
 

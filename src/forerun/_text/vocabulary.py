@@ -84,7 +84,10 @@ class Vocabulary:
         return self._bytes[token]
 
     def encode_rendered(self, render: Callable[[Any], str], data: Any) -> list[int]:
-        """The ids of render(data). Control markers count only if they do not come from `data`."""
+        """The ids of render(data). Control markers count only if they do not come from `data`.
+
+        `render` gets a copy with placeholders for those, so any marker that it writes is trusted.
+        """
         markers = list(self._markers)
         escaped = False
 
@@ -93,7 +96,7 @@ class Vocabulary:
             escaped = True
             return f"{self._nonce}t{markers.index(match[0])}Z"
 
-        text = render(_map_strings(data, lambda text: self._marker_pattern.sub(escape, text)))
+        text = render(map_strings(data, lambda text: self._marker_pattern.sub(escape, text)))
         if not escaped:
             return self.encode(text, False)
         text = self._marker_pattern.sub(lambda match: self._alias(match[0]), text)
@@ -185,11 +188,11 @@ def _encoding(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Enco
         ) from None
 
 
-def _map_strings(data: Any, change: Callable[[str], str]) -> Any:
+def map_strings(data: Any, change: Callable[[str], str]) -> Any:
     if isinstance(data, str):
         return change(data)
     if isinstance(data, Mapping):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in data.items()}
+        return {map_strings(k, change): map_strings(v, change) for k, v in data.items()}
     if isinstance(data, list | tuple):
-        return [_map_strings(item, change) for item in data]
+        return [map_strings(item, change) for item in data]
     return data
