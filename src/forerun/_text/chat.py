@@ -1,7 +1,6 @@
 """From OpenAI-style messages to the ids of a prompt."""
 
 import contextlib
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +8,18 @@ from forerun._cache.prefix_index import common_length
 from forerun._errors import ForerunError, ModelError, SettingError
 from forerun._settings.generation import KEYWORDS
 from forerun._settings.structure import TOOLS
-from forerun._text.call_formats import HERMES, LLAMA3, CallFormat
-from forerun._text.thought_formats import THINK, Thinking, ThoughtFormat, thinking_after
-from forerun._text.tool_prompts import Message, describe_tools, tool_support, with_calls_written
+from forerun._text.call_formats import CallFormat
+from forerun._text.efforts import effort_variables
+from forerun._text.history import adapted
+from forerun._text.messages import Message, checked_chat, joined, well_formed
+from forerun._text.prompt_ends import continued, new_turn
+from forerun._text.splices import Splices
+from forerun._text.template_probe import TemplateProbe, probe_of
+from forerun._text.thought_formats import Thinking, ThoughtFormat
+from forerun._text.tool_prompts import Tool, describe_tools, repaired_tools, with_parameters_shown
 from forerun._text.vocabulary import Vocabulary
 
-_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # the first wins, as in transformers
+Mappings = Sequence[Mapping[str, Any]]
 
 
 class ChatPrompt(NamedTuple):
@@ -25,55 +30,36 @@ class ChatPrompt(NamedTuple):
 
 def chat_prompt(
     vocabulary: Vocabulary,
-    messages: Sequence[Mapping[str, Any]],
-    tools: Sequence[Mapping[str, Any]] | None,
+    messages: Mappings,
+    tools: Mappings | None,
     keywords: Mapping[str, Any],
     *,
     continue_final: bool = False,
     effort: str | None = None,
 ) -> ChatPrompt:
-    ids = encode_chat(vocabulary, messages, tools, keywords)
-    format = thought_format_of(vocabulary) or THINK
-    return ChatPrompt(ids, thinking_after(vocabulary.decode(ids[-32:]), format), [])
+    from forerun._text.template import unread  # Jinja is slow to import
 
-
-def call_format(vocabulary: Vocabulary) -> CallFormat:
-    probed = tool_support(chat_template(vocabulary, with_tools=True)).format
-    return LLAMA3 if probed.separator.startswith(";") else HERMES
-
-
-def thought_format_of(vocabulary: Vocabulary) -> ThoughtFormat | None:
-    return vocabulary.thought_format
+    ids, thinking = _encoded(vocabulary, messages, tools, keywords, continue_final, effort)
+    source = chat_template(vocabulary, with_tools=bool(tools))
+    return ChatPrompt(ids, thinking, unread(source, keywords))
 
 
 def encode_chat(
     vocabulary: Vocabulary,
-    messages: Sequence[Mapping[str, Any]],
-    tools: Sequence[Mapping[str, Any]] | None,
+    messages: Mappings,
+    tools: Mappings | None,
     keywords: Mapping[str, Any],
     *,
     continue_final: bool = False,
     effort: str | None = None,
 ) -> list[int]:
-    from forerun._text.template import render  # Jinja is slow to import
-
-    checked, keywords = _checked_chat(messages), KEYWORDS.check("chat_template_kwargs", keywords)
-    offered = None if tools is None else TOOLS.check("tools", tools) or None
-    source = chat_template(vocabulary, with_tools=bool(offered))
-    if offered or any(m["role"] == "tool" or "tool_calls" in m for m in checked):
-        support = tool_support(source)
-        checked = with_calls_written(checked, support)
-        if offered and not support.lists_tools:
-            checked, offered = _instructed(checked, describe_tools(offered, support), source), None
-    fixed = {"add_generation_prompt": True, "documents": None, **vocabulary.named_tokens}
-    given = {**keywords, "messages": checked, "tools": offered}
-    return vocabulary.encode_rendered(lambda data: render(source, fixed | data), given)
+    return _encoded(vocabulary, messages, tools, keywords, continue_final, effort)[0]
 
 
 def turn_starts(
     vocabulary: Vocabulary,
-    messages: Sequence[Mapping[str, Any]],
-    tools: Sequence[Mapping[str, Any]] | None,
+    messages: Mappings,
+    tools: Mappings | None,
     keywords: Mapping[str, Any],
     ids: list[int],
     *,
@@ -83,23 +69,24 @@ def turn_starts(
     """Where the first user message, the last one, and a final tool result begin in `ids`.
 
     A new chat with the same system text parts from this one at the first, and an edit at the
-    others. Templates mark no such place, so the chat is encoded again with other content there.
+    others. So does a continued message, which may be given again with other text. Templates mark
+    no such place, so the chat is encoded again with other content there.
     """
     turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    starts = []
-    results = [len(messages) - 1] if messages[-1]["role"] == "tool" else []
-    for index in {*turns[:1], *turns[-1:], *results}:
+    starts, last = [], len(messages) - 1
+    ends = [last] if continue_final or messages[-1]["role"] in ("tool", "function") else []
+    for index in {*turns[:1], *turns[-1:], *ends}:
         other = [*messages[:index], {**messages[index], "content": "?"}]
+        goes_on = continue_final and index == last
         with contextlib.suppress(ForerunError):  # the template may refuse the shorter chat
-            starts.append(common_length(ids, encode_chat(vocabulary, other, tools, keywords)))
+            theirs, _ = _encoded(vocabulary, other, tools, keywords, goes_on, effort)
+            starts.append(common_length(ids, theirs))
     return starts
 
 
-def with_instruction(
-    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], text: str
-) -> list[Message]:
-    """Adds text to the system message, or to the first one if the template has no such role."""
-    return _instructed(_checked_chat(messages), text, chat_template(vocabulary, with_tools=False))
+def with_instruction(vocabulary: Vocabulary, messages: Mappings, text: str) -> list[Message]:
+    """Adds text to the first system message, making one if the chat has none."""
+    return _instructed(checked_chat(messages), text)
 
 
 def chat_template(vocabulary: Vocabulary, *, with_tools: bool) -> str:
@@ -110,66 +97,87 @@ def chat_template(vocabulary: Vocabulary, *, with_tools: bool) -> str:
     return source
 
 
-def _instructed(messages: list[Message], text: str, source: str) -> list[Message]:
+def call_format(vocabulary: Vocabulary) -> CallFormat:
+    """The model's own format, or Hermes if it has none that is known."""
+    source = chat_template(vocabulary, with_tools=True)
+    return probe_of(source, vocabulary.named_tokens, True).call_format(vocabulary.added_tokens)
+
+
+def thought_format_of(vocabulary: Vocabulary) -> ThoughtFormat | None:
+    return vocabulary.thought_format
+
+
+def _encoded(
+    vocabulary: Vocabulary,
+    messages: Mappings,
+    tools: Mappings | None,
+    keywords: Mapping[str, Any],
+    continue_final: bool,
+    effort: str | None,
+) -> tuple[list[int], Thinking]:
+    checked, keywords = checked_chat(messages), KEYWORDS.check("chat_template_kwargs", keywords)
+    offered = [] if tools is None else TOOLS.check("tools", well_formed(tools, "tools"))
+    source = chat_template(vocabulary, with_tools=bool(offered))
+    if effort is not None:
+        probe = probe_of(source, vocabulary.named_tokens, False)
+        keywords = effort_variables(effort, probe, keywords) | keywords
+    thinking: Thinking = "no"
+
+    # All that is added in here comes after markers in the data have been made harmless, so the
+    # tags that Forerun writes are control tokens and nothing of the caller's is.
+    def text(data: tuple[list[Message], list[Tool], dict[str, Any]]) -> str:
+        nonlocal thinking
+        chat, tools, variables = data
+        render = _Renderer(vocabulary, source, tools, variables).render
+        format, may_think = vocabulary.thought_format, effort != "none"
+        if continue_final:
+            prompt, thinking = continued(chat, render, format, may_think)
+        else:
+            prompt, thinking = new_turn(render(chat, True), format, may_think)
+        return prompt
+
+    return vocabulary.encode_rendered(text, (checked, offered, keywords)), thinking
+
+
+class _Renderer(NamedTuple):
+    vocabulary: Vocabulary
+    source: str
+    tools: list[Tool]
+    variables: dict[str, Any]
+
+    def render(self, messages: list[Message], opens_turn: bool) -> str:
+        probe = self._probe(bool(self.tools))
+        listed = self.tools if self.tools and probe.lists_tools else None
+        try:
+            return self._render(messages, listed, opens_turn)
+        except SettingError:  # only now is it worth finding out whether the tools are at fault
+            others = (listed and repaired_tools(listed, probe)) or probe.no_tools
+            if others == listed:
+                raise
+        return self._render(messages, others, opens_turn)
+
+    def _render(self, messages: list[Message], listed: list[Tool] | None, opens_turn: bool) -> str:
+        from forerun._text.template import render  # Jinja is slow to import
+
+        probe, splices = self._probe(bool(listed)), Splices()
+        if listed:
+            listed = with_parameters_shown(listed, probe, splices)
+        elif self.tools:
+            description = describe_tools(self.tools, call_format(self.vocabulary))
+            messages = _instructed(messages, description)
+        has_exchanges = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+        format = call_format(self.vocabulary) if has_exchanges else None
+        fixed = {"add_generation_prompt": opens_turn, "documents": None}
+        chat = {"messages": adapted(messages, probe, format, splices), "tools": listed}
+        variables = {**fixed, **self.vocabulary.named_tokens, **self.variables, **chat}
+        return splices.fill(render(self.source, variables))
+
+    def _probe(self, with_tools: bool) -> TemplateProbe:
+        return probe_of(self.source, self.vocabulary.named_tokens, with_tools)
+
+
+def _instructed(messages: list[Message], text: str) -> list[Message]:
     first, *others = messages
     if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{text}"}, *others]
-    if tool_support(source).has_system:
-        return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{text}\n\n{first['content']}"}, *others]
-
-
-def _checked_chat(messages: object) -> list[Message]:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise SettingError("a chat must be a list of at least one message")
-    return [_checked(message, index) for index, message in enumerate(messages)]
-
-
-def _checked(message: object, index: int) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise SettingError(f'message {index} must be like {{"role": "user", "content": "Hello"}}')
-    checked = {key: value for key, value in message.items() if value is not None}
-    if checked["role"] == "developer":  # OpenAI's later name for it
-        checked["role"] = "system"
-    if thoughts := [checked[key] for key in _THOUGHT_KEYS if key in checked]:
-        checked.setdefault("thinking", thoughts[0])
-        checked["reasoning_content"] = thoughts[0]
-    content = message.get("content")
-    # Templates test whether this key is present, so an empty one has to be removed.
-    if calls := checked.pop("tool_calls", None):
-        calls = calls if isinstance(calls, list | tuple) else [None]
-        checked["tool_calls"] = [_checked_call(call, index) for call in calls]
-        content = "" if content is None else content
-    if isinstance(content, list | tuple):
-        content = "".join(_text_of(part, index) for part in content)
-    if not isinstance(content, str):
-        raise SettingError(f"the content of message {index} must be a string or text parts")
-    return checked | {"content": content}
-
-
-def _checked_call(call: Any, index: int) -> dict[str, Any]:
-    """Templates expect the arguments as a mapping. Those that were cut short stay as text."""
-    match call:
-        case {"function": {"name": str(), "arguments": str() | Mapping() as given} as function}:
-            with contextlib.suppress(TypeError, ValueError, RecursionError):
-                text = given if isinstance(given, str) else json.dumps(dict(given))
-                return {**call, "function": {**function, "arguments": _parsed(text)}}
-    raise SettingError(
-        f"the tool_calls of message {index} must be a list of calls like "
-        '{"function": {"name": "add", "arguments": "{}"}}'
-    )
-
-
-def _parsed(arguments: str) -> dict[str, Any] | str:
-    try:
-        value = json.loads(arguments or "{}")
-    except ValueError:
-        return arguments
-    return value if isinstance(value, dict) else arguments
-
-
-def _text_of(part: object, index: int) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise SettingError(f"message {index} has a part that is not text; only text is supported")
+        return [first | {"content": joined(first["content"], text)}, *others]
+    return [{"role": "system", "content": text}, *messages]

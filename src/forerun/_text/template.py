@@ -3,11 +3,12 @@
 import datetime
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 
@@ -100,3 +101,17 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
             f"the model's chat template failed on these messages ({_brief(error)}); "
             "check their form"
         ) from None
+
+
+def unread(source: str, names: Collection[str]) -> list[str]:
+    """Those of the variables that a template, which has been rendered, never reads."""
+    return [name for name in names if name not in _variables(source)]
+
+
+@functools.lru_cache(maxsize=16)
+def _variables(source: str) -> frozenset[str]:
+    sandbox = _compile(source).environment
+    # The analysis leaves out the globals, though a variable can replace one.
+    return frozenset(
+        (*jinja2.meta.find_undeclared_variables(sandbox.parse(source)), *sandbox.globals)
+    )

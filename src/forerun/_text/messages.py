@@ -1,0 +1,107 @@
+"""Checks OpenAI-style messages, and gives them the one form that chat templates expect."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forerun._errors import SettingError
+from forerun._text.vocabulary import map_strings
+
+Message = dict[str, Any]
+
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # the first wins, as in transformers
+_ROLES = {"developer": "system", "function": "tool"}  # OpenAI's later and earlier names
+
+
+def checked_chat(messages: object) -> list[Message]:
+    """Copies, in which content is text and any `tool_calls` are a list that is not empty."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise SettingError("a chat must be a list of at least one message")
+    return [_checked(message, index) for index, message in enumerate(messages)]
+
+
+def well_formed(data: Any, what: str) -> Any:
+    """Half an emoji, as a client leaves when it cuts a text in UTF-16, becomes U+FFFD."""
+    try:
+        return map_strings(data, _without_lone_surrogates)
+    except RecursionError:
+        raise SettingError(f"there are too many levels of nesting in {what}") from None
+
+
+def thought_of(message: Message) -> str:
+    thought = message.get("reasoning_content")
+    return thought if isinstance(thought, str) else ""
+
+
+def joined(*texts: str, gap: str = "\n\n") -> str:
+    return gap.join(filter(None, texts))
+
+
+def _without_lone_surrogates(text: str) -> str:
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _checked(message: object, index: int) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise SettingError(f'message {index} must be like {{"role": "user", "content": "Hello"}}')
+    checked = {key: value for key, value in message.items() if value is not None}
+    role = checked["role"] = _ROLES.get(checked["role"], checked["role"])
+    if thoughts := [checked[key] for key in THOUGHT_KEYS if key in checked]:
+        checked.setdefault("thinking", thoughts[0])
+        checked["reasoning_content"] = thoughts[0]
+    # Templates test whether this key is present, so an empty one has to be removed.
+    calls = checked.pop("tool_calls", None) or []
+    calls = list(calls) if isinstance(calls, list | tuple) else [None]
+    if function := checked.pop("function_call", None):
+        calls.append({"type": "function", "function": function})
+    if calls:
+        checked["tool_calls"] = [_checked_call(call, index) for call in calls]
+    # In any other message, content that is not even named is more likely misspelt.
+    may_be_empty = "content" in message or role in ("assistant", "tool")
+    content = checked.get("content", "" if may_be_empty else None)
+    if isinstance(content, list | tuple):
+        content = "".join(_text_of(part, index) for part in content)
+    if not isinstance(content, str):
+        raise SettingError(f"the content of message {index} must be a string or text parts")
+    refusal = checked.pop("refusal", "")
+    if not isinstance(refusal, str):
+        raise SettingError(f"the refusal of message {index} must be a string")
+    checked["content"] = content if refusal == content else joined(content, refusal)
+    return dict(well_formed(checked, f"message {index}"))
+
+
+def _checked_call(call: Any, index: int) -> dict[str, Any]:
+    match call:
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            function = {"name": name, "arguments": {"input": text}}
+            others = {key: value for key, value in call.items() if key != "custom"}
+            return others | {"type": "function", "function": function}
+        case {"function": {"name": str()} as given}:
+            with contextlib.suppress(TypeError, ValueError, RecursionError):
+                arguments = _arguments(given.get("arguments"))
+                return {**call, "function": {**given, "arguments": arguments}}
+    raise SettingError(
+        f"the tool_calls of message {index} must be a list of calls like "
+        '{"function": {"name": "add", "arguments": "{}"}}'
+    )
+
+
+def _arguments(given: object) -> dict[str, Any] | str:
+    """Templates expect a mapping. What was cut short, or is no object, stays as text."""
+    given = dict(given) if isinstance(given, Mapping) else given
+    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    try:
+        value = json.loads(text.strip() or "null")
+    except ValueError:
+        return text
+    return {} if value is None else value if isinstance(value, dict) else text
+
+
+def _text_of(part: object, index: int) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise SettingError(f"message {index} has a part that is not text; only text is supported")
