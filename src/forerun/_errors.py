@@ -40,3 +40,7 @@ class ContextLengthError(ForerunError, ValueError):
 
     def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
         return type(self), (str(self), self.prompt_tokens, self.context)
+
+
+class Note(UserWarning):
+    """Something that a request asked for has no effect."""

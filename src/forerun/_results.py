@@ -38,6 +38,7 @@ class Stats:
     drafted_tokens: int
     accepted_tokens: int
     device_syncs: int
+    reasoning_tokens: int = 0  # of the generated tokens, those between a thought's tags
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""

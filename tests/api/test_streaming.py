@@ -9,7 +9,7 @@ from support.engine import watch_steps
 from support.tiny import END_TURN, byte_tokenizer, chain_model, spaced_tokenizer
 
 import forerun
-from forerun._text.detokenizer import IncrementalDetokenizer
+from forerun._text.stop_strings import StopStrings
 
 TEXT = "Hi😀 STOP!"
 
@@ -107,14 +107,14 @@ def test_random_bytes_read_as_the_tokenizer_reads_them(tiny):
     stops=st.lists(st.text("abé", min_size=1, max_size=4), max_size=3),
 )
 def test_stops_against_a_search_of_the_whole_text(pieces, stops):
-    detokenizer, shown, whole = IncrementalDetokenizer(stops), "", ""
+    finder, shown, whole = StopStrings(stops), "", ""
     for number, piece in enumerate(pieces, 1):
         whole += piece
-        shown += detokenizer.push(piece.encode(), last=number == len(pieces))
+        shown += finder.push(piece, last=number == len(pieces))
         if found := [whole.index(stop) for stop in stops if stop in whole]:
-            assert whole.startswith(detokenizer.stop_string, min(found))
+            assert whole.startswith(finder.found, min(found))
             assert shown == whole[: min(found)]
             return
         held = whole.removeprefix(shown)
         assert not held or any(stop.startswith(held) for stop in stops)
-    assert (shown, detokenizer.stop_string) == (whole, None)
+    assert (shown, finder.found) == (whole, None)

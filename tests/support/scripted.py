@@ -1,5 +1,6 @@
 """A model that says what it is told to, through the real engine and the real sampler."""
 
+import contextlib
 import dataclasses
 
 from tokenizers import AddedToken
@@ -31,11 +32,82 @@ LLAMA3 = (
     "{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def _template(call, between="", opening="", closing="", thought=""):
+    """Lists tools and results as HERMES does. `call` writes the function `f`."""
+    start, end = HERMES.index("{% for c in"), HERMES.index("<|im_end|>\n{% endfor %}")
+    calls = (
+        f"{{% if m.tool_calls %}}{opening}{{% for c in m.tool_calls %}}{{% set f = c.function %}}"
+        f"{{% if not loop.first %}}{between}{{% endif %}}{call}{{% endfor %}}{closing}{{% endif %}}"
+    )
+    listing = HERMES[:start].replace(" Call them within <tool_call></tool_call>.", "")
+    return (
+        f"{listing}{calls}{HERMES[end : HERMES.index('{% if enable_thinking')]}{{% endif %}}"
+        f"{{% if show_thought_marks %}}{thought}{{% endif %}}"
+    )
+
+
+def _special(*tags):
+    return [AddedToken(tag, special=True) for tag in tags]
+
+
+_OBJECT = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+_EACH = "{% for k, v in f.arguments.items() %}"
+_COMMA = "{% if not loop.last %},{% endif %}{% endfor %}"
 _TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 _FORMATS = {
     None: (CHATML, []),
     "hermes": (HERMES, [AddedToken(tag, normalized=False) for tag in _TAGS]),
     "llama3": (LLAMA3, [AddedToken("<|python_tag|>", special=True)]),
+    "xml": (
+        _template(
+            f"<tool_call>\n<function={{{{ f.name }}}}>\n{_EACH}"
+            "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+            thought="<think></think>",
+        ),
+        [AddedToken(tag, normalized=False) for tag in _TAGS],
+    ),
+    "gemma4": (
+        _template(
+            "<|tool_call>call:{{ f.name }}{{ '{' }}"
+            + f'{_EACH}{{{{ k }}}}:<|"|>{{{{ v }}}}<|"|>{_COMMA}}}<tool_call|>',
+            thought="<|channel>thought<channel|>",
+        ),
+        _special("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+    ),
+    "harmony": (
+        _template(
+            " to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+            "{{ f.arguments | tojson }}<|call|>"
+        ).replace("assistant\n{% endif %}", "assistant{% endif %}"),
+        _special(
+            *(f"<|{w}|>" for w in ("start", "end", "channel", "message", "constrain", "call"))
+        ),
+    ),
+    "mistral list": (
+        _template(_OBJECT, ", ", "[TOOL_CALLS][", "]"),
+        _special("[TOOL_CALLS]"),
+    ),
+    "mistral args": (
+        _template(
+            "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", thought="[THINK][/THINK]"
+        ),
+        _special("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+    ),
+    "python": (
+        _template(
+            f"{{{{ f.name }}}}({_EACH}{{{{ k }}}}={{{{ v | tojson }}}}{_COMMA})",
+            ", ",
+            "<|tool_call_start|>[",
+            "]<|tool_call_end|>",
+        ),
+        _special("<|tool_call_start|>", "<|tool_call_end|>"),
+    ),
+    "granite3": (
+        _template(_OBJECT, ", ", "<|tool_call|>[", "]", "<think></think><response></response>"),
+        _special("<|tool_call|>"),
+    ),
 }
 
 
@@ -44,7 +116,6 @@ def scripted_model(folder, answer, call_format=None, **options):
 
     A token is a byte or a tag. `call_format` picks the chat template; with None it knows nothing
     of tools. Where a constraint forbids the script, the model's random weights choose instead.
-    Calls inside a script are spaced as json.dumps spaces them.
     """
     template, tags = _FORMATS[call_format]
     tokenizer = byte_tokenizer(folder, template)
@@ -85,3 +156,21 @@ def _follow(model, answer_to):
 
     backend.new_sampler = remember
     backend.submit = lambda spans: submit([narrowed(span) for span in spans])
+
+
+@contextlib.contextmanager
+def scripted_models(new_folder):
+    """Gives saying(call_format, text), which returns a model that says the text."""
+    script, models = [""], {}
+
+    def saying(call_format, text):
+        if call_format not in models:
+            models[call_format] = scripted_model(new_folder(), lambda _: script[0], call_format)
+        script[0] = text
+        return models[call_format]
+
+    try:
+        yield saying
+    finally:
+        for model in models.values():
+            model.close()

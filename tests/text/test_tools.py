@@ -7,7 +7,6 @@ import pytest
 import transformers
 from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.chat_completion_chunk import ChoiceDeltaToolCall
-from support.scripted import scripted_model
 from support.tiny import CHATML, byte_tokenizer, random_model, save_model, user
 
 import forerun
@@ -42,23 +41,6 @@ def written(call_format, calls):
 def calls_in(result):
     functions = [call["function"] for call in result.tool_calls]
     return [(function["name"], json.loads(function["arguments"])) for function in functions]
-
-
-@pytest.fixture(scope="module")
-def saying(tmp_path_factory):
-    """saying(format, text) is a model that says the text."""
-    script, models = [""], {}
-
-    def saying(call_format, text):
-        if call_format not in models:
-            folder = tmp_path_factory.mktemp("scripted")
-            models[call_format] = scripted_model(folder, lambda _: script[0], call_format)
-        script[0] = text
-        return models[call_format]
-
-    yield saying
-    for model in models.values():
-        model.close()
 
 
 @pytest.mark.parametrize("call_format", FORMATS)

@@ -4,12 +4,14 @@ import collections
 import contextlib
 import functools
 import queue
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 from forerun._engine.engine import Engine
 from forerun._engine.jobs import Job
 from forerun._engine.output import Post
+from forerun._errors import Note
 from forerun._events import Event, raise_if_failed
 
 
@@ -61,6 +63,7 @@ class RequestHandle:
     def __init__(self, engine: Engine) -> None:
         self.outputs = 0
         self.cancelled = False
+        self.notes: list[str] = []  # about anything that was asked for and has no effect
         self._engine, self._mailbox = engine, _Mailbox()
         self._jobs: dict[int, Job] = {}  # by output
         self._started = False
@@ -80,6 +83,11 @@ class RequestHandle:
         """Adds an output that needs no work, and has only this event."""
         self._mailbox.post(self.outputs, [event], True)
         self.outputs += 1
+
+    def warn_of_notes(self) -> Self:
+        for note in self.notes:
+            warnings.warn(note, Note, stacklevel=3)
+        return self
 
     def start(self) -> None:
         self._started = True

@@ -27,6 +27,7 @@ from forerun._speculate.draft_model import DraftModel
 from forerun._speculate.speculator import Speculator
 from forerun._text.beside import template_fingerprint
 from forerun._text.calibration_prompts import calibration_prompts
+from forerun._text.markers import all_end_tokens
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
 
@@ -75,7 +76,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
             info=describe(name, model_info, capabilities),
             options=chosen,
             vocabulary=parts.vocabulary,
-            end_tokens=parts.end_tokens | parts.vocabulary.end_tokens,
+            end_tokens=all_end_tokens(parts.vocabulary, parts.end_tokens),
             defaults={"accumulate_tokens": capabilities.accumulate_tokens, **parts.sampling},
             cache_tokens=capabilities.cache.tokens,
             needs_checkpoints=loop.cache.needs_checkpoints,

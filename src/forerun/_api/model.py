@@ -51,11 +51,11 @@ class Model:
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Stream:
         """The answer in chunks, as it is made."""
-        return Stream(self._runtime.generation([prompt], settings))
+        return Stream(self._runtime.generation([prompt], settings).warn_of_notes())
 
     def astream(self, prompt: Prompt, **settings: Unpack[Settings]) -> AsyncStream:
         """The answer in chunks, for `async for`."""
-        return AsyncStream(self._runtime.generation([prompt], settings))
+        return AsyncStream(self._runtime.generation([prompt], settings).warn_of_notes())
 
     @overload
     def generate_batch(
@@ -105,7 +105,7 @@ class Model:
                 for _ in range(n):
                     handle.add_ended(Failure(error))
         results: list[Result | ForerunError] = []
-        with handle:
+        with handle.warn_of_notes():
             for events in handle.collect():
                 if return_errors and isinstance(failure := events[-1], Failure):
                     results.append(failure.error)

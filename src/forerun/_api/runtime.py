@@ -21,11 +21,18 @@ from forerun._results import Info
 from forerun._settings.generation import GenerationSettings, resolve_settings
 from forerun._settings.options import LoadOptions
 from forerun._settings.structure import tool_use
-from forerun._text.chat import encode_chat, turn_starts
+from forerun._text.chat import ChatPrompt, chat_prompt, encode_chat, turn_starts
 from forerun._text.output_parser import OutputParserFactory
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+CHAT_SETTINGS = (
+    "chat_template_kwargs",
+    "continue_final_message",
+    "reasoning_effort",
+    "max_reasoning_tokens",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,19 +109,22 @@ class Runtime:
         began = time.perf_counter()
         use = tool_use(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
         tools = settings.tools if use else None
-        ids = self.prompt_ids(prompt, settings.chat_template_kwargs, tools)
+        chat = self._chat_prompt(prompt, settings, tools)
+        ids = self._within_vocabulary(chat.ids) if chat else self.prompt_ids(prompt)
         room = self.require_room(len(ids), to_generate=True)
         limit = min(room, len(ids) + (settings.max_tokens or room))
         seed = fresh_seed() if settings.seed is None else settings.seed
         samplings = [sampling_for(settings, seed, i, self.info.vocabulary) for i in range(n)]
         noise_seeds = [sampling.noise_seed for sampling in samplings]
-        chat = ids if _is_chat(prompt) else None
         parsers = self._parser_factory.parsers(settings, use, chat, noise_seeds)
         starts = []
         if chat and self.needs_checkpoints and self.options.prefix_cache:
             messages: Any = prompt
-            keywords = settings.chat_template_kwargs or {}
-            starts = turn_starts(self.vocabulary, messages, tools, keywords, ids)
+            keywords, effort = settings.chat_template_kwargs or {}, settings.reasoning_effort
+            starts = turn_starts(self.vocabulary, messages, tools, keywords, ids, effort=effort)
+        if chat and chat.unread:
+            names = ", ".join(map(ascii, chat.unread))[:200]
+            handle.notes.append(f"in chat_template_kwargs, the chat template never reads {names}")
         tokenize_seconds = time.perf_counter() - began
         salt = self._new_cache_salt()
         for sampling, parser in zip(samplings, parsers, strict=True):
@@ -136,25 +146,40 @@ class Runtime:
         self.require_room(len(ids), to_generate=False)
         return ids
 
-    def prompt_ids(
-        self,
-        prompt: Prompt,
-        keywords: Mapping[str, Any] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-    ) -> list[int]:
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
         if _is_chat(prompt):
             messages: Any = prompt
-            ids = encode_chat(self.vocabulary, messages, tools, keywords or {})
-        elif keywords:
-            message = "chat_template_kwargs needs a prompt that is a list of messages"
-            raise setting_error("chat_template_kwargs", message)
-        elif tools:
-            message = "tools need a prompt that is a list of messages (not --raw)"
-            raise setting_error("tools", message)
+            ids = encode_chat(self.vocabulary, messages, None, {})
         elif isinstance(prompt, str):
             ids = self.vocabulary.encode(prompt, True) if prompt else []
         else:
             ids = self.token_ids(prompt, "a prompt must be a string, token ids or messages")
+        return self._within_vocabulary(ids)
+
+    def _chat_prompt(
+        self, prompt: Prompt, settings: GenerationSettings, tools: list[dict[str, Any]] | None
+    ) -> ChatPrompt | None:
+        """None for a prompt that is not a chat, which refuses the settings that need one."""
+        if _is_chat(prompt):
+            messages: Any = prompt
+            return chat_prompt(
+                self.vocabulary,
+                messages,
+                tools,
+                settings.chat_template_kwargs or {},
+                continue_final=settings.continue_final_message,
+                effort=settings.reasoning_effort,
+            )
+        if tools:
+            message = "tools need a prompt that is a list of messages (not --raw)"
+            raise setting_error("tools", message)
+        for name in CHAT_SETTINGS:
+            value = getattr(settings, name)
+            if value or type(value) is int:
+                raise setting_error(name, f"{name} needs a prompt that is a list of messages")
+        return None
+
+    def _within_vocabulary(self, ids: list[int]) -> list[int]:
         if not ids:
             raise SettingError("the prompt is empty; give some text, token ids or messages")
         if max(ids) >= self.info.vocabulary:  # only the tokenizer's ids are still unchecked
@@ -236,6 +261,20 @@ class Runtime:
                 f"token id {token}{place} is out of range; this model's ids are 0 to "
                 f"{self.info.vocabulary - 1}"
             )
+
+
+def chat_ids(
+    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]
+) -> list[int]:
+    """The prompt that a request with these settings would have."""
+    return encode_chat(
+        vocabulary,
+        messages,
+        settings.get("tools"),
+        settings.get("chat_template_kwargs") or {},
+        continue_final=bool(settings.get("continue_final_message")),
+        effort=settings.get("reasoning_effort"),
+    )
 
 
 def _is_chat(prompt: Prompt) -> bool:

@@ -1,11 +1,11 @@
 """`model.tokenizer`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
-from forerun._api.runtime import Runtime
+from forerun._api.runtime import Runtime, chat_ids
 from forerun._errors import SettingError
-from forerun._text.chat import encode_chat
+from forerun._settings.generation import ReasoningEffort
 
 
 class Tokenizer:
@@ -30,5 +30,13 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         **template_kwargs: Any,
     ) -> list[int]:
-        """The ids of a chat, ready for the assistant's turn. Markers in messages stay text."""
-        return encode_chat(self._runtime.vocabulary, messages, tools, template_kwargs)
+        """The ids of a chat, ready for the assistant's turn. Markers in messages stay text.
+
+        `continue_final_message` and `reasoning_effort` mean what the settings do.
+        """
+        settings = {"continue_final_message": template_kwargs.pop("continue_final_message", None)}
+        # Any other value is a variable that only the template can know.
+        if template_kwargs.get("reasoning_effort") in get_args(ReasoningEffort):
+            settings["reasoning_effort"] = template_kwargs.pop("reasoning_effort")
+        settings |= {"tools": tools, "chat_template_kwargs": template_kwargs}
+        return chat_ids(self._runtime.vocabulary, messages, settings)

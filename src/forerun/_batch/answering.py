@@ -60,6 +60,7 @@ class Answerer:
         settings: dict[str, Any] = self._recipe.settings | {"max_tokens": 1}
         if "tools" not in settings:
             settings.pop("tool_choice", None)  # the requests may bring their own
+        settings.pop("continue_final_message", None)  # there is no answer here to go on with
         try:
             self.model.generate(self._recipe.prompt("Hi"), **settings)
         except ContextLengthError:

@@ -1,15 +1,19 @@
 """The `forerun` command. Text goes to standard output; everything else to standard error."""
 
+import contextlib
 import gc
 import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from forerun import ForerunError, SettingError, __version__
 from forerun._cli.flags import Parser, suggestion
 from forerun._cli.terminal import say
+from forerun._errors import Note
 
 # Each command's summary, and the module with its add_arguments(parser) and run(arguments).
 # Only the module of the command that is called gets imported.
@@ -39,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.stderr is None:  # closed by the caller; some libraries write to it regardless
         sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
     try:
-        status = _run(sys.argv[1:] if argv is None else argv)
+        with _plain_notes():
+            status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -73,6 +78,21 @@ def _run(argv: Sequence[str]) -> int:
     parser.parse_args(argv)
     parser.print_help(sys.stderr)
     return 2
+
+
+@contextlib.contextmanager
+def _plain_notes() -> Iterator[None]:
+    """Shows a request's notes as those of a model are shown, without Python's file and line."""
+    show = warnings.showwarning
+
+    def show_note(message: Any, category: type[Warning], *place: Any) -> None:
+        say(f"note: {message}") if category is Note else show(message, category, *place)
+
+    warnings.showwarning = show_note  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
 
 
 def _discard_output() -> None:

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompt", nargs="?", metavar="PROMPT", help="if left out, it is read from standard input")
     add("--prompt-file", metavar="FILE", help="read the prompt from this file")
     add("--system", metavar="TEXT", help="a system message")
+    add("--assistant", metavar="TEXT", help="the start of the answer, for the model to go on from")
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--num-samples", type=int, default=1, metavar="N", help="answers to give, sharing passes")
     add("--json", action="store_true", help="print each result, with its stats, as a line of JSON")
@@ -36,6 +37,12 @@ def run(arguments: argparse.Namespace) -> None:
     samples = whole(1).check("--num-samples", arguments.num_samples)
     if "logprobs" in settings and not arguments.json:
         raise SettingError("--logprobs shows only in JSON; add --json")
+    if arguments.assistant is not None:
+        settings.setdefault("continue_final_message", True)
+    elif settings.get("continue_final_message"):
+        raise SettingError(
+            "--continue-final-message needs an answer to go on from; add --assistant"
+        )
     prompt = _prompt(arguments)
 
     with load_model(arguments) as model:
@@ -55,8 +62,9 @@ def _prompt(arguments: argparse.Namespace) -> Prompt:
     text, file = arguments.prompt, arguments.prompt_file
     if text is not None and file is not None:
         raise SettingError("give a prompt or --prompt-file, not both")
-    if arguments.raw and arguments.system is not None:
-        raise SettingError("--system needs the chat template, which --raw turns off")
+    for role in ("system", "assistant") if arguments.raw else ():
+        if getattr(arguments, role) is not None:
+            raise SettingError(f"--{role} needs the chat template, which --raw turns off")
     if text is None and file is None and (sys.stdin is None or sys.stdin.isatty()):
         raise SettingError("there is no prompt; give it as an argument, --prompt-file or a pipe")
     if text in (None, "-"):
@@ -66,8 +74,8 @@ def _prompt(arguments: argparse.Namespace) -> Prompt:
         raise SettingError("the prompt is empty; give some text")
     if arguments.raw:
         return str(text)
-    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    return [*system, {"role": "user", "content": text}]
+    said = {"system": arguments.system, "user": text, "assistant": arguments.assistant}
+    return [{"role": role, "content": said[role]} for role in said if said[role] is not None]
 
 
 class _Printer:
@@ -93,7 +101,7 @@ class _Printer:
 def _stream(model: Model, prompt: Prompt, settings: dict[str, Any], quiet: bool) -> Result:
     events: list[Event] = []
     printer = _Printer(quiet)
-    with runtime_of(model).generation([prompt], settings) as handle:
+    with runtime_of(model).generation([prompt], settings).warn_of_notes() as handle:
         for update in handle.stream():
             printer.show(chunk_of(update.events))
             events += update.events

@@ -17,6 +17,11 @@ def counted(number: int, one: str, many: str | None = None) -> str:
     return f"{number} {one if number == 1 else many or one + 's'}"
 
 
+def generated(stats: Stats) -> str:
+    thought = f" ({stats.reasoning_tokens} of reasoning)" if stats.reasoning_tokens else ""
+    return counted(stats.generated_tokens, "token") + thought
+
+
 def describe(info: Info) -> str:
     formats = "+".join(name for name, n in info.weight_formats.items() if n > info.parameters / 100)
     place = info.instruction_set or f"{info.backend} on {info.device}"
@@ -48,8 +53,7 @@ def report(info: Info, stats: Stats, finish_reason: str, seed: int) -> str:
         (
             "total",
             s.total_ms,
-            f"{counted(s.generated_tokens, 'token')}{rate(s.total_tps)}, "
-            f"finish: {finish_reason}, seed {seed}",
+            f"{generated(s)}{rate(s.total_tps)}, finish: {finish_reason}, seed {seed}",
         ),
     ]
     table = [f"{label:<12}{duration(time):>8}  {detail}" for label, time, detail in lines]

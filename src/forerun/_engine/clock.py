@@ -39,7 +39,7 @@ class Clock:
         self.generated_tokens += 1
         self.accepted_tokens += guessed
 
-    def stats(self) -> Stats:
+    def stats(self, reasoning_tokens: int) -> Stats:
         """The stats of an output whose last token has just been counted."""
         ended = time.perf_counter() if self.generated_tokens > 1 else self.first_token
         total, ttft = 1000 * (ended - self.called), 1000 * (self.first_token - self.called)
@@ -64,6 +64,7 @@ class Clock:
             drafted_tokens=self.drafted_tokens,
             accepted_tokens=self.accepted_tokens,
             device_syncs=self.device_syncs,
+            reasoning_tokens=reasoning_tokens,
         )
 
 

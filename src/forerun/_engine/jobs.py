@@ -114,7 +114,6 @@ class Generation(Job):
             Sequence(list(prompt), limit, salt, turn_starts=turn_starts), output.deliver
         )
         self._settings, self._sampling, self._output = settings, sampling, output
-        self._grammar = output.grammar
         self._sampler: Sampler | None = None
         self._drafter: Drafter | None = None
         self._proposal: Proposal | None = None
@@ -131,9 +130,9 @@ class Generation(Job):
         if self._sampler is None:
             self._sampler = backend.new_sampler(self._sampling, sequence.tokens)
         sample = Sample(self._sampler, top_logprobs=self._settings.logprobs)
-        if self._grammar:
+        if constraint := self._output.parser.constraint:
             began = time.perf_counter()
-            sample.masks = self._grammar.mask()
+            sample.masks = constraint.mask()
             self._output.clock.sample_seconds += time.perf_counter() - began
         return Span(sequence.cache.tables, work.start, tokens, sample)
 
@@ -146,8 +145,8 @@ class Generation(Job):
             self._drafter = speculator.drafter(
                 self._settings, self._sampling, self.prompt_length, sequence.salt
             )
-            if self._drafter and self._grammar:
-                self._drafter = ConstrainedDrafter(self._drafter, self._grammar)
+            if self._drafter and (parser := self._output.parser).constraint:
+                self._drafter = ConstrainedDrafter(self._drafter, lambda: parser.constraint)
         if self._drafter:
             reads = speculator.reads
             proposal = self._drafter.propose(sequence.tokens, budget)
@@ -160,7 +159,7 @@ class Generation(Job):
         sequence = self.sequence
         return work.samples and (
             self._proposal is not None
-            or self._grammar is not None  # the next mask depends on this token
+            or self._output.parser.constraint is not None  # the next mask depends on this token
             or self._settings.speculate not in ("auto", "off")
             or sequence.pending >= self._output.missing
             or sequence.length >= sequence.limit

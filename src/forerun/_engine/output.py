@@ -1,5 +1,6 @@
 """Turns what a job computes into events. This is the one place that decides where a text ends."""
 
+import codecs
 from collections.abc import Callable, Set
 
 from forerun._backends.protocol import Outcome, RawLogprob
@@ -17,7 +18,6 @@ from forerun._events import (
 )
 from forerun._results import Logprob
 from forerun._settings.generation import GenerationSettings
-from forerun._text.detokenizer import IncrementalDetokenizer
 from forerun._text.output_parser import OutputParser
 from forerun._text.vocabulary import Vocabulary
 
@@ -38,11 +38,11 @@ class OutputProcessor:
         clock: Clock,
         post: Post,
     ) -> None:
-        self.clock, self.grammar = clock, parser.grammar
+        self.clock, self.parser = clock, parser
         self.missing = 1  # tokens until the next post; the first token is posted at once
         self._vocabulary, self._end_tokens, self._settings = vocabulary, end_tokens, settings
         self._group, self._seed = settings.accumulate_tokens or 1, seed
-        self._detokenizer, self._parser = IncrementalDetokenizer(settings.stop), parser
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._events: list[Event] = []
         self._post = post
 
@@ -57,21 +57,20 @@ class OutputProcessor:
     def add(self, token: int, logprob: RawLogprob | None, guessed: bool, full: bool) -> bool:
         """Returns whether the text has ended. `full` says that there is no room for more."""
         self.clock.count_token(guessed)
-        events = self._events
+        events, parser = self._events, self.parser
         events.append(Token(token, guessed, None if logprob is None else Logprob(token, *logprob)))
 
         is_end = token in self._end_tokens
         finished = is_end and not self._settings.ignore_eos
-        if self.grammar and self.grammar.advance(token):
+        if (constraint := parser.constraint) and constraint.advance(token):
             finished = True
         data = b"" if is_end else self._vocabulary.token_bytes(token)
-        text = self._detokenizer.push(data, last=finished or full)
-        finished = finished or self._detokenizer.stop_string is not None
+        parser.push(self._decoder.decode(data, finished or full), finished or full, events)
+        finished = finished or parser.stops.found is not None
         last = finished or full
-        self._parser.push(text, last, events)
         if last:
-            cause = self._cause(finished, is_end)
-            events.append(End(cause, self._detokenizer.stop_string, self._seed, self.clock.stats()))
+            stats = self.clock.stats(parser.reasoning.tokens)
+            events.append(End(self._cause(finished, is_end), parser.stops.found, self._seed, stats))
 
         self.missing -= 1
         if last or not self.missing:
@@ -84,9 +83,9 @@ class OutputProcessor:
         if not finished:
             at_limit = self.clock.generated_tokens == self._settings.max_tokens
             return "max_tokens" if at_limit else "context_full"
-        if self._parser.has_called:
+        if self.parser.has_called:
             return "tool_calls"
-        if self._detokenizer.stop_string is not None:
+        if self.parser.stops.found is not None:
             return "stop_string"
         return "end_token" if is_end else "grammar_complete"
 

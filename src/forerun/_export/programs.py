@@ -18,6 +18,7 @@ from forerun._models.checkpoint import Checkpoint
 from forerun._settings.options import LoadOptions
 from forerun._text.beside import fingerprint, template_fingerprint, write_beside
 from forerun._text.calibration_prompts import calibration_prompts
+from forerun._text.markers import all_end_tokens
 
 USUAL_CONTEXT = 2048  # less than most models allow, since the whole KV cache is always allocated
 _BLOCKS = ("attention", "mlp")
@@ -69,7 +70,7 @@ def export_program(
         quant=options.quant,
         weight_formats=parameters_by_format(formats),
         cache_bytes=4 * 2 * kv_size * network.context,  # keys and values, in float32
-        end_tokens=checkpoint.end_tokens | vocabulary.end_tokens,
+        end_tokens=frozenset(all_end_tokens(vocabulary, checkpoint.end_tokens)),
         sampling=checkpoint.sampling,
         tokenizer=fingerprint(vocabulary),
         chat_template=template_fingerprint(vocabulary),

@@ -80,16 +80,21 @@ def _too_deep() -> ApiError:
 
 
 def _check_contents(given: dict[str, Any]) -> None:
-    level: list[Any] = [given]
+    """Half a character is refused, except in a chat, where clients cut text at any place."""
+    for key, value in given.items():
+        _check_field([key, value], is_chat=key in ("messages", "tools"))
+
+
+def _check_field(field: list[Any], *, is_chat: bool) -> None:
+    level: list[Any] = [field]
     for _ in range(limits.JSON_DEPTH):
         items = [
             item
             for value in level
             for item in ([*value, *value.values()] if isinstance(value, dict) else value)
         ]
-        "".join(
-            item for item in items if isinstance(item, str)
-        ).encode()  # fails on a lone surrogate
+        if not is_chat:
+            "".join(item for item in items if isinstance(item, str)).encode()
         if not (level := [item for item in items if isinstance(item, dict | list)]):
             return
     raise _too_deep()

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 from collections.abc import AsyncIterator
 
 from starlette.responses import Response
@@ -20,12 +22,18 @@ from forerun._server.wire import json_response
 _WRITE_SECONDS = 0.03
 
 
+@functools.lru_cache(maxsize=256)
+def _log_once(note: str) -> None:
+    logging.getLogger("forerun").warning("note: %s", note)
+
+
 class Reply(Response):
     """The work starts when this response is sent, and stops when sending ends for any reason."""
 
     def __init__(self, service: Service, request: PreparedRequest) -> None:
         super().__init__()
         self._service, self._request = service, request
+        self._notes = "; ".join(request.generation.notes)
         self._started = self._ended = False  # how much of the response is on the wire
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -121,6 +129,9 @@ class Reply(Response):
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
     async def _send(self, message: Message) -> None:
+        if self._notes and message["type"] == "http.response.start":
+            _log_once(self._notes)
+            message["headers"] = [*message["headers"], (b"forerun-note", self._notes.encode())]
         async with asyncio.timeout(limits.STALL_SECONDS):
             await self._raw_send(message)
         self._started = True

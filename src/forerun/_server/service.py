@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forerun._api.model import Model, runtime_of
+from forerun._api.runtime import CHAT_SETTINGS
 from forerun._errors import ForerunError
 from forerun._formats.source import local_path
 from forerun._server import limits
@@ -33,7 +34,7 @@ class Service:
     ) -> None:
         runtime, name = runtime_of(model), _public_name(model.info.source)
         # Defaults that do not suit this model should fail now, not in every request.
-        runtime.generation([[0]], {**defaults, "chat_template_kwargs": None})
+        runtime.generation([[0]], {**defaults, **dict.fromkeys(CHAT_SETTINGS)})
         self.model = ServedModel(
             name=name, runtime=runtime, tokenizer=model.tokenizer, defaults=defaults
         )

@@ -7,11 +7,12 @@ from typing import Any, Literal, TypedDict, get_args
 
 from forerun._errors import setting_error
 from forerun._settings.fields import SWITCH, Kind, checked, declare, need, number, one_of, whole
-from forerun._settings.structure import GRAMMAR, REGEX, SCHEMA, TOOL_CHOICE, TOOLS
+from forerun._settings.structure import CONSTRAINTS, GRAMMAR, REGEX, SCHEMA, TOOL_CHOICE, TOOLS
 
 MAX_LOOKAHEAD_CELLS = 4096  # each cell of the window is a row in every pass, with its own logits
 
 Speculate = Literal["auto", "off", "ngram", "lookahead", "draft"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high"]
 
 
 class Settings(TypedDict, total=False):
@@ -31,6 +32,9 @@ class Settings(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    reasoning_effort: ReasoningEffort | None
+    max_reasoning_tokens: int | None
     json_schema: Mapping[str, Any] | None
     regex: str | None
     grammar: str | None
@@ -56,10 +60,10 @@ def _stop(value: Any) -> tuple[str, ...]:
 
 def _keywords(value: Any) -> dict[str, Any]:
     need(isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
-    refused = {"messages", "tools", "chat_template"} & value.keys()
-    if value.get("continue_final_message"):  # to transformers it is an option, not a variable
-        refused.add("continue_final_message")
-    if refused:
+    if value.get("continue_final_message"):  # to transformers too it is an option, not a variable
+        message = "continue_final_message is a setting of its own, not one of chat_template_kwargs"
+        raise setting_error("chat_template_kwargs", message)
+    if refused := {"messages", "tools", "chat_template"} & value.keys():
         message = f"chat_template_kwargs cannot set {min(refused)!r}; leave it out"
         raise setting_error("chat_template_kwargs", message)
     return dict(value)
@@ -128,6 +132,17 @@ class GenerationSettings:
     chat_template_kwargs: dict[str, Any] | None = declare(
         None, KEYWORDS, "variables for the chat template"
     )
+    continue_final_message: bool = declare(
+        False, SWITCH, "go on with the last message, an assistant's, instead of opening a new turn"
+    )
+    reasoning_effort: ReasoningEffort | None = declare(
+        None,
+        one_of(*get_args(ReasoningEffort)),
+        "how much to think before answering (default: as the chat template has it)",
+    )
+    max_reasoning_tokens: int | None = declare(
+        None, whole(0), "close the thought after this many tokens, and go on to the answer"
+    )
     json_schema: dict[str, Any] | None = declare(
         None, SCHEMA, 'answer in JSON that fits this schema; {"type": "object"} is any object'
     )
@@ -153,6 +168,15 @@ class GenerationSettings:
         whole(1),
         "tokens gathered before they are read (default: 8 on an accelerator, else 1)",
     )
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the setting that constrains the answer. Raises if there are several."""
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            message = f"{' and '.join(given)} cannot be used together; give one of them"
+            raise setting_error(given[0], message)
+        return given[0] if given else None
 
 
 def check_settings(given: Mapping[str, object]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Drafting under a grammar: forced tokens are certain guesses, and forbidden ones are dropped."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from forerun._backends.protocol import Draft, Outcome
@@ -9,7 +10,8 @@ _LONGEST_FORCED = 63
 
 
 class Constraint(Protocol):
-    can_look_ahead: bool
+    @property
+    def can_look_ahead(self) -> bool: ...
 
     def forced(self) -> list[int]: ...
 
@@ -18,18 +20,23 @@ class Constraint(Protocol):
 
 
 class ConstrainedDrafter:
-    def __init__(self, drafter: Drafter, constraint: Constraint) -> None:
+    """`constraint` gives the one that holds for the next token, if any still does."""
+
+    def __init__(self, drafter: Drafter, constraint: Callable[[], Constraint | None]) -> None:
         self._drafter, self._constraint = drafter, constraint
         self._was_forced = False
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
-        if not self._constraint.can_look_ahead:
+        constraint, self._was_forced = self._constraint(), False
+        if constraint is None:
+            return self._drafter.propose(tokens, budget)
+        if not constraint.can_look_ahead:
             return None
-        forced = self._constraint.forced()[: min(budget.depth, _LONGEST_FORCED)]
+        forced = constraint.forced()[: min(budget.depth, _LONGEST_FORCED)]
         self._was_forced = bool(forced)
         proposal = Proposal.chain(forced, [1.0] * len(forced), len(forced))
         proposal = proposal or self._drafter.propose(tokens, budget)
-        return proposal and _pruned(proposal, self._constraint.masks_after(proposal.draft))
+        return proposal and _pruned(proposal, constraint.masks_after(proposal.draft))
 
     def observe(self, outcome: Outcome) -> None:
         if not self._was_forced:

@@ -30,6 +30,12 @@ class CallFormat(NamedTuple):
     # A head begins with this, which is so unlike prose that it starts a call with no tag before
     # it. After the tag, it also ends a thought that the model has not closed.
     sure_start: str = ""
+    name_last: tuple[str, str] | None = None  # the head and tail of a call whose name is last
+
+    @property
+    def start_in_thought(self) -> str:
+        """The layout with which a call ends a thought, if one can."""
+        return self.sure_start and self.tag + self.lead + self.sure_start
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any] | str]]) -> str:
         """Takes names and arguments. Arguments that were cut short are text, and stay so."""
@@ -78,7 +84,15 @@ HARMONY = CallFormat(
     between="<|call|><|start|>assistant",
 )
 MISTRAL_LIST = CallFormat(
-    "Mistral's list", "[TOOL_CALLS]", "[", (_NAMED,), JSON, ("}", f', "id": "{ID}"}}'), (", ",), "]"
+    "Mistral's list",
+    "[TOOL_CALLS]",
+    "[",
+    (_NAMED,),
+    JSON,
+    ("}", f', "id": "{ID}"}}'),
+    (", ",),
+    "]",
+    name_last=('{"arguments": ', f', "name": "{NAME}"}}'),
 )
 MISTRAL_ARGS = CallFormat(
     "Mistral's [ARGS]", "[TOOL_CALLS]", "", (f"{NAME}[ARGS]", f"{NAME}[CALL_ID]{ID}[ARGS]"), JSON

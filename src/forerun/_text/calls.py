@@ -1,66 +1,48 @@
-"""How models write tool calls, and reading those calls as they come."""
+"""Separates tool calls from an answer's text, as the text comes."""
 
 import hashlib
-import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 from forerun._events import Event, Text, ToolArguments, ToolCall
-from forerun._text.patterns import SPACE, Spell, as_far_as_it_goes, exactly
+from forerun._settings.structure import ToolUse
+from forerun._text.arguments import ArgumentReader, argument_reader, first_character
+from forerun._text.call_formats import CallFormat
+from forerun._text.patterns import TAG, Mark, mark, name_in
 
-
-@dataclass(frozen=True)
-class CallFormat:
-    """A call is {"name": ..., key: {...}}, between two tags."""
-
-    opening: str
-    closing: str
-    key: str
-    separator: str  # between calls
-    # In a tagged format, a call is recognised by its opening tag and may follow text. Otherwise the
-    # tag is optional, and a call is recognised by its first words, only at the start of the answer.
-    tagged: bool
-
-    def write(self, name: str, arguments: Any) -> str:
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        call = f'{{"name": {json.dumps(name)}, "{self.key}": {arguments}}}'
-        return f"{self.opening}\n{call}\n{self.closing}" if self.tagged else call
-
-    def head(self, names: Sequence[str], spell: Spell = exactly) -> str:
-        """A pattern for all that comes before the arguments, however the model spaces it."""
-
-        def spaced(*words: str) -> str:
-            return "".join(spell(word) + SPACE for word in words)
-
-        opening = spaced(self.opening) if self.tagged else f"(?:{spaced(self.opening)})?"
-        kind = spaced('"type"', ":", '"function"', ",")
-        name = "|".join(spell(f'"{name}"') for name in names)
-        key = "|".join(spell(f'"{key}"') for key in ("arguments", "parameters"))
-        start = opening + spaced("{") + f"(?:{kind})?" + spaced('"name"', ":")
-        return f"{SPACE}{start}({name}){SPACE}{spaced(',')}(?:{key}){SPACE}{spaced(':')}"
-
-
-HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments", "\n", tagged=True)
-LLAMA3 = CallFormat("<|python_tag|>", "", "parameters", "; ", tagged=False)
+# Reads from the start of a text, and returns what is left. It returns None to wait for more.
+_Step = Callable[[str, list[Event]], str | None]
 
 
 class CallReader:
-    """Separates tool calls from an answer's text. The grammar ensures that they are well formed."""
+    """The grammar keeps calls well formed. Whatever is no call is returned as text.
 
-    def __init__(self, format: CallFormat, names: Sequence[str], id_key: bytes) -> None:
+    With `is_constrained`, the answer follows a constraint, and only its start can be a call.
+    """
+
+    def __init__(
+        self, format: CallFormat, use: ToolUse, id_key: bytes, *, is_constrained: bool = False
+    ) -> None:
         self._format, self._id_key = format, id_key
-        self._head, self._may_be_head = (
-            re.compile(format.head(names, spell) + f"(?={spell('{')})")
-            for spell in (exactly, as_far_as_it_goes)
-        )
+        self._is_required, self._is_constrained = use.required, is_constrained
+        self._parameters = {f["name"]: f.get("parameters") or {} for f in use.functions}
+        self._step: _Step = self._at_start
         self._held = ""
+        self._space = ""  # from around calls; it is text only if more text follows
         self._count = 0
-        self._may_call = True
-        self._arguments: _ObjectScanner | None = None
-        self._tail = ""  # the rest of the current call's ending, without white space
+        self._has_text = False
+        self._arguments: ArgumentReader | None = None
+        self._unnamed: str | None = None  # the arguments of a call whose name comes last
+
+        heads = (*format.heads, *(format.name_last or ())[:1])
+        tagged = [f" {format.tag} {format.lead}{head}" for head in heads]
+        anywhere = tagged + [f" {head}" for head in heads if format.sure_start]
+        self._first = self._heads(anywhere + [f" {h}" for h in heads if format.untagged_at_start])
+        self._anywhere = self._heads(anywhere)
+        tags = ("", format.tag) if format.untagged_at_start else ("",)
+        self._next = self._heads(
+            [f" {s}{tag}{head}" for s in format.separators for tag in tags for head in heads]
+        )
 
     @property
     def has_called(self) -> bool:
@@ -69,77 +51,99 @@ class CallReader:
 
     def push(self, text: str, last: bool, events: list[Event]) -> None:
         """Appends the text and the parts of calls that this releases, in their order."""
-        rest, self._held = self._held + text, ""
-        while rest:
-            if self._arguments:
-                rest = self._read_arguments(self._arguments, rest, events)
-            elif self._tail:
-                rest = self._skip_tail(rest)
-            else:
-                before, call, rest = self._find_call(rest, last)
-                if before:
-                    events.append(Text(before))
-                if call:
-                    events.append(call)
+        text = self._held + text
+        while text and (rest := self._step(text, events)) is not None:
+            text = rest
+        self._held = text
+        # What is held at the end is a mark that was cut short, or text that only looked like one.
+        is_outside = last and self._step in (self._at_start, self._in_text)
+        if is_outside and not re.search(TAG, text) and (text.strip() or not self._count):
+            self._say(text, events)
 
-    def _find_call(self, text: str, last: bool) -> tuple[str, ToolCall | None, str]:
-        """The text before the next call, that call, and the text from its arguments on."""
-        if not self._may_call:
-            return text, None, ""
-        tagged = self._format.tagged
-        if self._count and not tagged:
-            text = text.removeprefix(";")
-        find = re.Pattern.search if tagged else re.Pattern.match
-        if head := find(self._head, text):
-            return text[: head.start()], self._begin(json.loads(head[1])), text[head.end() :]
-        if last:
-            return ("" if self._count and text.isspace() else text), None, ""
-        unsure = find(self._may_be_head, text)
-        self._may_call = unsure is not None
-        safe = unsure.start() if unsure else len(text)
-        self._held = text[safe:]
-        return text[:safe], None, ""
+    def _heads(self, layouts: list[str]) -> Mark:
+        spaced = (f"{layout} " for layout in layouts)
+        return mark(*spaced, before=first_character(self._format.notation))
 
-    def _begin(self, name: str) -> ToolCall:
-        index, self._count = self._count, self._count + 1
-        self._arguments, self._tail = _ObjectScanner(), "}" + self._format.closing
-        digest = hashlib.blake2b(b"%d" % index, key=self._id_key, digest_size=12).hexdigest()
-        return ToolCall(index, f"call_{digest}", name)
-
-    def _read_arguments(self, scanner: "_ObjectScanner", text: str, events: list[Event]) -> str:
-        end = scanner.end_in(text)
-        events.append(ToolArguments(self._count - 1, text[:end]))
-        if end is None:
-            return ""
-        self._arguments = None
-        return text[end:]
-
-    def _skip_tail(self, text: str) -> str:
-        while self._tail and (text := text.lstrip()):
-            if text[0] != self._tail[0]:  # a constrained answer that only began like a call
-                self._tail = ""
-                break
-            text, self._tail = text[1:], self._tail[1:]
+    def _at_start(self, text: str, events: list[Event]) -> str | None:
+        if (head := self._first.whole.match(text)) and self._begin(head, events):
+            return text[head.end() :]
+        if not head and self._first.begun.match(text):
+            return None
+        self._step = self._in_answer if self._is_constrained else self._in_text
         return text
 
+    def _in_answer(self, text: str, events: list[Event]) -> str:
+        self._say(text, events)
+        return ""
 
-class _ObjectScanner:
-    """Finds the brace that closes a JSON object."""
+    def _in_text(self, text: str, events: list[Event]) -> str | None:
+        before, head, rest = self._anywhere.search(text)
+        self._say(before, events)
+        if head is None:
+            return rest if before else None
+        if not self._begin(head, events):
+            self._say(head[0], events)
+        return rest
 
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = self._escaped = False
+    def _in_arguments(self, text: str, events: list[Event]) -> str:
+        assert self._arguments
+        piece, rest = self._arguments.push(text)
+        if self._unnamed is not None:
+            self._unnamed += piece
+        elif piece:
+            events.append(ToolArguments(self._count - 1, piece))
+        if rest is not None:
+            self._arguments, self._step = None, self._at_tail
+        return rest or ""
 
-    def end_in(self, text: str) -> int | None:
-        for at, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    return at + 1
-        return None
+    def _at_tail(self, text: str, events: list[Event]) -> str | None:
+        format, arguments = self._format, self._unnamed
+        tails = format.name_last[1:] if format.name_last and arguments else format.tails
+        if any(tails):
+            tail = mark(*(f" {tail}" for tail in tails))
+            if found := tail.whole.match(text):
+                text = text[found.end() :]
+                if arguments and (name := name_in(found)):
+                    self._announce(name, events)
+                    events.append(ToolArguments(self._count - 1, arguments))
+            elif tail.begun.match(text):
+                return None
+        self._step = self._after_call
+        return text
+
+    def _after_call(self, text: str, events: list[Event]) -> str | None:
+        if (head := self._next.whole.match(text)) and self._begin(head, events):
+            return text[head.end() :]
+        if not head and self._next.begun.match(text):
+            return None
+        if self._format.closing:
+            closing = mark(f" {self._format.closing}")
+            if found := closing.whole.match(text):
+                text = text[len(found[0].rstrip()) :]
+            elif closing.begun.match(text):
+                return None
+        self._step = self._in_text
+        return text
+
+    def _begin(self, head: re.Match[str], events: list[Event]) -> bool:
+        """Returns False, and begins nothing, if there is no such tool."""
+        name = name_in(head)
+        if name and name not in self._parameters:
+            return False
+        if name:
+            self._announce(name, events)
+        if self._has_text and not self._space:
+            self._space = head[0][: -len(head[0].lstrip())]
+        self._arguments = argument_reader(self._format.notation, self._parameters.get(name, {}))
+        self._step, self._unnamed = self._in_arguments, None if name else ""
+        return True
+
+    def _announce(self, name: str, events: list[Event]) -> None:
+        index, self._count = self._count, self._count + 1
+        digest = hashlib.blake2b(b"%d" % index, key=self._id_key, digest_size=12).hexdigest()
+        events.append(ToolCall(index, f"call_{digest}", name))
+
+    def _say(self, text: str, events: list[Event]) -> None:
+        if text and not self._is_required:
+            events.append(Text(self._space + text))
+            self._space, self._has_text = "", True

@@ -5,11 +5,20 @@ import json
 import math
 
 from forerun._text.gbnf_lexemes import choose_lexemes
-from forerun._text.gbnf_nodes import LAST, Node, Ranges, loop_tail_recursion, outside, postorder
+from forerun._text.gbnf_nodes import (
+    LAST,
+    Node,
+    Ranges,
+    flatten_choices,
+    loop_tail_recursion,
+    outside,
+    postorder,
+)
 
 
 def write_lark(root: Node) -> str:
     loop_tail_recursion(root)
+    flatten_choices(root)
     lexemes = choose_lexemes(root)
     nodes = postorder([root], lambda node: () if node in lexemes else node.parts)
     # A node that the parser follows in one place may be inside a lexeme in another.
@@ -36,7 +45,11 @@ def _define(nodes: list[Node], prefix: str, names: dict[Node, str]) -> list[str]
             defined.append(node)
     lines = []
     for node in defined:
-        body = (" | " if node.kind == "choice" else " ").join(names[part] for part in node.parts)
+        parts = [names[part] for part in node.parts]
+        if node.kind == "choice" and prefix == "T":
+            # llguidance panics at one text cut in two ways, unless "" makes it join the pieces.
+            parts = [f'{part} ""' for part in parts]
+        body = (" | " if node.kind == "choice" else " ").join(parts)
         if node.kind == "repeat":
             body += f"{{{node.least},{'' if node.most == math.inf else node.most}}}"
         lines.append(f"{names[node]}: {body or json.dumps('')}")

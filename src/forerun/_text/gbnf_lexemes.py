@@ -9,12 +9,13 @@ masks slow. So each regular part starts as one lexeme, and those that might run 
 import bisect
 import functools
 import itertools
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 
 from forerun._errors import setting_error
-from forerun._text.gbnf_nodes import Node, choice, outside, postorder, sequence
+from forerun._text.gbnf_nodes import Node, choice, outside, postorder, repeat, sequence
 
 _LARGEST = 200_000  # the nodes of a lexeme, with its rules written out
 _MOST_STEPS = 2_000_000  # a second or two; past that, every character is a lexeme
@@ -39,6 +40,9 @@ def choose_lexemes(root: Node) -> set[Node]:
         return lexemes
     for node in nodes:
         if node not in lexemes:
+            _gather(node, lexemes, lexemes.__contains__)
+    for node in postorder([root]):
+        if node not in lexemes:
             _group(node, lexemes)
     lexer = _Lexer(nodes)
     try:
@@ -46,8 +50,29 @@ def choose_lexemes(root: Node) -> set[Node]:
             for node in overrunning:
                 _split(node, lexemes, lexer)
     except _TooMuchWork:
-        return {node for node in nodes if node.kind == "character"}
+        return {node for node in postorder([root]) if node.kind == "character"}
     return lexemes
+
+
+def _gather(loop: Node, lexemes: set[Node], is_text: Callable[[Node], bool]) -> None:
+    """Rewrites `(text | other)*` as `text* (other text*)*`, so that no text follows text."""
+    if not _is_loop(loop) or loop.parts[0].kind != "choice":
+        return
+    texts = list(filter(is_text, loop.parts[0].parts))
+    others = list(itertools.filterfalse(is_text, loop.parts[0].parts))
+    if not texts or not others:
+        return
+    text = choice([part.parts[0] if _is_loop(part) else part for part in texts])
+    run, full_run = repeat(text, 0, math.inf), repeat(text, 1, math.inf)
+    lexemes.update([text, run, full_run])
+    least = min(part.least for part in [loop, *texts])
+    rest = sequence([run, repeat(sequence([choice(others), run]), least, math.inf)])
+    loop.kind, loop.least, loop.most = "choice", 1, 1
+    loop.parts = [rest, full_run] if least else [rest]
+
+
+def _is_loop(node: Node) -> bool:
+    return node.least <= 1 and node.most == math.inf
 
 
 def _group(node: Node, lexemes: set[Node]) -> None:
@@ -66,7 +91,10 @@ def _split(node: Node, lexemes: set[Node], lexer: "_Lexer") -> None:
     while node.kind == "choice" and len(node.parts) == 1:  # a rule's name for its body
         lexemes.discard(node)
         node = node.parts[0]
-    lexemes.discard(node)
+    if node not in lexemes:
+        return
+    lexemes.remove(node)
+    _gather(node, lexemes, lambda part: part.kind == "character" or _is_loop(part))
     if node.kind == "sequence":
         # Optional white space at either end is the usual cause, so the rest gets another chance.
         solid = [index for index, part in enumerate(node.parts) if not lexer.may_be_empty(part)]

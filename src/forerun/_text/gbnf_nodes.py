@@ -35,6 +35,8 @@ def choice(parts: Sequence[Node]) -> Node:
 
 
 def repeat(part: Node, least: int, most: float) -> Node:
+    if least == most == 1:
+        return part
     return Node("repeat", [part], least=least, most=most) if most else sequence([])
 
 
@@ -67,6 +69,21 @@ def postorder(
             path.append(node)
             waiting.append(iter(parts(node)))
     return order
+
+
+def flatten_choices(root: Node) -> None:
+    """Lifts small choices into those that have them, and joins alternatives of one character."""
+    for node in postorder([root]):
+        if node.kind == "choice":
+            parts: dict[Node, None] = {}
+            for part in node.parts:
+                is_small = part.kind == "choice" and len(part.parts) <= 64
+                parts |= dict.fromkeys(part.parts if is_small else [part])
+            characters = [part for part in parts if part.kind == "character"]
+            node.parts = [part for part in parts if part.kind != "character"]
+            if characters:
+                ranges = outside(outside(both for part in characters for both in part.ranges))
+                node.parts.append(Node("character", ranges=ranges))
 
 
 def loop_tail_recursion(root: Node) -> None:

@@ -5,20 +5,20 @@ import re
 import threading
 from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from forerun._backends.protocol import Draft
-from forerun._errors import ModelError, SettingError
-from forerun._text.calls import HERMES, LLAMA3
-from forerun._text.grammars import GrammarSource
-from forerun._text.reasoning import CLOSE, OPEN
+from forerun._errors import ModelError, SettingError, setting_error
+from forerun._text.call_formats import CALL_FORMATS
+from forerun._text.patterns import TAG
+from forerun._text.thought_formats import THOUGHT_FORMATS
 from forerun._text.vocabulary import Vocabulary
 
 # A vocabulary may have each of these as a control token, a plain token or several tokens.
 # Grammars always treat them as text.
-_TAGS = {OPEN, CLOSE, HERMES.opening, HERMES.closing, LLAMA3.opening}
+_TAGS = set(re.findall(TAG, repr((CALL_FORMATS, THOUGHT_FORMATS))))
 _LONGEST_REASON = 300
 _DEAD_END = re.compile("^NoExtension.*")  # llguidance's word for it, which would puzzle a user
 
@@ -28,6 +28,16 @@ _DEAD_END = re.compile("^NoExtension.*")  # llguidance's word for it, which woul
 _JOINTS = "{[(:?*+"
 _MOST_JOINTS = 30_000
 _stack_size_lock = threading.Lock()
+
+
+class GrammarSource(NamedTuple):
+    """Where a grammar came from, for the errors that it causes."""
+
+    name: str  # as a message calls it
+    setting: str | None = None
+
+    def error(self, problem: str) -> SettingError:
+        return setting_error(self.setting, f"{self.name} {problem}")
 
 
 class _Tokens:

@@ -2,152 +2,162 @@
 
 It is in llguidance's form: a list of grammars, of which the first, in Lark, refers to the others.
 llguidance matches a terminal greedily and never backtracks, so alternatives that start with the
-same text have to split it into the same terminals.
+same text have to be single terminals, or split that text into the same ones.
 """
 
-import json
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from forerun._errors import SettingError, setting_error
-from forerun._settings.generation import GenerationSettings
-from forerun._settings.structure import CONSTRAINTS, ToolUse
-from forerun._text.calls import CallFormat
-from forerun._text.patterns import SPACE, exactly
-from forerun._text.reasoning import CLOSE, GAP, OPEN, Thinking
+from forerun._settings.structure import ToolUse
+from forerun._text.call_formats import CallFormat
+from forerun._text.patterns import NAME, SPACE, exactly, words
+from forerun._text.thought_formats import Thinking, ThoughtFormat
 
 Part = dict[str, Any]
 
-# Fixed spacing stops a model from writing endless white space, and forces more text for drafts.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Where the model chooses the keys, it writes nonsense unless it may start a new line after a brace.
-_ROOMY = {
-    "whitespace_flexible": True,
-    "whitespace_pattern": r"( |\n {0,16})",
-    "item_separator": ",",
-    "key_separator": ":",
-}
-_LOOSE = {"lenient": True, "coerce_one_of": True}
 _ANY = "(?s:.*)"
-
-
-@dataclass(frozen=True)
-class GrammarSource:
-    """Where a grammar came from, for the errors that it causes."""
-
-    name: str  # as a message calls it
-    setting: str | None = None
-
-    def error(self, problem: str) -> SettingError:
-        return setting_error(self.setting, f"{self.name} {problem}")
-
-
-def answer_part(settings: GenerationSettings) -> tuple[str, Part] | None:
-    """The setting that constrains the answer, and its grammar."""
-    given = [name for name in CONSTRAINTS if getattr(settings, name) is not None]
-    if len(given) > 1:
-        message = f"{' and '.join(given)} cannot be used together; give one of them"
-        raise setting_error(given[0], message)
-    if (schema := settings.json_schema) is not None:
-        has_free_keys = schema.get("type") == "object" and not schema.get("properties")
-        # With tools, an answer needs the same terminals as a call, and so the same spacing.
-        spacing = _ROOMY if has_free_keys and not settings.tools else {}
-        return given[0], _schema_part(schema, spacing)
-    if settings.regex is not None:
-        from llguidance import regex_to_lark
-
-        return given[0], {"lark_grammar": f"start: /{regex_to_lark(settings.regex, 'd')}/"}
-    if settings.grammar is not None:
-        from llguidance.gbnf_to_lark import any_to_lark
-
-        try:
-            return given[0], {"lark_grammar": any_to_lark(settings.grammar)}
-        except Exception as error:  # the converter raises nothing more specific
-            raise setting_error(
-                "grammar",
-                "grammar is neither Lark, with a rule named start, nor GBNF, with one named "
-                f"root ({' '.join(str(error).split())[:200]}); mend it",
-            ) from None
-    return None
-
-
-def arguments_part(function: dict[str, Any]) -> Part:
-    schema = {"properties": {}} if function.get("parameters") is None else function["parameters"]
-    if "properties" in schema and not _may_need_more(schema):
-        schema = {"additionalProperties": False} | schema  # or models invent arguments
-    return _schema_part(schema | {"type": "object"}, {} if function.get("strict") else _LOOSE)
-
-
-def _may_need_more(schema: dict[str, Any]) -> bool:
-    """Whether the schema may require arguments that are not among its properties."""
-    listed, required = schema["properties"], schema.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(required, list):
-        return True  # malformed; llguidance will say how
-    others = {"$ref", "allOf", "anyOf", "oneOf", "minProperties"} & schema.keys()
-    return bool(others) or any(str(name) not in listed for name in required)
-
-
-def _schema_part(schema: dict[str, Any], options: dict[str, Any]) -> Part:
-    own = schema.get("x-guidance", {})
-    merged = _SPACING | options | own if isinstance(own, dict) else own
-    return {"json_schema": schema | {"x-guidance": merged}}
+# Less than the readers take, so that a model that has to call cannot lose itself in white space.
+_ROOM = r"(?: |\n\n|\n[ \t]{0,16})?"
+# Until its name comes, a call may be any tool's, and llguidance follows them all at once.
+_MOST_TOOLS_NAME_LAST = 16
 
 
 def output_grammar(
-    answer: Part | None, use: ToolUse | None, format: CallFormat, thinking: Thinking
+    answer: Part | None,
+    calls: tuple[ToolUse, CallFormat, Sequence[Part]] | None,
+    thoughts: ThoughtFormat,
+    thinking: Thinking,
 ) -> list[Part]:
+    """`calls` has the grammar of each tool's arguments. With no `answer`, any text is one."""
     parts = [{"name": "answer", **answer}] if answer else []
-    rules = ["body: @answer"]
-    is_free = use is not None and not use.required and answer is None
-    if use:
-        parts += [{"name": f"f{i}", **arguments_part(f)} for i, f in enumerate(use.functions)]
-        rules = (_tagged_rules if format.tagged else _bare_rules)(use, format, is_free)
+    rules, bodies = [], []
+    is_free = answer is None and not (calls and calls[0].required)
+    opening = exactly(thoughts.opening) if thinking == "maybe" else ""
+    if opening and is_free:
+        opening = SPACE + opening
+    in_messages = bool(thoughts.between_messages) and thinking != "no"
+    wrappers = _choice(thoughts.answer_openings) if in_messages else ""
+
+    if calls:
+        use, format, arguments = calls
+        parts += [{"name": f"f{i}", **part} for i, part in enumerate(arguments)]
+        rules += _call_rules(use, format)
         if not is_free:
-            rules.append("body: calls" if use.required else "body: calls | @answer")
+            bodies.append("calls" if not format.tag else f"{wrappers} calls")
+        elif in_messages and not format.tag:
+            bodies += ["calls", f"{wrappers} (said {_exact(thoughts.gap)} body | FREE)"]
+            rules.append(f"said[lazy]: /{_ANY}{exactly(thoughts.answer_closing)}/")
+        else:
+            bodies.append("text")
+            rules += _text_rules(use, format)
+    if answer and not (calls and calls[0].required):
+        bodies.append(f"{wrappers} @answer")
+    rules.append(f"body: {' | '.join(bodies)}")
+    rules.append(f"FREE: /{_ANY}/" + (f" & ~/{opening}{_ANY}/" if opening else ""))
 
-    opening = {"maybe": (SPACE if is_free else "") + exactly(OPEN), "begun": ""}.get(thinking)
-    if opening is None:
-        rules.append("start: body")
-    else:
-        gap = "" if is_free else json.dumps(GAP)
-        rules.append(f"start: (thought {gap}){'?' if opening else ''} body")
-        rules.append(f"thought[lazy]: /{opening}{_ANY}{exactly(CLOSE)}/")
-    if is_free:
-        rules.append(f"FREE: /{_ANY}/" + (f" & ~/{opening}{_ANY}/" if opening else ""))
-    return [{"lark_grammar": "\n".join(rules)}, *parts]
-
-
-def _call_rule(use: ToolUse, format: CallFormat) -> str:
-    """It has the same terminals as a JSON answer, so that an opening brace can begin either."""
-    names = [json.dumps(f'"{function["name"]}"') for function in use.functions]
-    key = json.dumps(f'"{format.key}"')
-    choices = " | ".join(f'{name} ", " {key} ": " @f{i}' for i, name in enumerate(names))
-    return rf'call: "{{" "\"name\"" ": " ({choices}) "}}"'
-
-
-def _tagged_rules(use: ToolUse, format: CallFormat, is_free: bool) -> list[str]:
-    opening = json.dumps(format.opening)
-    rules = [_call_rule(use, format), rf'rest: "\n"? call "\n"? {json.dumps(format.closing)}']
-    if not is_free:
-        more = rf' ("\n"? {opening} rest)* "\n"?' if use.parallel else ""
-        return [*rules, f"calls: {opening} rest{more}"]
-    return [
-        *rules,
-        "body: (opened rest)* FREE" if use.parallel else "body: opened rest | FREE",
-        f"opened[lazy]: FREE & /{_ANY}{exactly(format.opening)}/",
-    ]
+    starts = [] if thinking == "begun" else ["body"]
+    if thinking != "no":
+        gap = "" if is_free and not in_messages else _exact(thoughts.gap)
+        if thoughts.answer_openings and not (is_free or in_messages):
+            gap += f" {_choice(thoughts.answer_openings)}"
+        starts.append(f"thought {gap} body")
+        rules.append(f"thought[lazy]: /{opening}{_ANY}{exactly(thoughts.closing)}/")
+        if calls and calls[1].sure_start:
+            call_start = "".join(words(calls[1].start_in_thought))
+            starts.append("thought_to_call sure_group" + _after_group(*calls[:2], is_free))
+            rules.append(f"thought_to_call[lazy]: /{opening}{_ANY}{call_start}/")
+    return [{"lark_grammar": "\n".join([f"start: {' | '.join(starts)}", *rules])}, *parts]
 
 
-def _bare_rules(use: ToolUse, format: CallFormat, is_free: bool) -> list[str]:
-    tag = json.dumps(format.opening)
-    more = rf'((";" (" " | "\n")? | "\n") {tag}? call)* "\n"?' if use.parallel else ""
-    if not is_free:
-        return [_call_rule(use, format), f"calls: {tag}? call {more}"]
+def _call_rules(use: ToolUse, format: CallFormat) -> list[str]:
+    """`calls` is an answer that is nothing else. `group` is what follows the tag."""
     names = [function["name"] for function in use.functions]
-    first = " | ".join(f"/{format.head([name])}/ @f{i}" for i, name in enumerate(names))
-    call_like = f"(?:{SPACE}{exactly(format.opening)}|{format.head(names)})"
-    return [
-        _call_rule(use, format),
-        f'body: ({first}) "}}" {more} | TEXT',
-        f"TEXT: FREE & ~/{call_like}{_ANY}/",
-    ]
+    tag, lead = _exact(format.tag), _layout(f" {format.lead}")
+    closing = _layout(f" {format.closing}") if format.closing else ""
+    rules = [f"call: {_call(format, format.heads, names)}"]
+    if format.name_last and len(names) <= _MOST_TOOLS_NAME_LAST:
+        head, tail = format.name_last
+        named = (f"@f{i} {_layout(' ' + tail.replace(NAME, n))}" for i, n in enumerate(names))
+        rules[0] += f" | {_layout(head)} ({' | '.join(named)})"
+    rules.append(f"tail: {_choice(t and f' {t}' for t in format.tails)}")
+
+    more = ""
+    if use.parallel and format.separators:
+        again = f"{tag}?" if format.untagged_at_start else ""
+        more = f"({_choice(f' {s}' for s in format.separators)} {again} call)*"
+    rules += [f"more: {more} {closing}", f"group: {lead} call more"]
+    if format.sure_start:
+        heads = [head.removeprefix(format.sure_start) for head in format.heads]
+        rules.append(f"sure_group: ({_call(format, heads, names)}) more")
+    first = f"({tag} group | call more)" if format.untagged_at_start else f"{tag} group"
+    return [*rules, f"calls: {first}{_after_group(use, format, is_free=False)}"]
+
+
+def _call(format: CallFormat, heads: Sequence[str], names: Sequence[str]) -> str:
+    """Each word is a terminal, as in a JSON answer, so that an opening brace can begin either."""
+    endings: dict[tuple[str, str], list[str]] = {}  # by the words before the name's, and that one
+    for head in heads:
+        patterns = words(head, _ROOM)
+        at = next(at for at, pattern in enumerate(patterns) if NAME in pattern)
+        before, after = _terminals(patterns[:at]), _terminals(patterns[at + 1 :])
+        endings.setdefault((before, patterns[at]), []).append(after)
+    choices = []
+    for (before, word), afters in endings.items():
+        after = _either(afters)
+        named = (f"/{word.replace(NAME, exactly(n))}/ {after} @f{i}" for i, n in enumerate(names))
+        choices.append(f"{before} ({' | '.join(named)}) tail")
+    return " | ".join(choices)
+
+
+def _after_group(use: ToolUse, format: CallFormat, is_free: bool) -> str:
+    """What may follow a group of calls."""
+    if not use.parallel or not format.tag:  # a call that is a message of its own ends the turn
+        return ""
+    if is_free and not format.untagged_at_start:
+        return " text"
+    again = "" if format.separators else rf' ("\n"? {_exact(format.tag)} group)*'
+    return rf'{again} "\n"?'
+
+
+def _text_rules(use: ToolUse, format: CallFormat) -> list[str]:
+    """`text` is free until a call starts."""
+    free, after = "FREE", _after_group(use, format, is_free=True)
+    choices, rules = ["tagged group"], []
+    if format.untagged_at_start:
+        # A head is one terminal here, since free text would swallow its first words.
+        any_head = "|".join("".join(words(f" {head} ")) for head in format.heads)
+        names = [exactly(function["name"]) for function in use.functions]
+        firsts = (f"/{any_head.replace(NAME, name)}/ @f{i}" for i, name in enumerate(names))
+        choices.append(f"({' | '.join(firsts)}) tail more")
+        any_name = f"(?:{'|'.join(names)})"
+        free = "PLAIN"
+        rules.append(f"PLAIN: FREE & ~/(?:{any_head.replace(NAME, any_name)}){_ANY}/")
+    if format.sure_start:
+        choices.append("sure sure_group")
+        rules.append(f"sure[lazy]: {free} & /{_ANY}{exactly(format.sure_start)}/")
+    rules.append(f"tagged[lazy]: {free} & /{_ANY}{exactly(format.tag)}/")
+    if after == " text":
+        return [*rules, f"text: ({' | '.join(choices)})* {free}"]
+    return [*rules, f"text: ({' | '.join(choices)}){after} | {free}"]
+
+
+def _exact(text: str) -> str:
+    return f"/{exactly(text)}/" if text else ""
+
+
+def _terminals(patterns: Iterable[str]) -> str:
+    # A terminal cannot be empty, so white space alone is an optional one.
+    return " ".join(f"/{p.removesuffix('?')}/?" if p == _ROOM else f"/{p}/" for p in patterns)
+
+
+def _layout(layout: str) -> str:
+    return _terminals(words(layout, _ROOM))
+
+
+def _choice(layouts: Iterable[str]) -> str:
+    return _either([_terminals(["".join(words(text, _ROOM))]) if text else "" for text in layouts])
+
+
+def _either(choices: Sequence[str]) -> str:
+    given = [choice for choice in choices if choice]
+    return f"({' | '.join(given)}){'?' * (len(given) < len(choices))}" if given else ""

@@ -1,66 +1,156 @@
 """Separates a model's reasoning from its answer, as the text comes."""
 
 import re
-from typing import Literal
+from collections.abc import Callable
 
-from forerun._text.patterns import SPACE, as_far_as_it_goes, exactly
-
-OPEN, CLOSE = "<think>", "</think>"
-GAP = "\n\n"  # between the thought and the answer, and part of neither
-
-# Whether an output starts with a thought: it cannot ("no"), it may ("maybe"), or the prompt has
-# already opened one ("begun").
-Thinking = Literal["no", "maybe", "begun"]
-
-_OPENING = re.compile(SPACE + exactly(OPEN))
-_MAY_OPEN = re.compile(SPACE + as_far_as_it_goes(OPEN))
-_CLOSING = re.compile(SPACE + exactly(CLOSE))
-_MAY_CLOSE = re.compile(SPACE + as_far_as_it_goes(CLOSE))
-
-
-def thinking_after(prompt_end: bytes) -> Thinking:
-    text = prompt_end.decode(errors="replace").rstrip()
-    return "begun" if text.endswith(OPEN) else "no" if text.endswith(CLOSE) else "maybe"
+from forerun._text.arguments import JsonReader
+from forerun._text.patterns import TAG, mark
+from forerun._text.thought_formats import Thinking, ThoughtFormat
 
 
 class ReasoningSplitter:
-    """A thought counts only at the very start. Later on, the tags are text like any other."""
+    """Takes the text of one token at a time, and drops the marks around thoughts and answers.
 
-    def __init__(self, thinking: Thinking) -> None:
-        self._thinking = thinking
-        self._held = ""
-        self._has_thought = False
+    Except in a format of messages, a thought counts only at the very start, and later tags are
+    text. `call_start` is a layout that ends an open thought and belongs to the answer. A
+    constrained answer runs to the end of the output.
+    """
+
+    def __init__(
+        self,
+        format: ThoughtFormat,
+        thinking: Thinking,
+        *,
+        call_start: str = "",
+        is_constrained: bool = False,
+    ) -> None:
+        self._format, self._call_start, self._is_constrained = format, call_start, is_constrained
+        # Reads from the start of a text, and returns what is left. It returns None to wait.
+        self._step: Callable[[str], str | None] | None = {
+            "no": None,
+            "maybe": self._at_start,
+            "begun": self._in_thought,
+        }[thinking]
+        self._held = self._thought = self._answer = ""
+        self._has_thought = self._is_new_thought = False
+        self._call = JsonReader()
         self._gap_left = 0
+        self._is_closing = False
+        self._unsure_tokens = 0  # whose text is held back, so that they may be the closing tag's
+        self.tokens = 0  # between the thought's tags
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._step == self._in_thought
+
+    @property
+    def may_think(self) -> bool:
+        return self._step in (self._at_start, self._in_thought)
+
+    @property
+    def tokens_at_most(self) -> int:
+        return self.tokens + self._unsure_tokens
 
     def push(self, text: str, last: bool) -> tuple[str, str]:
         """The reasoning and the answer that this text releases."""
-        if self._thinking == "no" and not self._gap_left:
+        if self._step is None:
             return "", text
-        text, self._held, reasoning = self._held + text, "", ""
-        if self._thinking == "maybe":
-            if opening := _OPENING.match(text):
-                self._thinking, text = "begun", text[opening.end() :]
-            elif _MAY_OPEN.match(text) and not last:
-                self._held, text = text, ""
-            else:
-                self._thinking = "no"
-        if self._thinking == "begun":
-            reasoning, text = self._think(text, last)
-        while text and self._gap_left:
-            if text[0] == "\n":
-                text, self._gap_left = text[1:], self._gap_left - 1
-            else:
-                self._gap_left = 0
-        return reasoning, text
+        was_thinking, text = self.is_thinking, self._held + text
+        while text and self._step and (rest := self._step(text)) is not None:
+            text = rest
+        self._held = text
+        if self._step is None or (last and not self._is_mark_cut_short(text)):
+            self._release(text)
+        thought, answer, self._thought, self._answer = self._thought, self._answer, "", ""
+        if (was_thinking or thought) and not self._is_closing:
+            self._unsure_tokens += 1
+            if thought:
+                self.tokens, self._unsure_tokens = self.tokens_at_most, 0
+        return thought, answer
 
-    def _think(self, text: str, last: bool) -> tuple[str, str]:
-        if not self._has_thought:
-            text = text.lstrip()
-        if closing := _CLOSING.search(text):
-            self._thinking, self._gap_left = "no", len(GAP)
-            return text[: closing.start()], text[closing.end() :]
-        unsure = None if last else _MAY_CLOSE.search(text)
-        safe = unsure.start() if unsure else len(text)
-        self._held = text[safe:]
-        self._has_thought |= safe > 0
-        return text[:safe], ""
+    def closing(self) -> str:
+        """The text that would close the open thought from here, up to where the answer starts."""
+        format, begun = self._format, self._held.lstrip()
+        whole = format.closing + format.gap
+        if begun and whole.startswith(begun):
+            return whole.removeprefix(begun)
+        return "\n" * (format.gap.isspace() and not self._held) + whole
+
+    def stop_counting(self) -> None:
+        """Says that the tokens from here on are not the model's own thought."""
+        self.tokens, self._unsure_tokens, self._is_closing = self.tokens_at_most, 0, True
+
+    def _is_mark_cut_short(self, held: str) -> bool:
+        """Held text with no whole tag in it only looked like a mark."""
+        return not self.is_thinking and re.search(TAG, held) is not None
+
+    def _release(self, text: str) -> None:
+        if not self.is_thinking:
+            self._answer += text
+        elif text:
+            self._thought += "\n" * self._is_new_thought + text
+            self._has_thought, self._is_new_thought = True, False
+
+    def _at_start(self, text: str) -> str | None:
+        format = self._format
+        between = format.between_messages
+        steps = [(mark(f" {format.opening}"), self._in_thought)]
+        if between:
+            steps += [
+                (mark(*format.answer_openings), self._in_wrapper),
+                (mark(*between), self._at_start),
+            ]
+        for opening, step in steps:
+            if found := opening.whole.match(text):
+                self._is_new_thought = self._has_thought
+                self._step = None if self._is_constrained and step == self._in_wrapper else step
+                return text[found.end() :]
+        if any(opening.begun.match(text) for opening, _ in steps):
+            return None
+        self._step, self._call = self._in_call if between else None, JsonReader()
+        return text
+
+    def _in_thought(self, text: str) -> str | None:
+        format = self._format
+        if text[0].isspace() and (self._is_new_thought or not self._has_thought):
+            return text.lstrip()
+        ends = [f" {layout}" for layout in (format.closing, self._call_start) if layout]
+        before, end, rest = mark(*ends).search(text)
+        self._release(before)
+        if end is None:
+            return rest if before else None
+        if not end[0].endswith(format.closing):
+            self._step = None
+            return end[0] + rest
+        self._step = self._at_start if format.between_messages else self._in_gap
+        self._gap_left = len(format.gap)
+        return rest
+
+    def _in_gap(self, text: str) -> str | None:
+        if self._gap_left and text[0] == "\n":
+            self._gap_left -= 1
+            return text[1:]
+        if any(openings := self._format.answer_openings):
+            opening = mark(*(f" {layout}" for layout in openings if layout))
+            if found := opening.whole.match(text):
+                self._step = None if self._is_constrained else self._in_wrapper
+                return text[found.end() :]
+            if opening.begun.match(text):
+                return None
+        self._step = None
+        return text
+
+    def _in_wrapper(self, text: str) -> str | None:
+        before, end, rest = mark(self._format.answer_closing).search(text)
+        self._release(before)
+        if end:
+            self._step = self._at_start if self._format.between_messages else None
+        return rest if end or before else None
+
+    def _in_call(self, text: str) -> str:
+        """A message that is neither thought nor answer is passed on, header and all."""
+        passed, rest = self._call.push(text)
+        self._release(passed)
+        if rest is not None:
+            self._step = self._at_start
+        return rest or ""

@@ -17,7 +17,9 @@ class ThoughtFormat(NamedTuple):
     # Some families wrap the answer too. The first opening is the usual one; "" makes it optional.
     answer_openings: tuple[str, ...] = ()
     answer_closing: str = ""
-    in_messages: bool = False  # thoughts and wrapped answers may follow each other in any order
+    # Marks that may stand between messages. With these, an output is a series of messages:
+    # thoughts, wrapped answers and calls, in any order.
+    between_messages: tuple[str, ...] = ()
 
 
 THINK = ThoughtFormat("<think>", "</think>", "\n\n")
@@ -34,8 +36,10 @@ HARMONY = ThoughtFormat(
         "<|channel|>commentary<|message|>",
     ),
     "<|end|>",
-    in_messages=True,
+    ("<|start|>assistant", "<|end|>", "<|call|>"),
 )
+
+THOUGHT_FORMATS = (THINK, GRANITE3, MISTRAL, GEMMA4, HARMONY)
 
 # What gives a format away, in a template or among a vocabulary's added tokens. The first wins.
 _SIGNS = {

@@ -58,3 +58,14 @@ class Conversation:
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def with_answer(messages: list[Message], reasoning: str, text: str) -> list[Message]:
+    """A last message that is an assistant's grows by the answer."""
+    *earlier, reply = messages
+    if reply["role"] != "assistant":
+        earlier, reply = messages, {"role": "assistant"}
+    reply = reply | {"content": text_of(reply) + text}
+    if reasoning:
+        reply["reasoning_content"] = (reply.get("reasoning_content") or "") + reasoning
+    return [*earlier, reply]

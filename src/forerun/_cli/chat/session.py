@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 from forerun import ContextLengthError, ForerunError, Model, SettingError
 from forerun._api.handle import RequestHandle
 from forerun._api.model import runtime_of
-from forerun._cli.chat.conversation import Conversation, Message, text_of
+from forerun._api.runtime import chat_ids
+from forerun._cli.chat.conversation import Conversation, Message, text_of, with_answer
 from forerun._cli.chat.keyboard import listening_for_stop
 from forerun._cli.chat.saved import read_chat, write_chat
 from forerun._cli.chat.screen import Screen, complain, note
 from forerun._cli.chat.settings import SETTINGS, describe_setting, parse_setting, setting_named
-from forerun._cli.report import counted, duration, rate
+from forerun._cli.report import counted, duration, generated, rate
 from forerun._cli.terminal import say
 from forerun._events import End, Event, chunk_of
 from forerun._settings.structure import CONSTRAINTS
-from forerun._text.chat import encode_chat
 
 # A path such as /etc/hosts, or a comment such as // or /*, starts an ordinary message.
 _COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)
@@ -96,11 +96,14 @@ class Session:
         self._answer([*self._conversation.messages, {"role": "user", "content": text}])
 
     def _answer(self, messages: list[Message]) -> None:
-        """These messages and their answer become the conversation, once there is some answer."""
+        """These messages and their answer become the conversation, once there is some answer.
+
+        If the last one is an assistant's, the answer goes on from it.
+        """
         asked = Conversation(messages, self._conversation.dropped)
         events: list[Event] = []
         try:
-            with self._request(asked) as handle:
+            with self._request(asked).warn_of_notes() as handle:
                 if more := asked.dropped - self._conversation.dropped:
                     note(
                         f"The context is full: dropped the oldest {counted(more, 'turn')} "
@@ -116,11 +119,9 @@ class Session:
                             show(chunk.reasoning, chunk.text)
         finally:
             said = chunk_of(events)
-            reply = {"role": "assistant", "content": said.text}
-            if said.reasoning:
-                reply["reasoning_content"] = said.reasoning
             if said.finish_reason or said.text:
-                self._replace(Conversation([*messages, reply], asked.dropped))
+                answered = with_answer(messages, said.reasoning, said.text)
+                self._replace(Conversation(answered, asked.dropped))
         if events and isinstance(end := events[-1], End):
             self._report(end)
         elif said.text:
@@ -130,15 +131,16 @@ class Session:
 
     def _request(self, asked: Conversation) -> RequestHandle:
         """Drops old turns from `asked` until it fits, and makes the request for its answer."""
-        keywords = self._settings.get("chat_template_kwargs", {})
+        continues = asked.messages[-1]["role"] == "assistant"
+        settings = self._settings | {"continue_final_message": continues}
 
         def count(messages: list[Message]) -> int:
-            return len(encode_chat(self._runtime.vocabulary, messages, None, keywords))
+            return len(chat_ids(self._runtime.vocabulary, messages, settings))
 
         while True:
             asked.fit(count, self._room, self._settings.get("max_tokens"))
             try:
-                return self._runtime.generation([asked.prompt()], self._settings)
+                return self._runtime.generation([asked.prompt()], settings)
             except ContextLengthError as error:
                 if error.context >= self._room:
                     raise
@@ -154,7 +156,7 @@ class Session:
             note("Cut short: the context is full.")
         if not self._quiet:
             note(
-                f"{counted(stats.generated_tokens, 'token')}{rate(stats.decode_tps)}, first in "
+                f"{generated(stats)}{rate(stats.decode_tps)}, first in "
                 f"{duration(stats.ttft_ms)}, context {used / self._room:.0%}, seed {end.seed}"
             )
 
@@ -201,11 +203,20 @@ class Session:
         if self._unanswered is not None:
             self._send(self._unanswered)
             return
+        if self._settings.get("continue_final_message"):
+            self.go_on()
+            return
         if not (starts := self._conversation.turn_starts):
             raise SettingError("there is nothing to retry; send a message first")
         if "seed" in self._settings:
             note("One seed gives one text; /unset seed lets the answer vary.")
         self._answer(self._conversation.messages[: starts[-1] + 1])
+
+    def go_on(self) -> None:
+        messages = self._conversation.messages
+        if not messages or messages[-1]["role"] != "assistant":
+            raise SettingError("there is no answer to go on with; send a message first")
+        self._answer(messages)
 
     def reset(self) -> None:
         system = self._conversation.system
@@ -246,6 +257,7 @@ COMMANDS = {
     "set": Command(Session.set, "[NAME [VALUE]]", "change a setting, explain one, or list them"),
     "unset": Command(Session.unset, "NAME", "put a setting, or `system`, back to its default"),
     "retry": Command(Session.retry, "", "answer the last message again"),
+    "continue": Command(Session.go_on, "", "go on with the last answer from where it stopped"),
     "reset": Command(Session.reset, "", "start afresh, keeping the system message and settings"),
     "save": Command(Session.save, "[FILE]", "write the whole conversation as JSON"),
     "load": Command(Session.load, "FILE", "go on with a saved conversation"),

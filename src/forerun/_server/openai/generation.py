@@ -11,7 +11,7 @@ from forerun._events import Event, chunk_of, result_of
 from forerun._results import Chunk, Result, Stats
 from forerun._server.errors import ApiError
 from forerun._server.openai.errors import error_body
-from forerun._server.openai.schemas import GenerationRequest, Object
+from forerun._server.openai.schemas import GenerationRequest, Object, TokenizeRequest
 from forerun._server.protocol import PreparedRequest, ServedModel
 from forerun._server.wire import to_json
 from forerun._settings.generation import Settings
@@ -52,6 +52,7 @@ class PreparedChoices(PreparedRequest):
             sum(entry.prompt_tokens for entry in firsts),
             sum(entry.cached_tokens for entry in firsts),
             sum(entry.generated_tokens for entry in stats.values()),
+            sum(entry.reasoning_tokens for entry in stats.values()),
         )
 
     def whole(self, outputs: list[list[Event]]) -> Object:
@@ -115,25 +116,29 @@ def _ending(item: Chunk | Result | None) -> Object:
     return {"timings": item.stats.to_dict(), "seed": item.seed} if item and item.stats else {}
 
 
-def usage_of(prompt: int, cached: int, generated: int) -> Object:
+def usage_of(prompt: int, cached: int, generated: int, reasoning: int = 0) -> Object:
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
 
 
-def settings_of(body: GenerationRequest, defaults: Mapping[str, Any]) -> Object:
+def settings_of(body: GenerationRequest | TokenizeRequest, defaults: Mapping[str, Any]) -> Object:
     """The server's defaults, overridden by the request. Each route reads `logprobs` itself."""
     names = type(body).model_fields.keys() & Settings.__annotations__.keys() - {"logprobs"}
     given = {name: value for name in names if (value := getattr(body, name)) is not None}
-    if body.response_format and (schema := body.response_format.as_schema()) is not None:
+    format = body.response_format if isinstance(body, GenerationRequest) else None
+    if format and (schema := format.as_schema()) is not None:
         if "json_schema" in given:
             raise ApiError("give response_format or json_schema, not both", "response_format")
         given["json_schema"] = schema
-    if body.response_format or given.keys() & CONSTRAINTS:
+    if format or given.keys() & CONSTRAINTS:
         names -= {*CONSTRAINTS}  # the request's constraint replaces the server's, of any kind
+    if (messages := getattr(body, "messages", None)) and messages[-1].role != "assistant":
+        names -= {"continue_final_message"}  # as a default, it is for the chats that it suits
     kept = {name: value for name, value in defaults.items() if name in names}
     if variables := kept.get("chat_template_kwargs"):
         given["chat_template_kwargs"] = variables | given.get("chat_template_kwargs", {})

@@ -2,10 +2,12 @@
 
 from fastapi import APIRouter, Request, Response
 
+from forerun._api.runtime import chat_ids
 from forerun._server.description import takes
 from forerun._server.errors import ApiError
 from forerun._server.openai.chat import PreparedChat
 from forerun._server.openai.completions import PreparedCompletion
+from forerun._server.openai.generation import settings_of
 from forerun._server.openai.schemas import (
     ChatRequest,
     CompletionRequest,
@@ -17,7 +19,6 @@ from forerun._server.protocol import ServedModel
 from forerun._server.replies import Reply
 from forerun._server.service import Service
 from forerun._server.wire import json_response
-from forerun._text.chat import encode_chat
 
 
 def routes(service: Service) -> APIRouter:
@@ -66,9 +67,7 @@ def _encode(model: ServedModel, body: TokenizeRequest, called: float) -> Respons
         ids = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
     else:
         messages = [message.for_template() for message in body.messages or ()]
-        variables = model.defaults.get("chat_template_kwargs", {})
-        variables = variables | (body.chat_template_kwargs or {})
-        ids = encode_chat(model.runtime.vocabulary, messages, body.tools, variables)
+        ids = chat_ids(model.runtime.vocabulary, messages, settings_of(body, model.defaults))
     context = model.runtime.info.context
     return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
 

@@ -17,7 +17,7 @@ from pydantic import (
 
 from forerun._server import limits
 from forerun._server.bodies import RequestBody
-from forerun._settings.generation import Speculate
+from forerun._settings.generation import ReasoningEffort, Speculate
 
 Object = dict[str, Any]
 
@@ -40,7 +40,7 @@ def _few_guesses(value: list[int]) -> list[int]:
 
 
 _Unsupported = Annotated[None, _refused("leave it out")]
-_Legacy = Annotated[None, _refused("use tools, tool_choice and tool_calls")]
+_Legacy = Annotated[None, _refused("use tools and tool_choice")]
 _Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 _Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _Positive = Annotated[int, Field(ge=1)]
@@ -58,23 +58,28 @@ class TextPart(BaseModel):
     text: str
 
 
+class RefusalPart(BaseModel):
+    type: Literal["refusal"]
+    refusal: str
+
+
+_Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+
+
 class Message(BaseModel):
     """Other fields, such as name and reasoning_content, go to the chat template as they are."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 
-    role: Literal["developer", "system", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    role: Literal["developer", "system", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
     tool_calls: list[Object] | None = None
     tool_call_id: str | None = None
     audio: _Unsupported = None
-    function_call: _Legacy = None
+    function_call: Object | None = None
 
     def for_template(self) -> Object:
-        message = self.model_dump(exclude_none=True)
-        if self.role == "assistant":
-            message.setdefault("content", message.get("refusal", ""))
-        return message
+        return self.model_dump(exclude_none=True)
 
 
 class NamedSchema(_Strict):
@@ -137,16 +142,33 @@ class GenerationRequest(_Strict):
     accumulate_tokens: int | None = None
 
 
-class ChatRequest(GenerationRequest):
+class _TemplateFields(_Strict):
+    """What decides a chat's prompt, besides its messages."""
+
+    tools: list[Object] | None = None
+    chat_template_kwargs: Object | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = Field(
+        None, description="Only as the opposite of continue_final_message."
+    )
+
+    @model_validator(mode="after")
+    def _opens_or_continues(self) -> Self:
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            raise ValueError("add_generation_prompt must be the opposite of continue_final_message")
+        return self
+
+
+class ChatRequest(GenerationRequest, _TemplateFields):
     messages: list[Message] = Field(min_length=1)
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
     logprobs: bool | None = None
     top_logprobs: _Top | None = None
-    tools: list[Object] | None = None
     tool_choice: Literal["none", "auto", "required"] | Object | None = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Object | None = None
+    max_reasoning_tokens: int | None = None
     modalities: list[Literal["text"]] | None = None
 
     # These concern billing, records and caching at OpenAI, and never change an answer.
@@ -163,9 +185,6 @@ class ChatRequest(GenerationRequest):
     function_call: _Legacy = None
     functions: _Legacy = None
     moderation: _Unsupported = None
-    reasoning_effort: Annotated[
-        None, _refused("set the template's own variable in chat_template_kwargs")
-    ] = None
     verbosity: _Unsupported = None
     web_search_options: _Unsupported = None
 
@@ -191,23 +210,21 @@ class CompletionRequest(GenerationRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
 
 
-class TokenizeRequest(_Strict):
+class TokenizeRequest(_TemplateFields):
     model: str | None = None
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content", "text"))
     add_special_tokens: bool | None = None
     messages: list[Message] | None = None
-    tools: list[Object] | None = None
-    chat_template_kwargs: Object | None = None
 
     @model_validator(mode="after")
     def _is_text_or_chat(self) -> Self:
-        of_chat = self.messages, self.tools, self.chat_template_kwargs
-        is_text = self.prompt is not None and of_chat == (None, None, None)
+        of_chat = [getattr(self, name) for name in ("messages", *_TemplateFields.model_fields)]
+        is_text = self.prompt is not None and all(value is None for value in of_chat)
         is_chat = self.messages and (self.prompt, self.add_special_tokens) == (None, None)
         if not is_text and not is_chat:
             raise ValueError(
                 "give either prompt (and perhaps add_special_tokens) or messages (and perhaps "
-                "tools and chat_template_kwargs)"
+                "tools and the settings of the chat template)"
             )
         return self
 

@@ -1,24 +1,22 @@
-"""Turns the bytes of tokens into text as they come, and releases only text that is final."""
+"""Finds stop strings in text as it comes, and releases only text that is final."""
 
-import codecs
 from collections.abc import Sequence
 
 
-class IncrementalDetokenizer:
-    """Holds back half a character, and anything that may be the start of a stop string."""
+class StopStrings:
+    """Holds back anything that may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self.stop_string: str | None = None  # the one that was found
+        self.found: str | None = None
 
-    def push(self, data: bytes, *, last: bool = False) -> str:
-        """The text that these bytes release. After a stop string or `last`, nothing is held."""
-        text = self._held + self._decoder.decode(data, last)
+    def push(self, text: str, *, last: bool = False) -> str:
+        """The text that this releases. After a stop string or `last`, nothing is held."""
+        text = self._held + text
         found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            at, self.stop_string = min(found)  # of two that start together, the shorter
+            at, self.found = min(found)  # of two that start together, the shorter
             self._held = ""
             return text[:at]
         safe = len(text) if last else min(self._starts(text), default=len(text))
