@@ -1,11 +1,12 @@
 """Turns a request's constraint and tools into grammars, and says which one is at fault."""
 
+import json
 from collections.abc import Set
 from typing import Any
 
 from llguidance import regex_to_lark
 
-from forerun._errors import SettingError, setting_error
+from forerun._errors import SettingError
 from forerun._settings.generation import GenerationSettings
 from forerun._settings.structure import ToolUse
 from forerun._text.call_formats import CallFormat
@@ -34,11 +35,12 @@ class Constraints:
     ) -> list[GrammarMatcher]:
         compiler, answer, setting = self._compiler, None, settings.constraint
         if setting:
-            answer = self._answer_part(settings)
+            source = GrammarSource(setting, setting)
+            answer = self._answer_part(settings, source)
             if tools is None and thinking == "no":
-                return compiler.matchers([answer], GrammarSource(setting, setting), count)
+                return compiler.matchers([answer], source, count)
             # Compile it alone first: beside a thought or a call, an impossible one would pass.
-            compiler.matchers([answer], GrammarSource(setting, setting), 1)
+            compiler.matchers([answer], source, 1)
         calls, functions = None, tools[0].functions if tools else []
         if tools:
             calls = *tools, [_arguments_part(function, tools[1]) for function in functions]
@@ -51,7 +53,8 @@ class Constraints:
                 compiler.matchers([part], _source(function), 1)
             raise
 
-    def _answer_part(self, settings: GenerationSettings) -> Part:
+    def _answer_part(self, settings: GenerationSettings, source: GrammarSource) -> Part:
+        source.check_size(settings.regex or settings.grammar or "")
         if settings.regex is not None:
             return {"lark_grammar": f"start: /{regex_to_lark(settings.regex, 'd')}/"}
         if settings.grammar is not None:
@@ -60,16 +63,18 @@ class Constraints:
         has_free_keys = schema.get("type") == "object" and not schema.get("properties")
         try:
             # With tools, an answer needs the same terminals as a call that has no tag.
-            return schema_part(schema, roomy=has_free_keys and not settings.tools)
+            part = schema_part(schema, roomy=has_free_keys and not settings.tools)
         except SettingError as error:
-            raise setting_error("json_schema", f"json_schema {error}") from None
+            raise source.fault(str(error)) from None
+        source.check_size(json.dumps(part.get("json_schema")))
+        return part
 
 
 def _arguments_part(function: dict[str, Any], format: CallFormat) -> Part:
     try:
         return arguments_part(function, format.notation)
     except SettingError as error:
-        raise _source(function).error(str(error)) from None
+        raise _source(function).fault(str(error)) from None
 
 
 def _source(function: dict[str, Any]) -> GrammarSource:

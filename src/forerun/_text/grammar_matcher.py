@@ -13,6 +13,7 @@ from forerun._backends.protocol import Draft
 from forerun._errors import ModelError, SettingError, setting_error
 from forerun._text.call_formats import CALL_FORMATS
 from forerun._text.patterns import TAG
+from forerun._text.schemas import PARSER_LIMITS
 from forerun._text.thought_formats import THOUGHT_FORMATS
 from forerun._text.vocabulary import Vocabulary
 
@@ -38,6 +39,16 @@ class GrammarSource(NamedTuple):
 
     def error(self, problem: str) -> SettingError:
         return setting_error(self.setting, f"{self.name} {problem}")
+
+    def fault(self, reason: str) -> SettingError:
+        return self.error(f"does not compile ({reason}); mend or simplify it")
+
+    def check_size(self, written: str) -> None:
+        """For what a user wrote in a notation that has no limit of its own."""
+        if _joints(written.replace("::=", ":")) > _MOST_JOINTS:
+            raise self.error(
+                f"is too large, with over {_MOST_JOINTS:,} keys, groups and repeats; simplify it"
+            )
 
 
 class _Tokens:
@@ -89,9 +100,9 @@ class GrammarCompiler:
         self, parts: list[dict[str, Any]], source: GrammarSource, count: int
     ) -> list["GrammarMatcher"]:
         """Compiles a grammar, and returns `count` matchers at its start."""
-        start = self._compile(json.dumps({"grammars": parts}), source)
+        start = self._compile(parts, source)
         if start.is_error():
-            raise source.error(f"does not compile ({_reason(start)}); mend or simplify it")
+            raise source.fault(_reason(start))
         matchers = [
             GrammarMatcher(start, source, self._ends, self._mask_bytes) for _ in range(count)
         ]
@@ -104,20 +115,19 @@ class GrammarCompiler:
             )
         return matchers
 
-    def _compile(self, grammar: str, source: GrammarSource) -> LLMatcher:
-        joints = sum(map(grammar.count, _JOINTS))
-        if joints > _MOST_JOINTS:
-            raise source.error(
-                f"is too large, with over {_MOST_JOINTS:,} keys, groups and repeats; simplify it"
-            )
-        limits = LLParserLimits(verbose_errors=False)
+    def _compile(self, parts: list[dict[str, Any]], source: GrammarSource) -> LLMatcher:
+        grammar = json.dumps({"grammars": parts})
+        levels = max(map(_levels, parts))  # they are compiled one after another
+        limits = LLParserLimits(**PARSER_LIMITS, verbose_errors=False)
         with ThreadPoolExecutor(1, "forerun-grammar") as thread:
             with _stack_size_lock:  # the stack size is a setting of the whole process
-                usual = threading.stack_size((8 << 20) + joints * (16 << 10))
+                usual = threading.stack_size((8 << 20) + levels * (16 << 10))
                 try:
                     work = thread.submit(
                         LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits
                     )
+                except RuntimeError:  # the thread could not start
+                    raise source.fault("there is too little memory for its size") from None
                 finally:
                     threading.stack_size(usual)
             return work.result()
@@ -200,6 +210,17 @@ class GrammarMatcher:
         reason = _DEAD_END.sub("", _reason(self._matcher)) or "no text fits it"
         place = f" after {len(self._tokens)} tokens" if self._tokens else ""
         return self._source.error(f"cannot be met{place} ({reason}); mend or simplify it")
+
+
+def _joints(text: str) -> int:
+    return sum(map(text.count, _JOINTS))
+
+
+def _levels(part: dict[str, Any]) -> int:
+    """The most levels of recursion that compiling it could take."""
+    text = part.get("lark_grammar") or json.dumps(part)
+    # Only Forerun's own grammars have more joints than the limit, and they take a line a level.
+    return min(_joints(text), max(_MOST_JOINTS, text.count("\n")))
 
 
 def _reason(matcher: LLMatcher) -> str:
