@@ -5,7 +5,17 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import baseline, chart, costs, quantisation, server, speculation, speed, startup
+from benchmarks import (
+    agent,
+    baseline,
+    chart,
+    costs,
+    quantisation,
+    server,
+    speculation,
+    speed,
+    startup,
+)
 from benchmarks.measure import Plan
 
 SUITES: dict[str, Callable[[Plan], object]] = {
@@ -20,6 +30,7 @@ SUITES: dict[str, Callable[[Plan], object]] = {
     "sharing": costs.sharing,
     "server": server.one_client,
     "crowd": server.crowd,
+    "agent": agent.two_steps,
     "quant": quantisation.run,
     "launch": startup.launch,
     "first-load": lambda plan: startup.first_load(plan, ("360M", "1.7B")),

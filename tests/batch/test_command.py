@@ -40,6 +40,14 @@ def batch(capfd, tiny_folder, tmp_path, monkeypatch):
     return batch
 
 
+def test_chats_are_continued(batch, tiny):
+    chat = [*user("a"), {"role": "assistant", "content": "b"}]
+    done = batch([{"messages": chat, "seed": 0}], "--continue-final-message")
+    ids = tiny.tokenizer.encode_chat(chat, continue_final_message=True)
+    assert tiny.tokenizer.decode(ids).endswith("assistant\nb")
+    assert done.records[0]["tokens"] == tiny.generate(ids, seed=0, max_tokens=6).tokens
+
+
 def test_each_record_is_the_result_of_its_request(batch, tiny, tmp_path):
     chat = [{"role": "system", "content": "Own"}, *user("b")]
     done = batch(

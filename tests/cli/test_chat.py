@@ -54,6 +54,30 @@ def contents(path):
     return [message["content"] for message in json.loads(path.read_bytes())]
 
 
+@pytest.mark.parametrize("lines", [["/continue"], ["/set continue_final_message on", "/retry"]])
+def test_going_on_with_the_last_answer(chat, tmp_path, lines):
+    done = chat(["One", *lines, "Two", "/save chat.json"])
+    assert (done.returncode, done.prompts[1]) == (0, ["One"])  # the answer's turn is still open
+    assert contents(tmp_path / "chat.json") == ["One", "A1A2", "Two", "A3"]
+    assert "no answer to go on with" in chat(lines).stderr
+
+
+def test_setting_the_effort_and_its_limit(chat, tmp_path):
+    lines = ["/set reasoning_effort high", "/set max_reasoning_tokens 3", "One", "/save chat.json"]
+    done = chat(lines, "--max-tokens=9", answer="Let me see.", call_format="hermes")
+    assert "(3 of reasoning)" in done.stderr
+    assert json.loads((tmp_path / "chat.json").read_bytes())[1]["reasoning_content"] == "Let"
+
+
+def test_a_chat_with_refusals_and_null_results_is_loaded(chat, tmp_path):
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]}
+    messages = [*user("One"), {"role": "tool", "content": None}, refusal]
+    (tmp_path / "chat.json").write_text(json.dumps(messages))
+    done = chat(["Two", "/save"], "--load", "chat.json")
+    assert (done.returncode, done.prompts[0][-2:]) == (0, ["No", "Two"])
+    assert json.loads((tmp_path / "chat.json").read_bytes())[:3] == messages
+
+
 def test_a_real_model_says_what_it_says_through_the_api(smollm2, tmp_path):
     messages = [{"role": "system", "content": "Be brief."}]
     questions = ["My name is Ada.", "What is my name?"]

@@ -67,3 +67,37 @@ def test_reasoning_stays_out_of_standard_output(run, tmp_path, monkeypatch, samp
 )
 def test_mistakes_take_one_line(tiny_folder, flags, words):
     assert_one_line_error(forerun_command("generate", "Hi", "-m", tiny_folder, *flags), 2, *words)
+
+
+@pytest.fixture
+def prompts(tmp_path, monkeypatch):
+    """What a scripted model was asked. It thinks if the template has opened a thought."""
+    asked = []
+
+    def answer(prompt):
+        asked.append(prompt)
+        return "Let me see.</think>\n\nYes" if prompt.endswith("<think>\n") else "Yes"
+
+    monkeypatch.setattr(
+        generate, "load_model", lambda _: scripted_model(tmp_path, answer, "hermes")
+    )
+    return asked
+
+
+def test_effort_and_its_limit(run, prompts):
+    assert run("-q", "--reasoning-effort=none") == (0, "Yes\n", "")
+    assert prompts[-1].endswith("<think>\n\n</think>\n\n")
+    _, _, err = run("--reasoning-effort=low", "--max-reasoning-tokens=3", "--max-tokens=9")
+    assert "thinking: Let\n" in err and "(3 of reasoning)" in err
+
+
+def test_going_on_with_an_answer(run, prompts):
+    assert run("-q", "--assistant", "Well: ") == (0, "Yes\n", "")
+    assert prompts[-1].endswith("Hi<|im_end|>\n<|im_start|>assistant\nWell: ")
+    status, _, err = run("--continue-final-message")
+    assert status == 2 and "add --assistant" in err
+
+
+def test_a_variable_that_the_template_never_reads_is_noted(run, prompts):
+    note = "note: in chat_template_kwargs, the chat template never reads 'thinking'\n"
+    assert run("-q", "--chat-template-kwargs", '{"thinking": false}') == (0, "Yes\n", note)

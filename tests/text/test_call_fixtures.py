@@ -31,7 +31,7 @@ FORMATS = {
     "mistral": (calls.MISTRAL_ARGS, thoughts.MISTRAL),
     "llama meta-llama/Llama-3": (calls.LLAMA3, thoughts.THINK),
 }
-# The kinds that docs/structured-output.md explains.
+# The kinds that docs/tools.md explains.
 CUT_SHORT = {
     "gemma4/truncated-before-close",
     "gemma4/truncated-mid-string",

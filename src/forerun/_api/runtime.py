@@ -120,8 +120,15 @@ class Runtime:
         starts = []
         if chat and self.needs_checkpoints and self.options.prefix_cache:
             messages: Any = prompt
-            keywords, effort = settings.chat_template_kwargs or {}, settings.reasoning_effort
-            starts = turn_starts(self.vocabulary, messages, tools, keywords, ids, effort=effort)
+            starts = turn_starts(
+                self.vocabulary,
+                messages,
+                tools,
+                settings.chat_template_kwargs or {},
+                ids,
+                continue_final=settings.continue_final_message,
+                effort=settings.reasoning_effort,
+            )
         if chat and chat.unread:
             names = ", ".join(map(ascii, chat.unread))[:200]
             handle.notes.append(f"in chat_template_kwargs, the chat template never reads {names}")

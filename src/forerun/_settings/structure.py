@@ -14,11 +14,21 @@ _MODES = ("auto", "none", "required")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # needs no escape in JSON
 
 
+def without_lone_surrogates(text: str) -> str:
+    """Half an emoji, as a client leaves when it cuts a text in UTF-16, becomes U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _json_text(value: Any) -> str:
+    need(isinstance(value, Mapping))
+    return json.dumps(value, allow_nan=False, ensure_ascii=False, default=_as_dict)
+
+
 def _json_object(value: Any) -> dict[str, Any]:
     """A copy, made only of what JSON can hold."""
-    need(isinstance(value, Mapping))
-    text = json.dumps(value, allow_nan=False, ensure_ascii=False, default=_as_dict)
-    return dict(json.loads(text.encode()))
+    return dict(json.loads(_json_text(value).encode()))
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:
@@ -41,7 +51,7 @@ def _function(value: Any) -> dict[str, Any]:
 
 def _tools(value: Any) -> list[dict[str, Any]]:
     need(isinstance(value, list | tuple))
-    tools, names = [_json_object(tool) for tool in value], set()
+    tools, names = [json.loads(without_lone_surrogates(_json_text(tool))) for tool in value], set()
     for function in map(_function, tools):
         name, parameters = function["name"], function.get("parameters")
         if not _TOOL_NAME.fullmatch(name):

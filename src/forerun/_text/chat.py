@@ -11,11 +11,11 @@ from forerun._settings.structure import TOOLS
 from forerun._text.call_formats import CallFormat
 from forerun._text.efforts import effort_variables
 from forerun._text.history import adapted
-from forerun._text.messages import Message, checked_chat, joined, well_formed
+from forerun._text.messages import Message, checked_chat, joined
 from forerun._text.prompt_ends import continued, new_turn
 from forerun._text.splices import Splices
 from forerun._text.template_probe import TemplateProbe, probe_of
-from forerun._text.thought_formats import Thinking, ThoughtFormat
+from forerun._text.thought_formats import Thinking
 from forerun._text.tool_prompts import Tool, describe_tools, repaired_tools, with_parameters_shown
 from forerun._text.vocabulary import Vocabulary
 
@@ -84,7 +84,7 @@ def turn_starts(
     return starts
 
 
-def with_instruction(vocabulary: Vocabulary, messages: Mappings, text: str) -> list[Message]:
+def with_instruction(messages: Mappings, text: str) -> list[Message]:
     """Adds text to the first system message, making one if the chat has none."""
     return _instructed(checked_chat(messages), text)
 
@@ -103,10 +103,6 @@ def call_format(vocabulary: Vocabulary) -> CallFormat:
     return probe_of(source, vocabulary.named_tokens, True).call_format(vocabulary.added_tokens)
 
 
-def thought_format_of(vocabulary: Vocabulary) -> ThoughtFormat | None:
-    return vocabulary.thought_format
-
-
 def _encoded(
     vocabulary: Vocabulary,
     messages: Mappings,
@@ -116,7 +112,7 @@ def _encoded(
     effort: str | None,
 ) -> tuple[list[int], Thinking]:
     checked, keywords = checked_chat(messages), KEYWORDS.check("chat_template_kwargs", keywords)
-    offered = [] if tools is None else TOOLS.check("tools", well_formed(tools, "tools"))
+    offered = [] if tools is None else TOOLS.check("tools", tools)
     source = chat_template(vocabulary, with_tools=bool(offered))
     if effort is not None:
         probe = probe_of(source, vocabulary.named_tokens, False)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun._errors import SettingError
+from forerun._settings.structure import without_lone_surrogates
 from forerun._text.vocabulary import map_strings
 
 Message = dict[str, Any]
@@ -21,14 +22,6 @@ def checked_chat(messages: object) -> list[Message]:
     return [_checked(message, index) for index, message in enumerate(messages)]
 
 
-def well_formed(data: Any, what: str) -> Any:
-    """Half an emoji, as a client leaves when it cuts a text in UTF-16, becomes U+FFFD."""
-    try:
-        return map_strings(data, _without_lone_surrogates)
-    except RecursionError:
-        raise SettingError(f"there are too many levels of nesting in {what}") from None
-
-
 def thought_of(message: Message) -> str:
     thought = message.get("reasoning_content")
     return thought if isinstance(thought, str) else ""
@@ -36,12 +29,6 @@ def thought_of(message: Message) -> str:
 
 def joined(*texts: str, gap: str = "\n\n") -> str:
     return gap.join(filter(None, texts))
-
-
-def _without_lone_surrogates(text: str) -> str:
-    if text.isascii():
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _checked(message: object, index: int) -> Message:
@@ -70,7 +57,10 @@ def _checked(message: object, index: int) -> Message:
     if not isinstance(refusal, str):
         raise SettingError(f"the refusal of message {index} must be a string")
     checked["content"] = content if refusal == content else joined(content, refusal)
-    return dict(well_formed(checked, f"message {index}"))
+    try:
+        return dict(map_strings(checked, without_lone_surrogates))
+    except RecursionError:
+        raise SettingError(f"there are too many levels of nesting in message {index}") from None
 
 
 def _checked_call(call: Any, index: int) -> dict[str, Any]:

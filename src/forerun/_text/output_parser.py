@@ -11,7 +11,7 @@ from forerun._events import Event, Text, Thought
 from forerun._settings.generation import GenerationSettings
 from forerun._settings.structure import ToolUse
 from forerun._text.calls import CallReader
-from forerun._text.chat import ChatPrompt, call_format, thought_format_of
+from forerun._text.chat import ChatPrompt, call_format
 from forerun._text.reasoning import ReasoningSplitter
 from forerun._text.stop_strings import StopStrings
 from forerun._text.thought_formats import THINK
@@ -70,7 +70,7 @@ class OutputParserFactory:
     ) -> list[OutputParser]:
         """A parser for each sample's seed. `chat` is the prompt, if it was made from messages."""
         vocabulary, is_constrained = self._vocabulary, settings.constraint is not None
-        own_thoughts = thought_format_of(vocabulary) if chat else None
+        own_thoughts = vocabulary.thought_format if chat else None
         thoughts, thinking = own_thoughts or THINK, chat.thinking if chat else "no"
         limit = 0 if settings.reasoning_effort == "none" else settings.max_reasoning_tokens
         # A constraint leaves room for a thought only if the model is one that thinks, and may.

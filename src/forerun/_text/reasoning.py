@@ -36,7 +36,8 @@ class ReasoningSplitter:
         self._call = JsonReader()
         self._gap_left = 0
         self._is_closing = False
-        self._unsure_tokens = 0  # whose text is held back, so that they may be the closing tag's
+        self._unsure: list[int] = []  # the length of each token that may be the closing tag's
+        self._past_thought = 0  # characters that have come since the last of the thought
         self.tokens = 0  # between the thought's tags
 
     @property
@@ -49,13 +50,13 @@ class ReasoningSplitter:
 
     @property
     def tokens_at_most(self) -> int:
-        return self.tokens + self._unsure_tokens
+        return self.tokens + len(self._unsure)
 
     def push(self, text: str, last: bool) -> tuple[str, str]:
         """The reasoning and the answer that this text releases."""
         if self._step is None:
             return "", text
-        was_thinking, text = self.is_thinking, self._held + text
+        was_thinking, length, text = self.is_thinking, len(text), self._held + text
         while text and self._step and (rest := self._step(text)) is not None:
             text = rest
         self._held = text
@@ -63,9 +64,9 @@ class ReasoningSplitter:
             self._release(text)
         thought, answer, self._thought, self._answer = self._thought, self._answer, "", ""
         if (was_thinking or thought) and not self._is_closing:
-            self._unsure_tokens += 1
-            if thought:
-                self.tokens, self._unsure_tokens = self.tokens_at_most, 0
+            self._unsure.append(length)
+            while thought and sum(self._unsure) > self._past_thought:
+                self.tokens, self._unsure = self.tokens + 1, self._unsure[1:]
         return thought, answer
 
     def closing(self) -> str:
@@ -78,18 +79,18 @@ class ReasoningSplitter:
 
     def stop_counting(self) -> None:
         """Says that the tokens from here on are not the model's own thought."""
-        self.tokens, self._unsure_tokens, self._is_closing = self.tokens_at_most, 0, True
+        self.tokens, self._unsure, self._is_closing = self.tokens_at_most, [], True
 
     def _is_mark_cut_short(self, held: str) -> bool:
         """Held text with no whole tag in it only looked like a mark."""
         return not self.is_thinking and re.search(TAG, held) is not None
 
-    def _release(self, text: str) -> None:
+    def _release(self, text: str, *, followed_by: int = 0) -> None:
         if not self.is_thinking:
             self._answer += text
         elif text:
             self._thought += "\n" * self._is_new_thought + text
-            self._has_thought, self._is_new_thought = True, False
+            self._has_thought, self._is_new_thought, self._past_thought = True, False, followed_by
 
     def _at_start(self, text: str) -> str | None:
         format = self._format
@@ -116,7 +117,7 @@ class ReasoningSplitter:
             return text.lstrip()
         ends = [f" {layout}" for layout in (format.closing, self._call_start) if layout]
         before, end, rest = mark(*ends).search(text)
-        self._release(before)
+        self._release(before, followed_by=len(text) - len(before))
         if end is None:
             return rest if before else None
         if not end[0].endswith(format.closing):

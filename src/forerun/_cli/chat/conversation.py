@@ -57,7 +57,7 @@ class Conversation:
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(p[p["type"]] for p in content)
 
 
 def with_answer(messages: list[Message], reasoning: str, text: str) -> list[Message]:

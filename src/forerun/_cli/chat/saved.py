@@ -55,12 +55,14 @@ def _is_message(message: object) -> bool:
         case {"role": str(), "content": list(parts)}:
             return all(
                 isinstance(part, dict)
-                and part.get("type") == "text"
-                and isinstance(part.get("text"), str)
+                and part.get("type") in ("text", "refusal")
+                and isinstance(part.get(part["type"]), str)
                 for part in parts
             )
         case {"role": str(), "tool_calls": [_, *_], **rest}:
             return rest.get("content") is None
+        case {"role": "assistant" | "tool" | "function", "content": None}:
+            return True
     return False
 
 

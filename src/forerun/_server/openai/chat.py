@@ -22,7 +22,7 @@ class PreparedChat(PreparedChoices):
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         messages = [message.for_template() for message in body.messages]
         if body.response_format and (description := body.response_format.description):
-            messages = with_instruction(model.runtime.vocabulary, messages, description)
+            messages = with_instruction(messages, description)
         self.generation = model.runtime.generation([messages], settings, n=self.n, called=called)
         self._begun: set[int] = set()
 
