@@ -56,6 +56,7 @@ _OBJECT = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
 _EACH = "{% for k, v in f.arguments.items() %}"
 _COMMA = "{% if not loop.last %},{% endif %}{% endfor %}"
 _TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+_HARMONY_WORDS = ["start", "end", "channel", "message", "constrain", "call", "return"]
 _FORMATS = {
     None: (CHATML, []),
     "hermes": (HERMES, [AddedToken(tag, normalized=False) for tag in _TAGS]),
@@ -71,7 +72,9 @@ _FORMATS = {
     "gemma4": (
         _template(
             "<|tool_call>call:{{ f.name }}{{ '{' }}"
-            + f'{_EACH}{{{{ k }}}}:<|"|>{{{{ v }}}}<|"|>{_COMMA}}}<tool_call|>',
+            + _EACH
+            + '{{ k }}:{% if v is string %}<|"|>{{ v }}<|"|>{% else %}{{ v }}{% endif %}'
+            + f"{_COMMA}}}<tool_call|>",
             thought="<|channel>thought<channel|>",
         ),
         _special("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
@@ -81,9 +84,7 @@ _FORMATS = {
             " to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
             "{{ f.arguments | tojson }}<|call|>"
         ).replace("assistant\n{% endif %}", "assistant{% endif %}"),
-        _special(
-            *(f"<|{w}|>" for w in ("start", "end", "channel", "message", "constrain", "call"))
-        ),
+        _special(*(f"<|{word}|>" for word in _HARMONY_WORDS)),
     ),
     "mistral list": (
         _template(_OBJECT, ", ", "[TOOL_CALLS][", "]"),

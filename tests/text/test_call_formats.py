@@ -124,6 +124,7 @@ def test_a_string_streams_while_it_is_written(saying, call_format):
 def test_a_model_that_has_to_call_makes_calls_that_fit(saying, call_format):
     """The script is never allowed, so random weights choose among all that the grammar allows."""
     settings = {"tool_choice": "required", "temperature": 50, "max_tokens": 3000, "seed": 0}
+    settings["reasoning_effort"] = "none"  # a random thought never ends
     tools = {tool["function"]["name"]: tool for tool in TOOLS[1:]}
     results = saying(call_format, "").generate_batch([HI], n=12, tools=TOOLS[1:], **settings)
     assert {(result.text, result.finish_reason) for result in results} == {("", "tool_calls")}

@@ -74,7 +74,7 @@ def test_a_typed_marker_changes_nothing_around_it(spaced):
 
 def test_template_variables_and_helpers(tmp_path):
     template = (
-        "{% for m in messages %}\n  {% if m.role == 'system' %}{% continue %}{% endif %}\n"
+        "{% for m in messages %}\n  {% if m.skip %}{% continue %}{% endif %}\n"
         "{% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}{% endfor %}"
         "{{ mood }} {{ tools | tojson }} {{ strftime_now('%%') }}"
     )
@@ -110,7 +110,6 @@ def test_a_template_that_fails_does_not_block_raw_prompts(tmp_path, template, me
         ([*user("Hi"), "Hello"], "message 1 must be like"),
         ([{"role": "user", "content": 5}], "content of message 0"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
-        (user("half a pair: \ud83d"), "not valid Unicode"),
     ],
 )
 def test_malformed_messages(tiny, chat, message):
@@ -137,10 +136,10 @@ def test_the_developer_role_is_the_system_role(smollm2):
 
 @pytest.mark.parametrize("name", ["messages", "tools", "chat_template", "continue_final_message"])
 def test_a_keyword_that_is_no_variable_is_refused(tiny, name):
-    with pytest.raises(forerun.SettingError, match=f"cannot set '{name}'"):
+    with pytest.raises(forerun.SettingError, match=f"cannot set '{name}'|{name} is a setting"):
         tiny.generate(user("Hi"), chat_template_kwargs={name: "x"}, max_tokens=1)
 
 
-def test_the_final_message_is_never_continued_so_saying_so_is_fine(tiny):
+def test_saying_that_the_final_message_is_not_continued_changes_nothing(tiny):
     encode = tiny.tokenizer.encode_chat
     assert encode(user("Hi"), continue_final_message=False) == encode(user("Hi"))

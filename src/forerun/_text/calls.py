@@ -28,7 +28,7 @@ class CallReader:
         self._parameters = {f["name"]: f.get("parameters") or {} for f in use.functions}
         self._step: _Step = self._at_start
         self._held = ""
-        self._space = ""  # from around calls; it is text only if more text follows
+        self._space = ""  # from before a call; it is text only if more text follows
         self._count = 0
         self._has_text = False
         self._arguments: ArgumentReader | None = None
@@ -145,5 +145,6 @@ class CallReader:
 
     def _say(self, text: str, events: list[Event]) -> None:
         if text and not self._is_required:
-            events.append(Text(self._space + text))
+            is_layout = "\n" in self._space and text[0].isspace()  # the call had its own line
+            events.append(Text(text if is_layout else self._space + text))
             self._space, self._has_text = "", True

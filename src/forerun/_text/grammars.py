@@ -32,11 +32,13 @@ def output_grammar(
     parts = [{"name": "answer", **answer}] if answer else []
     rules, bodies = [], []
     is_free = answer is None and not (calls and calls[0].required)
-    opening = exactly(thoughts.opening) if thinking == "maybe" else ""
-    if opening and is_free:
-        opening = SPACE + opening
-    in_messages = bool(thoughts.between_messages) and thinking != "no"
-    wrappers = _choice(thoughts.answer_openings) if in_messages else ""
+    opening = header = wrappers = ""
+    if in_messages := bool(thoughts.between_messages) and thinking != "no":
+        # A thought, an answer and a call have headers that start with the same words.
+        header = _layout(thoughts.opening) if thinking == "maybe" else ""
+        wrappers = _either([_layout(layout) for layout in thoughts.answer_openings])
+    elif thinking == "maybe":
+        opening = SPACE * is_free + exactly(thoughts.opening)
 
     if calls:
         use, format, arguments = calls
@@ -60,7 +62,7 @@ def output_grammar(
         gap = "" if is_free and not in_messages else _exact(thoughts.gap)
         if thoughts.answer_openings and not (is_free or in_messages):
             gap += f" {_choice(thoughts.answer_openings)}"
-        starts.append(f"thought {gap} body")
+        starts.append(f"{header} thought {gap} body")
         rules.append(f"thought[lazy]: /{opening}{_ANY}{exactly(thoughts.closing)}/")
         if calls and calls[1].sure_start:
             call_start = "".join(words(calls[1].start_in_thought))
