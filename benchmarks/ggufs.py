@@ -7,6 +7,8 @@ import sys
 import tarfile
 from pathlib import Path
 
+from forerun._formats.hub import fetch
+
 FOLDER = Path(os.environ.get("FORERUN_GGUF_FOLDER") or Path(__file__).parents[1] / "build/gguf")
 
 
@@ -61,7 +63,4 @@ def gguf_file(size: str, kind: str) -> Path:
     print(f"Making {path.name}", file=sys.stderr)
     if kind != "F16":
         return quantise(gguf_file(size, "F16"), path, kind)
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(smollm2(size), allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    return convert(Path(folder), path)
+    return convert(fetch(smollm2(size), None, progress=False, weights=True), path)
