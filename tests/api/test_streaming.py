@@ -95,9 +95,8 @@ def test_a_leading_space_is_kept(tmp_path):
 
 def test_random_bytes_read_as_the_tokenizer_reads_them(tiny):
     for seed in range(20):
-        result = tiny.generate(
-            "x", temperature=5, seed=seed, max_tokens=80, logit_bias={END_TURN: -100}
-        )
+        never_end = {0: -100, END_TURN: -100}  # 0 is <|endoftext|>
+        result = tiny.generate("x", temperature=5, seed=seed, max_tokens=80, logit_bias=never_end)
         assert result.text == tiny.tokenizer.decode(result.tokens)
 
 

@@ -41,6 +41,16 @@ def test_a_named_tool(run):
     assert json.loads(run(*flags, "--json")[1])["finish_reason"] == "tool_calls"
 
 
+def test_a_call_takes_one_line(run, tmp_path, monkeypatch):
+    script = '<tool_call>{"name": "f", "arguments": {\n  "a": "x\\n  y"\n}}</tool_call>'
+    monkeypatch.setattr(
+        generate, "load_model", lambda _: scripted_model(tmp_path, script, "hermes")
+    )
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    (line,) = run("-q", "--tools", json.dumps([tool]))[1].splitlines()
+    assert json.loads(line) == {"name": "f", "arguments": {"a": "x\n  y"}}
+
+
 @pytest.mark.parametrize("samples", [1, 2])
 def test_reasoning_stays_out_of_standard_output(run, tmp_path, monkeypatch, samples):
     calls = [f'{{"name": "{name}", "arguments": {{}}}}' for name in ("now", "where")]

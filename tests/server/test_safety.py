@@ -85,7 +85,7 @@ def nested(depth):
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"lookahead": [4, 5, 10**6]}, "lookahead"),
         ({"modalities": ["audio"]}, "modalities[0]"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "utmost"}, "reasoning_effort"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),

@@ -1,5 +1,6 @@
 """Random GBNF grammars with their languages, and texts drawn from Forerun and from llama.cpp."""
 
+import copy
 import ctypes
 import itertools
 import json
@@ -7,8 +8,7 @@ import json
 import numpy as np
 
 from forerun._text.gbnf import lark_of
-from forerun._text.grammar_matcher import GrammarCompiler
-from forerun._text.grammars import GrammarSource
+from forerun._text.grammar_matcher import GrammarCompiler, GrammarSource
 
 LETTERS = "abéè"  # the last two begin with the same byte
 
@@ -18,10 +18,13 @@ def random_rules(random, left_recursion):
     names = ["root", "x", "y", "z"][: random.randint(1, 4)]
 
     def string(shortest):
-        return "string", "".join(random.choices(LETTERS, [3, 3, 1, 1], k=random.randint(shortest, 3)))
+        return "string", "".join(
+            random.choices(LETTERS, [3, 3, 1, 1], k=random.randint(shortest, 3))
+        )
 
     def leaf():
-        return "class", "".join(random.sample(LETTERS, random.randint(1, 3)))
+        kind = random.choice(["class", "class", "class", "negated"])
+        return kind, "".join(random.sample(LETTERS, random.randint(1, 3)))
 
     def part(depth, later):
         kinds = ["string", "class", "rule", *["sequence", "choice", "repeat"] * depth]
@@ -54,13 +57,15 @@ def gbnf_of(rules):
             return f"{written(*rest[0])}{{{rest[1]},{rest[2] or ''}}}"
         if kind in ("sequence", "choice"):
             return f"({(' | ' if kind == 'choice' else ' ').join(written(*p) for p in rest)})"
-        return {"string": '"{}"', "class": "[{}]", "rule": "{}"}[kind].format(*rest)
+        return {"string": '"{}"', "class": "[{}]", "negated": "[^{}]", "rule": "{}"}[kind].format(
+            *rest
+        )
 
     return "\n".join(f"{name} ::= {written(*body)}" for name, body in rules.items())
 
 
 def language_of(rules, longest):
-    """All the texts up to this length, straight from the definition of a grammar."""
+    """All the texts of LETTERS up to this length, straight from the definition of a grammar."""
 
     def joined(heads, tails):
         return {a + b for a in heads for b in tails if len(a) + len(b) <= longest}
@@ -76,6 +81,8 @@ def language_of(rules, longest):
             return list(itertools.accumulate((texts(*part) for part in rest), joined))[-1]
         if kind == "choice":
             return set().union(*(texts(*part) for part in rest))
+        if kind == "negated":
+            return set(LETTERS) - set(rest[0])
         return known[rest[0]] if kind == "rule" else set(rest[0] if kind == "class" else rest)
 
     known = {name: set() for name in rules}
@@ -94,28 +101,44 @@ class Side:
         # In a large vocabulary, an even draw would hardly ever close a string or a bracket.
         self._weights = np.array([3000.0 if len(p) == 1 and p.isascii() else 1.0 for p in pieces])
         self._weights[[p in (b'"', b"\n", b")", b"]", b"}", b";") for p in pieces]] *= 8
-        self._weights[self.end] = 20_000
+        # llama.cpp lets a control token stand for the text of its name, and Forerun does not.
+        self._plain = np.ones(self.size, bool)
+        self._plain[list(vocabulary.tokenizer.get_added_tokens_decoder())] = False
+        self._ids = {piece: token for token, piece in enumerate(pieces) if self._plain[token]}
 
-    def draw(self, grammar, random, most=60, among=True):
-        """Tokens that the grammar allows. The last is the end token, unless `most` came first."""
-        place, tokens = self.start(grammar), []
-        while len(tokens) < most and self.end not in tokens:
-            allowed = np.flatnonzero(place.allowed() & among)
-            totals = self._weights[allowed].cumsum()
-            tokens.append(int(allowed[totals.searchsorted(random.random() * totals[-1])]))
-            place.advance(tokens[-1])
-        return tokens
-
-    def allows(self, grammar, tokens):
-        place = self.start(grammar)
-        for token in tokens:
-            if not place.allows(token):
-                return False
+    def draw(self, grammar, random, most=100):
+        """Bytes that the grammar allows, and whether the end token came within `most` tokens."""
+        place, data = self.start(grammar), b""
+        for step in range(most):
+            token = self._pick(place, random, may_end=step >= random.randint(0, 30))
+            if token in self.vocabulary.end_tokens:
+                return data, True
+            data += self.vocabulary.token_bytes(token)
             place.advance(token)
-        return True
+        return data, False
 
-    def text(self, tokens):
-        return b"".join(self.vocabulary.token_bytes(token) for token in tokens if token != self.end)
+    def _pick(self, place, random, may_end):
+        allowed = np.flatnonzero(place.allowed() & self._plain)
+        if (may_end or not len(allowed)) and place.allows(self.end):
+            return self.end
+        totals = self._weights[allowed].cumsum()
+        return int(allowed[totals.searchsorted(random.random() * totals[-1])])
+
+    def writes(self, grammar, data, is_whole):
+        """Whether the masks let these bytes be written, and then, if whole, the end token."""
+        place = self.start(grammar)
+        return self._write(place, data) and (not is_whole or place.allows(self.end))
+
+    def _write(self, place, data):
+        """In the longest tokens allowed: llguidance allows forced text in only one tokenization."""
+        while data:
+            heads = (data[:length] for length in range(min(len(data), 32), 0, -1))
+            head = next((h for h in heads if h in self._ids and place.allows(self._ids[h])), None)
+            if head is None:
+                return False
+            place.advance(self._ids[head])
+            data = data[len(head) :]
+        return True
 
 
 class Forerun(Side):
@@ -124,20 +147,31 @@ class Forerun(Side):
         self._compiler = GrammarCompiler(vocabulary, self.size, vocabulary.end_tokens)
 
     def start(self, grammar):
-        return self.starts(grammar, 1)[0]
+        parts = [{"lark_grammar": lark_of(grammar, self.vocabulary)}]
+        [matcher] = self._compiler.matchers(parts, GrammarSource("grammar"), 1)
+        return _ForerunPlace(matcher, self.size)
 
-    def starts(self, grammar, count):
-        parts = [
-            {"lark_grammar": "start: @answer"},
-            {"name": "answer", "lark_grammar": lark_of(grammar, self.vocabulary)},
-        ]
-        matchers = self._compiler.matchers(parts, GrammarSource("grammar"), count)
-        return [_ForerunPlace(matcher, self.size) for matcher in matchers]
+    def language(self, grammar, letters, longest):
+        """The texts of these letters up to this length that the masks let be written and ended."""
+        found, waiting = set(), [("", self.start(grammar))]
+        while waiting:
+            text, place = waiting.pop()
+            if place.allows(self.end):
+                found.add(text)
+            for letter in letters if len(text) < longest else "":
+                if self._write(onward := place.copy(), letter.encode()):
+                    waiting.append((text + letter, onward))
+        return found
 
 
 class _ForerunPlace:
     def __init__(self, matcher, size):
         self.matcher, self.advance, self._size = matcher, matcher.advance, size
+
+    def copy(self):
+        matcher = copy.copy(self.matcher)
+        matcher._matcher = matcher._matcher.deep_copy()
+        return _ForerunPlace(matcher, self._size)
 
     def allowed(self):
         bits = np.unpackbits(np.frombuffer(self.matcher.mask(), np.uint8), bitorder="little")

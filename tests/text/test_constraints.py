@@ -15,6 +15,9 @@ from support.scripted import scripted_model
 from support.tiny import END_TURN, random_model, save_model, spaced_tokenizer, user
 
 import forerun
+from forerun._backends.protocol import Draft
+from forerun._text.grammar_matcher import GrammarCompiler, GrammarSource
+from forerun._text.schemas import PARSER_LIMITS
 
 
 def record(**properties):
@@ -196,7 +199,8 @@ def test_trees_of_guesses_are_masked_like_the_text_itself(tiny, constraint):
             assert all(masks.get(text, row) == row for text, row in zip(texts, rows, strict=True))
 
 
-def test_a_limit_fails_the_text_that_hits_it_but_not_a_guess(tiny):
+def test_a_limit_fails_the_text_that_hits_it_but_not_a_guess(tiny, monkeypatch):
+    monkeypatch.setitem(PARSER_LIMITS, "max_items_in_row", 2000)
     wide = " | ".join(f'"{n}" "."' for n in range(2500))
     grammar = f"start: /[xy]/ (/a[ab]{{4}}/ | /b[ab][ab]/ ({wide}))"
     a, b = tiny.tokenizer.encode("ab")
@@ -206,6 +210,31 @@ def test_a_limit_fails_the_text_that_hits_it_but_not_a_guess(tiny):
     assert guessed.text[1:] == "aaaaa"
     assert re.match("grammar cannot be met after . tokens", str(failed))
     assert_idle_without_leaks(tiny)
+
+
+def test_a_text_that_exhausts_the_lexer_fails_no_other(tiny, monkeypatch):
+    monkeypatch.setitem(PARSER_LIMITS, "max_lexer_states", 150)
+    settings = {"regex": "c+|[ab]*a[ab]{20}!", "max_tokens": 400, "temperature": 5, "seed": 0}
+    c, end = tiny.tokenizer.encode("c!")
+    wild = forerun.Request("x", logit_bias={c: -100, end: -100})
+    tame = forerun.Request("x", logit_bias={c: 100})
+    for _ in range(2):  # the second time, the compiled grammar could have been kept
+        failed, fine = tiny.generate_batch([wild, tame], return_errors=True, **settings)
+        assert "too many states" in str(failed)
+        assert fine.text == "c" * 400
+
+
+@pytest.mark.parametrize(("taken", "allowed"), [("a(", "(1"), ("b(", "(2")])
+def test_guesses_leave_no_trace_in_later_masks(tiny, taken, allowed):
+    """After "a(" and after "b(", the lexer is in one state and the parser is not."""
+    encode = tiny.tokenizer.encode
+    grammar = {"lark_grammar": 'start: "a" W "1" | "b" W "2"\nW: /[(]+/'}
+    compiler = GrammarCompiler(tiny._runtime.vocabulary, 259, {END_TURN})
+    (matcher,) = compiler.matchers([grammar], GrammarSource("grammar"), 1)
+    matcher.masks_after(Draft(encode("a(b("), [-1, 0, -1, 2]))
+    for token in encode(taken):
+        matcher.advance(token)
+    assert int.from_bytes(matcher.mask(), "little") == sum(1 << t for t in encode(allowed))
 
 
 def test_stepping_back_for_room_changes_nothing(tiny_folder, model):
@@ -236,6 +265,8 @@ def test_stepping_back_for_room_changes_nothing(tiny_folder, model):
         ({"grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "grammar does not compile"),
         ({"grammar": 'start: "a" w\nw[stop=";"]: /[a-c]*/'}, "stop="),
         ({"regex": "a?" * 40_000}, "too large"),
+        ({"grammar": "root ::= " + '"a"? ' * 40_000}, "grammar is too large"),
+        ({"json_schema": {"enum": list(range(60_000))}}, "too large, with over 50,000"),
         ({"grammar": "what?"}, "neither Lark"),
         ({"regex": "a", "json_schema": {}}, "json_schema and regex cannot"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos cannot"),
@@ -255,6 +286,14 @@ def test_long_chains_of_rules_and_references_do_not_overflow_the_stack(model):
     links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(4000)}
     schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": {}}}
     assert model.generate("x", json_schema=schema, max_tokens=1).text[0] in '{["tfn-0123456789'
+
+
+def test_the_size_limit_is_on_what_was_written(model):
+    """The grammar made of each has more joints than a user's may, in one long chain."""
+    schema = record(**{f"p{n}": {"const": 1} for n in range(4000)})
+    assert model.generate("x", json_schema=schema, max_tokens=12).text == '{"p0": 1, "p'
+    rules = "".join(f'r{n} ::= "a" r{n + 1} "b" | "c" "d"\n' for n in range(11_000))
+    assert model.generate("x", grammar=f'root ::= "<" r0\n{rules}r11000 ::= "e"').text[0] == "<"
 
 
 def test_llguidance_is_imported_only_for_a_constraint(tiny_folder):

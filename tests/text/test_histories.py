@@ -20,7 +20,7 @@ from forerun._text.chat import call_format, chat_prompt, encode_chat, turn_start
 from forerun._text.vocabulary import Vocabulary
 
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
-MARKER = re.compile(r"<\|[^<>\s|]+\|?>|<\w+\|>|<｜[^<>]+｜>|\[/?[A-Z_]{4,}\]")  # noqa: RUF001
+MARKER = re.compile(r"<\|[^<>\s|]+\|?>|<\w+\|>|<｜[^<>]+｜>|\[/?[A-Z_]{4,}\]")
 
 
 class Model:
@@ -100,7 +100,8 @@ def template(turn="{{ m.content }}", *, before="", only="true", opening=""):
 
 def refusing(condition, among="true"):
     refusal = "{{ raise_exception('not so') }}"
-    return f"{{% for m in messages if {among} %}}{{% if {condition} %}}{refusal}{{% endif %}}{{% endfor %}}"
+    check = f"{{% if {condition} %}}{refusal}{{% endif %}}"
+    return f"{{% for m in messages if {among} %}}{check}{{% endfor %}}"
 
 
 def each_call(text, calls="m.tool_calls or []"):
@@ -268,7 +269,10 @@ def test_ids_get_the_length_that_the_template_wants(ids):
         ({"role": "user", "content": None}, "u:"),
         ({"role": "user", "content": "B", "name": "ada"}, "u:B"),
         ("u:\ude00 é\ud83dx \ud83d", "u:\ufffd é\ufffdx \ufffd"),
-        ({"role": "user", "content": [{"type": "text", "text": t} for t in "\ud83d\ude00"]}, "u:😀"),
+        (
+            {"role": "user", "content": [{"type": "text", "text": t} for t in "\ud83d\ude00"]},
+            "u:😀",
+        ),
         (calling(call(ID1, r'{"x": "\ud83d"}')), calling(call(ID1, r'{"x": "\ufffd"}'))),
     ],
     ids=ascii,
@@ -655,7 +659,7 @@ def test_real_templates_keep_earlier_tokens(real):
     def kept(ids, longer, words):
         """Whether the prompts agree up to the end of the shorter one's last word."""
         text = real.vocabulary.decode(ids)
-        shared = os.path.commonprefix([text, real.vocabulary.decode(longer)])
+        shared = os.path.commonprefix([text, real.vocabulary.decode(longer)])  # noqa: RUF071
         return all(word in shared for own in words for word in own if word in text)
 
     def template_keeps(earlier, later, tools):

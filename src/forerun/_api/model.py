@@ -47,7 +47,8 @@ class Model:
 
     def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Result:
         """The whole answer."""
-        return self.generate_batch([Request(prompt, **settings)])[0]
+        with self._runtime.generation([prompt], settings).warn_of_notes() as handle:
+            return result_of(next(handle.collect()))
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Stream:
         """The answer in chunks, as it is made."""

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import re
 import sys
 from typing import Any
 
@@ -113,6 +114,7 @@ def _finish(model: Model, result: Result, arguments: argparse.Namespace) -> None
         write_text("\n")
     for call in result.tool_calls:
         function = call["function"]  # its arguments are JSON already, unless they were cut short
-        write_text(f'{{"name": "{function["name"]}", "arguments": {function["arguments"]}}}\n')
+        one_line = re.sub(r"[\r\n\t][ \r\n\t]*", " ", function["arguments"])  # never in a string
+        write_text(f'{{"name": "{function["name"]}", "arguments": {one_line}}}\n')
     if not arguments.quiet:
         say("\n" + report(model.info, result.stats, result.finish_reason, result.seed))

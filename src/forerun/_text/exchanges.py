@@ -77,7 +77,7 @@ def _exchange(
 
 def _by_call(calls: list[dict[str, Any]], results: list[Message]) -> list[list[Message]]:
     """Each call's results: by id, or by position if they have none. Strays go to the last call."""
-    waiting = collections.defaultdict(collections.deque[int])
+    waiting: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
     for at, call in enumerate(calls):
         waiting[str(call.get("id"))].append(at)
     by_call: list[list[Message]] = [[] for _ in calls]

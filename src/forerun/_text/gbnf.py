@@ -24,6 +24,7 @@ _HIGHEST_COUNT = 100_000
 
 def lark_of(text: str, vocabulary: Vocabulary) -> str:
     """The `grammar` setting in llguidance's Lark, be it written in that or in GBNF."""
+    text = text.removeprefix("\ufeff")
     if not re.match(rf"{_LINES}{_NAME}{_SPACE}::=", text):
         if re.search(r"(?m)^[ \t]*(%llguidance\b|[?!]?start\s*(:(?!:=)|\[))", text):
             return text

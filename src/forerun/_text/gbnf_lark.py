@@ -1,5 +1,6 @@
 """Writes a GBNF grammar in llguidance's Lark."""
 
+import bisect
 import itertools
 import json
 import math
@@ -13,6 +14,12 @@ from forerun._text.gbnf_nodes import (
     loop_tail_recursion,
     outside,
     postorder,
+)
+
+# The characters at which UTF-8 changes its pattern of bytes, and its first byte.
+_FORMS = {0x80, 0x800, 0x1000, 0xD000, 0xE000, 0x10000, 0x40000, 0x100000}
+_FIRST_BYTES = sorted(
+    _FORMS.union(range(0x80, 0x800, 0x40), range(0x1000, 0x10000, 0x1000), (0x80000, 0xC0000))
 )
 
 
@@ -34,7 +41,7 @@ def _define(nodes: list[Node], prefix: str, names: dict[Node, str]) -> list[str]
     """Adds the nodes to `names`. Each gets a line of its own, as llguidance allows few brackets."""
     defined: list[Node] = []
     for node in nodes:
-        if node.kind == "character":
+        if node.kind == "character" and len(_branches(node.ranges)) <= 1:
             names[node] = json.dumps(_only(node)) if _only(node) else _class(node.ranges)
         elif node.kind == "sequence" and prefix == "T" and all(map(_only, node.parts)):
             names[node] = json.dumps("".join(map(_only, node.parts)))
@@ -46,10 +53,13 @@ def _define(nodes: list[Node], prefix: str, names: dict[Node, str]) -> list[str]
     lines = []
     for node in defined:
         parts = [names[part] for part in node.parts]
-        if node.kind == "choice" and prefix == "T":
+        if node.kind == "character":
+            parts = list(map(_class, _branches(node.ranges)))
+        is_choice = node.kind in ("choice", "character")
+        if is_choice and prefix == "T":
             # llguidance panics at one text cut in two ways, unless "" makes it join the pieces.
             parts = [f'{part} ""' for part in parts]
-        body = (" | " if node.kind == "choice" else " ").join(parts)
+        body = (" | " if is_choice else " ").join(parts)
         if node.kind == "repeat":
             body += f"{{{node.least},{'' if node.most == math.inf else node.most}}}"
         lines.append(f"{names[node]}: {body or json.dumps('')}")
@@ -60,6 +70,17 @@ def _only(node: Node) -> str:
     """The node's character, if it is just one."""
     is_one = node.kind == "character" and len(node.ranges) == 1
     return chr(node.ranges[0][0]) if is_one and node.ranges[0][0] == node.ranges[0][1] else ""
+
+
+def _branches(ranges: Ranges) -> list[Ranges]:
+    """Cuts a class as llguidance would, by first bytes, so that each branch can get its own ""."""
+    branches: dict[int, list[tuple[int, int]]] = {}
+    for low, high in ranges:
+        inner = [cut for cut in _FIRST_BYTES if low < cut <= high]
+        cuts = {low, high + 1, *inner[:1], *inner[-1:], *_FORMS.intersection(inner)}
+        for start, stop in itertools.pairwise(sorted(cuts)):
+            branches.setdefault(bisect.bisect(_FIRST_BYTES, start), []).append((start, stop - 1))
+    return list(map(tuple, branches.values()))
 
 
 def _class(ranges: Ranges) -> str:

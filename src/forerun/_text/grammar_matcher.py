@@ -3,8 +3,9 @@
 import json
 import re
 import threading
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -95,16 +96,30 @@ class GrammarCompiler:
         tokens = TokenizerWrapper(_Tokens(vocabulary, vocab_size, self._ends))
         self._tokenizer = LLTokenizer(tokens, eos_token=self._ends)
         self._mask_bytes = 4 * -(-vocab_size // 32)
+        # An agent sends the same tools with each turn.
+        self._compile = lru_cache(4)(partial(_compile, self._tokenizer))
 
     def matchers(
         self, parts: list[dict[str, Any]], source: GrammarSource, count: int
     ) -> list["GrammarMatcher"]:
         """Compiles a grammar, and returns `count` matchers at its start."""
-        start = self._compile(parts, source)
+        levels = max(map(_levels, parts))  # they are compiled one after another
+        grammar = json.dumps({"grammars": parts})
+
+        def recompile() -> LLMatcher:
+            self._compile.cache_clear()
+            return _compile(self._tokenizer, grammar, levels)
+
+        try:
+            start = self._compile(grammar, levels)
+        except RuntimeError:  # its thread could not start
+            raise source.fault("there is too little memory for its size") from None
         if start.is_error():
-            raise source.fault(_reason(start))
+            reason = _reason(start)
+            raise source.fault("it needs over 65,000 rules" if "u16::MAX" in reason else reason)
         matchers = [
-            GrammarMatcher(start, source, self._ends, self._mask_bytes) for _ in range(count)
+            GrammarMatcher(start, recompile, source, self._ends, self._mask_bytes)
+            for _ in range(count)
         ]
         allowed = int.from_bytes(matchers[0].mask(), "little")  # raises if no text fits
         trial, token = start.deep_copy(), allowed.bit_length() - 1
@@ -115,32 +130,36 @@ class GrammarCompiler:
             )
         return matchers
 
-    def _compile(self, parts: list[dict[str, Any]], source: GrammarSource) -> LLMatcher:
-        grammar = json.dumps({"grammars": parts})
-        levels = max(map(_levels, parts))  # they are compiled one after another
-        limits = LLParserLimits(**PARSER_LIMITS, verbose_errors=False)
-        with ThreadPoolExecutor(1, "forerun-grammar") as thread:
-            with _stack_size_lock:  # the stack size is a setting of the whole process
-                usual = threading.stack_size((8 << 20) + levels * (16 << 10))
-                try:
-                    work = thread.submit(
-                        LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits
-                    )
-                except RuntimeError:  # the thread could not start
-                    raise source.fault("there is too little memory for its size") from None
-                finally:
-                    threading.stack_size(usual)
-            return work.result()
+
+def _compile(tokenizer: LLTokenizer, grammar: str, levels: int) -> LLMatcher:
+    limits = LLParserLimits(**PARSER_LIMITS, verbose_errors=False)
+    with ThreadPoolExecutor(1, "forerun-grammar") as thread:
+        with _stack_size_lock:  # the stack size is a setting of the whole process
+            usual = threading.stack_size((8 << 20) + levels * (16 << 10))
+            try:
+                work = thread.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=limits)
+            finally:
+                threading.stack_size(usual)
+        return work.result()
 
 
 class GrammarMatcher:
-    """One output's place in a grammar."""
+    """One output's place in a grammar.
+
+    Copies of llguidance's matcher share a lexer, which stays failed once a guess or another output
+    has hit its limits. So before a failure counts, the text is tried on one from `recompile`.
+    """
 
     def __init__(
-        self, start: LLMatcher, source: GrammarSource, ends: Sequence[int], mask_bytes: int
+        self,
+        start: LLMatcher,
+        recompile: Callable[[], LLMatcher],
+        source: GrammarSource,
+        ends: Sequence[int],
+        mask_bytes: int,
     ) -> None:
-        self._start, self._source, self._ends, self._mask_bytes = start, source, ends, mask_bytes
-        self._matcher = start.deep_copy()
+        self._source, self._ends, self._mask_bytes = source, ends, mask_bytes
+        self._matcher, self._recompile = start.deep_copy(), recompile
         self._tokens: list[int] = []
         self._mask: bytes | None = None
         self.can_look_ahead = True
@@ -148,7 +167,10 @@ class GrammarMatcher:
     def mask(self) -> bytes:
         """The tokens that may come next, as one bit for each token."""
         if self._mask is None:
-            self._mask = self._compute_mask()
+            self._mask = self._mask_of(self._matcher)
+            if self._matcher.is_error():
+                self._replay()
+                self._mask = self._mask_of(self._matcher)
             if self._is_stuck():
                 raise self._failure()
         return self._mask
@@ -159,7 +181,9 @@ class GrammarMatcher:
             return True
         self._mask = None
         self._tokens.append(token)
-        if not self._matcher.consume_token(token) or self._is_stuck():
+        if not self._matcher.consume_token(token):
+            self._replay()
+        if self._is_stuck():
             raise self._failure()
         return self._matcher.is_stopped()
 
@@ -168,39 +192,41 @@ class GrammarMatcher:
         return self._matcher.compute_ff_tokens()
 
     def masks_after(self, draft: Draft) -> dict[int, bytes]:
-        """The mask after each guess, by its index, if it is allowed and does not end the text."""
+        """The mask after each guess, by its index, if it is allowed and does not end the text.
+
+        Each branch gets a copy of the matcher, as one that was rolled back may give a stale mask.
+        """
         children: dict[int, list[int]] = {}
         for index, parent in enumerate(draft.parents[: draft.guesses]):
             children.setdefault(parent, []).append(index)
-        matcher, masks = self._matcher, {-1: self.mask()}
-        path: list[int] = []  # the guesses that the matcher has taken
-        waiting = list(children.get(-1, ()))
+        masks: dict[int, bytes] = {}
+        waiting = [(-1, self.mask(), self._matcher)]
         while waiting:
-            index = waiting.pop()
-            token, parent = draft.tokens[index], draft.parents[index]
-            if token in self._ends or not masks[parent][token // 8] >> token % 8 & 1:
-                continue
-            while path and path[-1] != parent:
-                matcher.rollback(1)
-                path.pop()
-            matcher.consume_token(token)
-            path.append(index)
-            mask = self._compute_mask()
-            if not matcher.is_stopped():
-                masks[index] = mask
-                waiting += children.get(index, ())
-        if path and not matcher.rollback(len(path)):
-            # A guess hit one of llguidance's limits. The real text may not, so replay it afresh.
-            self._matcher, self.can_look_ahead = self._start.deep_copy(), False
-            for token in self._tokens:
-                self._matcher.compute_bitmask()
-                self._matcher.consume_token(token)
-            return {}
-        del masks[-1]
+            parent, mask, before = waiting.pop()
+            for index in children.get(parent, ()):
+                token = draft.tokens[index]
+                if token in self._ends or not mask[token // 8] >> token % 8 & 1:
+                    continue
+                is_spare = parent >= 0 and index == children[parent][-1]
+                matcher = before if is_spare else before.deep_copy()
+                matcher.consume_token(token)
+                after = self._mask_of(matcher)
+                if matcher.is_error():  # one of llguidance's limits, which the text may never hit
+                    self.can_look_ahead = False
+                    return {}
+                if not matcher.is_stopped():
+                    masks[index] = after
+                    waiting.append((index, after, matcher))
         return masks
 
-    def _compute_mask(self) -> bytes:
-        return self._matcher.compute_bitmask()[: self._mask_bytes]
+    def _mask_of(self, matcher: LLMatcher) -> bytes:
+        return matcher.compute_bitmask()[: self._mask_bytes]
+
+    def _replay(self) -> None:
+        self._matcher, self.can_look_ahead = self._recompile(), False
+        for token in self._tokens:
+            self._matcher.compute_bitmask()
+            self._matcher.consume_token(token)
 
     def _is_stuck(self) -> bool:
         matcher = self._matcher

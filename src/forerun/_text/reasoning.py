@@ -57,7 +57,7 @@ class ReasoningSplitter:
         if self._step is None:
             return "", text
         was_thinking, length, text = self.is_thinking, len(text), self._held + text
-        while text and self._step and (rest := self._step(text)) is not None:
+        while text and self._step is not None and (rest := self._step(text)) is not None:
             text = rest
         self._held = text
         if self._step is None or (last and not self._is_mark_cut_short(text)):

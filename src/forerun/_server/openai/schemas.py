@@ -54,16 +54,17 @@ class _Strict(RequestBody):
 
 
 class TextPart(BaseModel):
+    """A part of the form {"type": "refusal", "refusal": ...} counts as its text."""
+
     type: Literal["text"]
     text: str
 
-
-class RefusalPart(BaseModel):
-    type: Literal["refusal"]
-    refusal: str
-
-
-_Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+    @model_validator(mode="before")
+    @classmethod
+    def _refusal_is_text(cls, part: object) -> object:
+        if isinstance(part, dict) and part.get("type") == "refusal" and "refusal" in part:
+            return {"type": "text", "text": part["refusal"]}
+        return part
 
 
 class Message(BaseModel):
@@ -72,7 +73,7 @@ class Message(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
-    content: str | list[_Part] | None = None
+    content: str | list[TextPart] | None = None
     tool_calls: list[Object] | None = None
     tool_call_id: str | None = None
     audio: _Unsupported = None

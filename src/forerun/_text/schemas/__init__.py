@@ -5,7 +5,22 @@ Here `keywords` checks a schema, `shapes` works out the values that it allows, a
 their rules with the terminals of `syntax`.
 """
 
-from forerun._text.schemas.parts import Part, arguments_part, schema_part
+from forerun._text.schemas.keywords import Unsupported
+from forerun._text.schemas.parts import (
+    Part,
+    arguments_part,
+    arguments_schema,
+    llguidance_part,
+    schema_part,
+)
 from forerun._text.schemas.trials import PARSER_LIMITS
 
-__all__ = ["PARSER_LIMITS", "Part", "arguments_part", "schema_part"]
+__all__ = [
+    "PARSER_LIMITS",
+    "Part",
+    "Unsupported",
+    "arguments_part",
+    "arguments_schema",
+    "llguidance_part",
+    "schema_part",
+]

@@ -6,7 +6,7 @@ _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DATE = rf"({_YEAR}-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"({_MINUTE}:[0-5]\d(\.\d+)?([zZ]|[+-]{_MINUTE})|23:59:60Z)"
+_TIME = rf"{_MINUTE}:[0-5]\d(\.\d+)?([zZ]|[+-]{_MINUTE})"
 _SECONDS = r"\d+(\.\d+)?S"
 _HOURS = rf"T(\d+H(\d+M)?({_SECONDS})?|\d+M({_SECONDS})?|{_SECONDS})"
 

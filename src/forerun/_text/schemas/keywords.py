@@ -73,6 +73,10 @@ def shown(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
+class Unsupported(SettingError):
+    """No grammar is made here for a schema, though one may exist."""
+
+
 class Keywords:
     """Reads one schema. What cannot be enforced is refused if `strict`, and otherwise left out."""
 
@@ -84,7 +88,7 @@ class Keywords:
 
     def give_up(self, what: str, why: str) -> None:
         if self.strict:
-            raise SettingError(f"{what} cannot be enforced: {why}")
+            raise Unsupported(f"{what} cannot be enforced: {why}")
 
     def afford(self, count: int, texts: Iterable[Any] = ()) -> bool:
         """Counts subschemas, names and values, and says whether there is room for them."""
@@ -93,7 +97,7 @@ class Keywords:
             self._size += count
             return True
         if self.strict:
-            raise SettingError(
+            raise Unsupported(
                 f"it is too large, with over {MOST_SIZE:,} subschemas, names and values"
             )
         return False

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 # The condition of a parametric rule's alternative. True and False are known beforehand.
 Condition = str | bool
 
+NOTHING = r"/[^\s\S]/"
+
 
 def all_of(*conditions: Condition) -> Condition:
     return _joined("and", conditions, True)
@@ -58,6 +60,13 @@ class Lark:
             self._lines.append(f"{name}: {body}")
         return self._names["T", body]
 
+    def starting(self, body: str) -> str:
+        """A terminal for all bytes that start so, to be negated.
+
+        With `.*` for the rest, llguidance would have to search to learn that nothing is left.
+        """
+        return self.terminal(f"({body}) {self.terminal(f'~{NOTHING}')}")
+
     def rule(self, options: Iterable[str], name: str = "") -> str:
         return self.guarded([(option, True) for option in options], False, name)
 
@@ -75,6 +84,10 @@ class Lark:
             name = name or self._names.setdefault(("r", body), self.new_name())
             self._lines.append(f"{name}{'::_' if parametric else ''}: {body}")
         return name or self._names["r", body]
+
+    def given(self, rule: str, value: str) -> str:
+        """Uses a parametric rule by way of a new one, as llguidance panics if it is recursing."""
+        return f"{self.guarded([(f'{rule}::_', True)], True, self.new_name())}::{value}"
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

@@ -2,6 +2,7 @@
 
 import math
 from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -51,8 +52,25 @@ def equal_to(number: float) -> Language:
     return between(Bound(decimal(number), True), Bound(decimal(number), True), False)
 
 
+def multiples(step: Fraction) -> Language | None:
+    """Matches the multiples among numbers, if a few last digits tell, as for 5 or 0.25."""
+    size = len(str(step.numerator)) - len(str(step.denominator))
+    period = next((n for n in range(size - 1, size + 4) if Fraction(10) ** n % step == 0), None)
+    if period is None or Fraction(10) ** period > 200 * step:
+        return None
+    options, places = [], max(-period, 0)  # so many decimals may be any
+    for count in range(int(Fraction(10) ** period / step)):
+        rest = Decimal(count * step.numerator) / step.denominator
+        before, _, after = f"{rest:f}".partition(".")
+        before = rf"(\d+{before.zfill(period)}|{before})" if period > 0 else r"\d+"
+        after = after[places:].rstrip("0")
+        fraction = rf"\.\d{{{places}}}{after}0*" if after else rf"(\.\d{{0,{places}}}0*)?"
+        options.append(before + fraction)
+    return whole(f"-?({'|'.join(options)})")
+
+
 def _unsigned(low: Bound | None, high: Bound | None, integer: bool) -> Language:
-    if high and (high.value, high.included) <= (0, False):
+    if high and (high.value, high.included) <= (Decimal(0), False):
         return NO_TEXT
     if high and high.value == 0:
         return whole("0" if integer else _ZERO)

@@ -55,7 +55,7 @@ class Members:
     def _member(self, names: Language, node: Node, then: Next, counted: bool, change: str) -> str:
         value = self._layout.value(node, then)
         if counted and self._counts:
-            value = self._lark.guarded([(f"{value}::incr({_COUNT})", True)], True)
+            value = self._lark.guarded([(self._lark.given(value, f"incr({_COUNT})"), True)], True)
         return f"{self._layout.name(names)} {value}" + (f"::{change}" if then.parametric else "")
 
     def in_any_order(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun._errors import SettingError
 from forerun._text.notations import JSON_LITERALS, Notation, Tagged
-from forerun._text.schemas.keywords import Keywords, Schema, shown
+from forerun._text.schemas.keywords import Keywords, Schema, Unsupported, shown
 from forerun._text.schemas.languages import ANY_TEXT, Language
 from forerun._text.schemas.shapes import Object, Shapes
 from forerun._text.schemas.syntax import AnswerSpacing, Syntax
@@ -40,7 +40,7 @@ def arguments_part(function: dict[str, Any], notation: Notation) -> Part:
         return {"lark_grammar": _arguments(text, notation, strict)}
     except RecursionError:
         if strict:
-            raise SettingError(_TOO_DEEP) from None
+            raise Unsupported(_TOO_DEEP) from None
         return {"lark_grammar": _arguments("{}", notation, False)}
 
 
@@ -49,23 +49,34 @@ def schema_part(schema: Schema, *, roomy: bool) -> Part:
     own = schema.get("x-guidance", {})
     if not isinstance(own, dict):
         raise SettingError(f"x-guidance must be an object, not {shown(own)}")
-    options = _SPACING | (_ROOMY if roomy else {}) | own
+    part = llguidance_part(schema, roomy=roomy)
     if any(type(value) is not _OPTIONS.get(key) for key, value in own.items()):
-        # Only llguidance's own compiler knows the other options.
-        options = {"json_allow_general_unicode_escapes": True} | options
-        return {"json_schema": schema | {"x-guidance": options}}
+        return part  # only its compiler knows the other options
     try:
-        return {"lark_grammar": _answer(json.dumps(schema | {"x-guidance": options}))}
+        return {"lark_grammar": _answer(json.dumps(part["json_schema"]))}
     except RecursionError:
-        raise SettingError(_TOO_DEEP) from None
+        raise Unsupported(_TOO_DEEP) from None
+
+
+def llguidance_part(schema: Schema, *, roomy: bool) -> Part:
+    """JSON by llguidance's own compiler."""
+    own = schema.get("x-guidance")
+    options = {"json_allow_general_unicode_escapes": True} | _SPACING | (_ROOMY if roomy else {})
+    return {
+        "json_schema": schema | {"x-guidance": options | (own if isinstance(own, dict) else {})}
+    }
+
+
+def arguments_schema(parameters: Any) -> Schema:
+    schema = parameters if isinstance(parameters, dict) else {}
+    if _lists_every_name(schema):
+        schema = {"additionalProperties": False} | schema  # or models invent arguments
+    return schema | {"type": "object", "nullable": False}
 
 
 @lru_cache(512)
 def _arguments(text: str, notation: Notation, strict: bool) -> str:
-    schema = json.loads(text)
-    schema = (schema if isinstance(schema, dict) else {}) | {"type": "object", "nullable": False}
-    if _lists_every_name(schema):
-        schema = {"additionalProperties": False} | schema  # or models invent arguments
+    schema = arguments_schema(json.loads(text))
     tagged = notation if isinstance(notation, Tagged) else None
     syntax = Syntax(notation.literals, never=value_end(tagged) if tagged else "")
     values = _values(schema, strict, syntax, tagged)

@@ -70,6 +70,7 @@ class Array:
     least: int
     most: int | None
     unique: bool
+    has_items: bool = False  # whether a schema describes them
 
 
 @dataclass
@@ -147,11 +148,13 @@ class Shapes:
                         waiting.append(needed)
                     users.setdefault(needed, []).append(user)
         while waiting:
-            user = waiting.pop()
-            options = self.of(user) if user.is_possible is None else ()
-            if any(all(needed.is_possible for needed in _needs(shape)) for shape in options):
-                user.is_possible = True
-                waiting += users[user]
+            found: list[Node] = []  # in rounds, or a wide object would be tried for each member
+            for user in reversed(dict.fromkeys(waiting)):
+                options = self.of(user) if user.is_possible is None else ()
+                if any(all(needed.is_possible for needed in _needs(shape)) for shape in options):
+                    user.is_possible = True
+                    found += users[user]
+            waiting = found
         for user in users:
             user.is_possible = bool(user.is_possible)
         return bool(node.is_possible)
@@ -257,6 +260,10 @@ class Shapes:
         )
         if integer or step.denominator == 1:
             step = Fraction(step.numerator)
+        if ending := numbers.multiples(step):  # llguidance would take 1.50 for 0.25, but not 1.5
+            verdict = self._try_strings(both(language, ending))
+            if verdict != "costly":
+                return Numbers(both(language, ending)) if verdict == "fine" else None
         schema: Schema = {"type": "integer" if integer else "number"}
         schema["multipleOf"] = float(step) if step.denominator > 1 else step.numerator
         for bound, keys in ((low, _BOUNDS[:2]), (high, _BOUNDS[2:])):
@@ -306,7 +313,8 @@ class Shapes:
             return first[index] if index < len(first) else schema.get("items", True)
 
         *first, rest = (self.node(item(s, index) for s in choice) for index in range(count + 1))
-        return Array(first[:most], rest, least, most, any(_all(choice, "uniqueItems")))
+        unique, has_items = any(_all(choice, "uniqueItems")), bool(_all(choice, "items"))
+        return Array(first[:most], rest, least, most, unique, has_items)
 
     def _object(self, choice: Choice) -> Object | None:
         required = [name for names in _all(choice, "required") for name in names]

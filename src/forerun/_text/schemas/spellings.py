@@ -25,7 +25,7 @@ from forerun._text.schemas.languages import (
     ranges_of,
     within,
 )
-from forerun._text.schemas.lark import Lark, literal, repeated
+from forerun._text.schemas.lark import NOTHING, Lark, literal, repeated
 
 _SHORT = {'"': '"', "\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _SHORT_ESCAPES = {
@@ -34,7 +34,6 @@ _SHORT_ESCAPES = {
 }
 _NEVER_RAW = {"json": "".join(map(chr, range(32))) + "\\", "python": "\0\\"}
 _PLAIN = frozenset(string.ascii_letters + string.digits + " _-.")
-_NOTHING = r"/[^\s\S]/"
 
 
 class Speller:
@@ -65,15 +64,20 @@ class Speller:
             case Chain(parts):
                 return " ".join(map(self, parts)) or '""'
             case Either(parts):
-                return " | ".join(map(self, parts)) or _NOTHING
+                return " | ".join(map(self, parts)) or NOTHING
             case Both(parts):
                 kept = [self(part) for part in parts if not isinstance(part, Not)]
-                left_out = [f"~{self(part.part)}" for part in parts if isinstance(part, Not)]
+                left_out = [self._other(part.part) for part in parts if isinstance(part, Not)]
                 return " & ".join((kept or [self(ANY_TEXT)]) + left_out)
             case Not(part):
-                return f"{self(ANY_TEXT)} & ~{self(part)}"
+                return f"{self(ANY_TEXT)} & {self._other(part)}"
             case Repeat(part, least, most):
                 return repeated(self(part), least, most)
+
+    def _other(self, language: Language) -> str:
+        if isinstance(language, Chain) and language.parts[-1:] == (ANY_TEXT,):
+            return "~" + self._lark.starting(" ".join(map(self, language.parts[:-1])))
+        return "~" + self(language)
 
     def _trie(self, words: list[str]) -> str:
         """Words share their beginnings, or each step of the lexer would go through them all."""
@@ -85,7 +89,7 @@ class Speller:
             if len(alike) > 1:
                 rest = self._trie([word[len(start) :] for word in alike])
                 options[-1] += " " + self._lark.terminal(rest)
-        return " | ".join(options) or _NOTHING
+        return " | ".join(options) or NOTHING
 
     def _word(self, word: str) -> str:
         if not self._escapes or not word:
@@ -119,7 +123,7 @@ def _character(ranges: Ranges, escapes: str | None, quote: str) -> str:
                 high, low = _moved(highs, 0xD800 - 0x40), _moved(lows, 0xDC00)
                 escaped.append(rf"u{_digits(high, 4, 16)}\\u{_digits(low, 4, 16)}")
         options.append(rf"\\(?:{'|'.join(escaped)})")
-    return f"/{'|'.join(options)}/" if options else _NOTHING
+    return f"/{'|'.join(options)}/" if options else NOTHING
 
 
 def _class(ranges: Ranges) -> str:

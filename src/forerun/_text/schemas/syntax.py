@@ -9,8 +9,10 @@ from forerun._text.notations import Literals
 from forerun._text.schemas import numbers
 from forerun._text.schemas.keywords import is_number
 from forerun._text.schemas.languages import (
+    ANY_CHARACTER,
     ANY_TEXT,
     Language,
+    Repeat,
     Words,
     both,
     either,
@@ -18,7 +20,7 @@ from forerun._text.schemas.languages import (
     without,
     words,
 )
-from forerun._text.schemas.lark import Lark, literal
+from forerun._text.schemas.lark import Lark, literal, repeated
 from forerun._text.schemas.regexes import whole
 from forerun._text.schemas.spellings import Speller
 
@@ -79,7 +81,8 @@ class Syntax:
                 # Python keeps the backslash of an escape that it does not know, as in '\d'.
                 body = self.lark.terminal(rf"({spell(ANY_TEXT.part)} | /\\[^xuUN\x00]/)*")
             if self.never:
-                body = self.lark.terminal(f"{body} & ~/(?s:.*){self.never}(?s:.*)/")
+                ended = self.lark.starting(f"/(?s:.*){self.never}/")
+                body = self.lark.terminal(f"{body} & ~{ended}")
             options.append(f"{literal(quote)} {body} {literal(quote)}")
         return self.lark.terminal(" | ".join(options))
 
@@ -88,13 +91,15 @@ class Syntax:
 
         A raw string cannot hold its closing quote if it never holds two signs from within it.
         """
-        if self.literals.escapes or language is not ANY_TEXT:
+        if self.literals.escapes or not isinstance(language, Repeat):
             return []
         options = []
         for quote in self.literals.quotes:
-            if '"' in quote[:-1]:
+            if '"' in quote[:-1] and language.part is ANY_CHARACTER:
                 after = f"\\x{ord(quote[quote.index(chr(34)) + 1]):02x}"
                 body = f'/(?:[^"]|"+[^"{after}])*/'
+                if language is not ANY_TEXT:
+                    body = repeated('/[^"]/', language.least, language.most)
                 options.append(self.lark.terminal(f"{literal(quote)} {body} {literal(quote)}"))
         return options
 

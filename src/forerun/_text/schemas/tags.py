@@ -31,14 +31,20 @@ def _gap(notation: Tagged) -> str:
 def raw_value(syntax: Syntax, notation: Tagged, texts: Language, tag: str, barred: str = "") -> str:
     """A terminal for one of `texts`, through the `tag` after it."""
     terminal, after = syntax.lark.terminal, exactly(notation.after_value)
-    body = f"/{_ANY}{_gap(notation)}/"
-    if texts is not ANY_TEXT:
-        # The reader drops a new line from each end, so a text that has one needs both tags' own.
-        exact = syntax.raw(texts)
-        trim = terminal(rf"{exact} & ~/\n{_ANY}|{_ANY}(?:\n|{after}[ \t\r\n]*)/")
-        body = terminal(rf'"\n" {exact} /\n{after}{SPACE}/ | "\n"? {trim} /\n?{after}{SPACE}|\n/')
-    too_soon = f"{value_end(notation)}(?s:.)" + (f"|{exactly(barred)}" if barred else "")
-    return terminal(f"{body} {literal(tag)} & ~/{_ANY}(?:{too_soon}){_ANY}/")
+    bar = f"|{exactly(barred)}" if barred else ""
+    if texts is ANY_TEXT:
+        too_soon = f"/{_ANY}(?:{value_end(notation)}(?s:.){bar}){_ANY}/"
+        return terminal(f"/{_ANY}{_gap(notation)}/ {literal(tag)} & ~{too_soon}")
+    # The tags stay outside the intersection, or llguidance would search for a way to them after
+    # each character that a length counts.
+    ended = syntax.lark.starting(f"/{_ANY}(?:{value_end(notation)}{bar})/")
+    # The reader drops a new line from each end, so a text that has one needs both tags' own.
+    exact = syntax.raw(texts)
+    new_line = syntax.lark.starting(literal("\n"))
+    trim = terminal(rf"{exact} & ~{new_line} & ~/{_ANY}(?:\n|{after}[ \t\r\n]*)/")
+    full, short = terminal(rf'"\n" {exact} & ~{ended}'), terminal(rf'"\n"? {trim} & ~{ended}')
+    body = terminal(rf"{full} /\n{after}{SPACE}/ | {short} /\n?{after}{SPACE}|\n/")
+    return terminal(f"{body} {literal(tag)}")
 
 
 class Tags:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 Verdict = Literal["fine", "empty", "costly"]
 
 # For LLParserLimits. The defaults are too low for the largest schemas that are accepted.
-PARSER_LIMITS = {
+PARSER_LIMITS: dict[str, Any] = {
     "max_items_in_row": 50_000,
     "step_max_items": 2_000_000,
     "initial_lexer_fuel": 50_000_000,

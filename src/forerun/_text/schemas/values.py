@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun._errors import SettingError
 from forerun._text.schemas.languages import NO_TEXT, Language, either, words
-from forerun._text.schemas.lark import repeated
+from forerun._text.schemas.lark import literal, repeated
 from forerun._text.schemas.objects import BITS, Layout, Members, Next
 from forerun._text.schemas.shapes import (
     Array,
@@ -134,7 +134,9 @@ class Values:
         lists = [shape.values for shape in shapes if isinstance(shape, Constants)]
         values: dict[Any, Any] = {(isinstance(v, bool), v): v for vs in lists for v in vs}
         if shape.first or len(lists) < len(shapes) or not max(least, 1) <= len(values) <= BITS:
-            self._keywords.give_up("uniqueItems", f"the items are not an enum of up to {BITS}")
+            # This is how pydantic writes set[str] for an answer, and it drops repeats when reading.
+            if not (self.syntax.spacing and shape.has_items):
+                self._keywords.give_up("uniqueItems", f"the items are not an enum of up to {BITS}")
             return None
         comma, closing = map(self.syntax.sign, ",]")
         item = self.lark.new_name()
@@ -169,10 +171,12 @@ class Brackets:
         return lark.guarded([(f"{self.values.rule(node)} {after}{passed}", True)], then.parametric)
 
     def start(self, then: Next) -> str:
+        if then.more is False and not self.values.syntax.spacing:  # clients expect "{}"
+            return f"{literal(self.opening)} {literal(self.closing)}"
         opening, closing = map(self.values.syntax.sign, (self.opening, self.closing))
         first = then.rule + ("::_" if then.parametric else "")
         rule = self.values.lark.guarded([(first, then.more), (closing, then.end)], then.parametric)
-        return f"{opening} {rule}" + ("::0" if then.parametric else "")
+        return f"{opening} {self.values.lark.given(rule, '0') if then.parametric else rule}"
 
     def mapping(self, shape: Object) -> str:
         """An object that lists no names, and so may be very long."""
