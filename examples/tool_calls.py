@@ -1,6 +1,9 @@
 """Let the model call a function, and answer from its result.
 
 Usage: python examples/tool_calls.py [MODEL]
+
+A model that was trained on tools, such as HuggingFaceTB/SmolLM3-3B, answers in its own words. The
+small default one may only repeat the result.
 """
 
 import json

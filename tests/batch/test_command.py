@@ -105,7 +105,7 @@ def test_bad_lines_become_error_records(batch):
         "a prompt must be": {"prompt": 7},
         "out of range": {"prompt": [9999]},
         "the context is 600": {"prompt": "a" * 700},
-        "Unicode": {"prompt": "\ud800"},
+        "stop must be": {"prompt": "a", "stop": 7},
         "regex": {"prompt": "a", "regex": "("},
     }
     requests = [r for word in bad for r in ({"id": word} | bad[word], {"prompt": "fine"})]

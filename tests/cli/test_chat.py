@@ -62,6 +62,10 @@ def test_going_on_with_the_last_answer(chat, tmp_path, lines):
     assert "no answer to go on with" in chat(lines).stderr
 
 
+def test_a_constrained_answer_is_not_continued(chat):
+    assert "regex would start afresh" in chat(["One", "/continue"], "--regex=A.").stderr
+
+
 def test_setting_the_effort_and_its_limit(chat, tmp_path):
     lines = ["/set reasoning_effort high", "/set max_reasoning_tokens 3", "One", "/save chat.json"]
     done = chat(lines, "--max-tokens=9", answer="Let me see.", call_format="hermes")

@@ -47,7 +47,7 @@ def post(site, **fields):
     [
         ({"role": "assistant", "tool_calls": [CALL]}, '"now", "arguments": {}}'),
         (
-            {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": None},},
+            {"role": "assistant", "function_call": {"name": "f", "arguments": None}},
             '"f", "arguments": {}}',
         ),
         ({"role": "tool", "tool_call_id": "c", "content": None}, "<tool_response>\n\n</tool_"),

@@ -121,6 +121,16 @@ def test_a_string_streams_while_it_is_written(saying, call_format):
 
 
 @pytest.mark.parametrize("call_format", FORMATS)
+def test_a_list_streams_while_it_is_written(saying, call_format):
+    rows = list(range(20))
+    model = saying(call_format, written(call_format, [("f", {"rows": rows})], random.Random(0)))
+    chunks = model.stream(HI, tools=[tool("f", rows={"type": "array"})])
+    pieces = [delta["function"]["arguments"] for chunk in chunks for delta in chunk.tool_calls]
+    assert json.loads("".join(pieces)) == {"rows": rows}
+    assert len(pieces) > len(rows)
+
+
+@pytest.mark.parametrize("call_format", FORMATS)
 def test_a_model_that_has_to_call_makes_calls_that_fit(saying, call_format):
     """The script is never allowed, so random weights choose among all that the grammar allows."""
     settings = {"tool_choice": "required", "temperature": 50, "max_tokens": 3000, "seed": 0}

@@ -266,7 +266,7 @@ def test_stepping_back_for_room_changes_nothing(tiny_folder, model):
         ({"grammar": 'start: "a" w\nw[stop=";"]: /[a-c]*/'}, "stop="),
         ({"regex": "a?" * 40_000}, "too large"),
         ({"grammar": "root ::= " + '"a"? ' * 40_000}, "grammar is too large"),
-        ({"json_schema": {"enum": list(range(60_000))}}, "too large, with over 50,000"),
+        ({"json_schema": record(**{str(n): {} for n in range(60_000)})}, "with over 50,000"),
         ({"grammar": "what?"}, "neither Lark"),
         ({"regex": "a", "json_schema": {}}, "json_schema and regex cannot"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos cannot"),

@@ -201,6 +201,8 @@ def test_an_answer_or_a_call(saying, grammar, answer, call_format, call):
     settings = {"grammar": grammar, "tools": [PING], "max_tokens": 80}
     result = saying(call_format, answer).generate(user("Hi"), **settings)
     assert (result.text, result.finish_reason) == (answer, "stop")
+    if grammar == VERDICT:  # its answers may start with a brace, so a call needs its tag
+        call = "<|python_tag|>" * (call_format == "llama3") + call
     result = saying(call_format, call).generate(user("Hi"), **settings)
     assert [call["function"]["name"] for call in result.tool_calls] == ["ping"]
     assert (result.text, result.finish_reason) == ("", "tool_calls")

@@ -312,6 +312,24 @@ def test_a_template_that_cuts_thoughts_does_not_cut_a_written_call():
     assert '{"x": "</think>"}' in model.text(chat("u:A", calling(call(ID1, {"x": "</think>"}))))
 
 
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("It ends with </think>, so.", "It ends with </think>, so."),
+        ("Use <think>x</think> tags", "Use <think>x</think> tags"),
+        ("<think>Hm</think>It is </think>.", "It is </think>."),
+    ],
+)
+def test_only_a_leading_thought_is_cut_from_an_answer(text, shown):
+    model = Model(template("{{ m.content.split('</think>')[-1] }}"))
+    assert f"(a:{shown})" in model.text(chat("u:A", f"a:{text}", "u:B"))
+
+
+def test_a_first_question_that_looks_like_a_result():
+    model = Model(template(before=refusing("m.content.startswith('<tool_response>')")))
+    assert model.text(chat("u:<tool_response>x")) == "(u:<tool_response>x)(a:"
+
+
 def test_a_thought_reaches_a_template_that_wants_it_as_a_part():
     parts = "{% for p in m.content %}<{{ p[p.type] }}>{% endfor %}"
     model = Model(
@@ -384,6 +402,16 @@ OPENS = template(opening="<think>\n")
 CHANNELS = template(before="<|channel|>")
 
 
+def test_references_are_written_out_for_a_template_that_hides_them():
+    each = "{{ f.description }}{% for k, v in f.parameters.properties.items() %}"
+    each += "[{{ k }}:{{ v.enum }}]{% endfor %}"
+    size = {"$ref": "#/$defs/Size"}
+    tools = [tool("g", a=size, b={"anyOf": [size, {"type": "null"}]}, c={"$ref": "#"})]
+    tools[0]["function"]["parameters"]["$defs"] = {"Size": {"enum": [1, 2]}}
+    text = Model(listing(each)).text(chat("u:A"), tools)
+    assert text == "About g[a:[1, 2]][b:[1, 2]][c:](u:A)(a:"
+
+
 def answer(content, thought=None):
     return chat("u:A", {"role": "assistant", "content": content, "reasoning_content": thought})
 
@@ -391,7 +419,7 @@ def answer(content, thought=None):
 @pytest.mark.parametrize(
     ("source", "last", "expected", "thinking"),
     [
-        (template("{{ m.content | trim }}"), [" one, \n"], "(a:one, \n", "no"),
+        (template("{{ m.content | trim }}"), [" one, \n"], "(a: one, \n", "no"),
         (template(), ["A)(a:A"], "(a:A)(a:A", "no"),
         (template(), [""], "(a:", "maybe"),
         (OPENS, [None], "(a:<think>\n", "begun"),
@@ -399,6 +427,7 @@ def answer(content, thought=None):
         (OPENS, ["", "So "], "(a:<think>\nSo ", "begun"),
         (OPENS, ["<think>So"], "(a:<think>So", "begun"),
         (OPENS, ["B", "So"], "(a:<think>\nSo\n</think>\n\nB", "no"),
+        (OPENS, ["B", "A"], "(a:<think>\nA\n</think>\n\nB", "no"),
         (template(opening="<think></think>"), ["", "So"], "(a:<think>So", "begun"),
         (template(opening=THINKS), ["", "So"], "(a:<think>\nSo", "begun"),
         (
@@ -698,13 +727,17 @@ def test_real_templates_take_any_tools_and_arguments(real):
         level={"type": "integer", "enum": [1, 2], "default": 2},
         rows={"type": "array", "items": {"anyOf": [{"type": "string"}, {"$ref": "#"}]}},
         anything={},
+        place={"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]},
     )
+    street = {"type": "object", "properties": {"street": {"type": "string"}}}
+    odd["function"]["parameters"]["$defs"] = {"Place": street}
     tools = [odd, {"type": "function", "function": {"name": "bare"}}]
     calls = [call("a", None, "bare"), call("b", '{"level": "w1w'), call("c", '["w2w"]')]
     messages = chat(
         "u:A", calling(*calls), result("a", None), result("c", "w4w"), result("b", "w3w")
     )
     text = real.text(messages, tools)
+    assert "street" in text
     for word in ("About odd", "level", "rows", "anything", "bare", "w1w", "w2w", "w3w", "w4w"):
         assert word in text
 

@@ -148,6 +148,10 @@ def is_valid(schema, text):
         (record(v=TEXT | {"nullable": True}), "a"),
         (record(["v"], v=INTEGER | {"minimum": 3, "maximum": 1}), 2),
         (record(v={"oneOf": [INTEGER, {"type": "number"}]}), 2),
+        (record(v=INTEGER | {"maximum": float("inf")}), 2),
+        *((record(v=TEXT) | {"type": kind}, "a") for kind in ("OBJECT", None, ["object", "null"])),
+        (record(v=TEXT | {"format": "date-time"}), "2024-05-01T12:00"),
+        (record(v=TEXT | {"format": "uri"}), "https://example.com/Zürich"),
     ],
 )
 def test_what_cannot_be_enforced_in_a_tool_is_only_shown(saying, call_format, parameters, value):
@@ -191,6 +195,12 @@ def test_arguments_come_in_any_order_and_once(saying, strict, call_format, call,
         assert len(dict(pairs)) == len(pairs)
         jsonschema.validate(dict(pairs), QUERY)
         assert (pairs == [(name, VALUES[name]) for name in names]) == (names in orders)
+
+
+def test_a_wide_strict_tool_has_no_argument_twice(masks):
+    once, twice = masks.of_tool(record(**{f"k{n}": INTEGER for n in range(70)}), 2)
+    assert masks.takes(once, '{"k0": 1, "k69": 2}')
+    assert not masks.takes(twice, '{"k69": 1, "k69": 2}')
 
 
 def agent_tool(number, size):
@@ -362,6 +372,7 @@ WHOLLY_DESCRIBED = [
     (dt.datetime, "2024-02-29T12:30:00.250000+01:00"),
     (pydantic.AwareDatetime, "1999-12-31T23:59:59Z"),
     (dt.time, "12:30:00Z"),
+    (dt.time, "09:30:00"),
     (uuid.UUID, ID),
     (pydantic.UUID4, ID),
     (Path, "/tmp/a b.txt"),
@@ -381,6 +392,7 @@ WHOLLY_DESCRIBED = [
     (dict[str, list[int]], {"é": [1], "": []}),
     (dict[Colour, int], {"blue": 1, "rød": 2}),
     (dict[Literal["a", "b"], bool], {"b": True}),
+    (dict[enum.IntEnum("Level", "LOW HIGH"), str], {"2": "a"}),
     (dict[uuid.UUID, int], {ID: 1}),
     (dict[dt.date, int], {"2024-01-31": 1}),
     (dict[Annotated[str, Field(max_length=2)], int], {"ab": 1}),
@@ -415,7 +427,6 @@ PARTLY_DESCRIBED = [
     (pydantic.IPvAnyInterface, "10.0.0.1/8"),
     (re.Pattern, "^a+$"),
     (dict[int, str], {"1": "a"}),
-    (dict[enum.IntEnum("Level", "LOW HIGH"), str], {"2": "a"}),
     (dict[Annotated[str, Field(pattern="^x")], int], {"xy": 1}),
     (pydantic.Json[list[int]], "[1]"),
     (pydantic.JsonValue, [{"a": 1}]),
@@ -471,6 +482,7 @@ ZOD_PATTERNS = {
         rf"^{DAY}T(?:(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d+)?(?:Z))$",
         "2024-02-29T12:30:00.123Z",
     ),
+    "time": (r"^(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?$", "09:30"),
     "duration": (
         r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
         r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$",

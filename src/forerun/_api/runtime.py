@@ -277,7 +277,7 @@ def chat_ids(
     return encode_chat(
         vocabulary,
         messages,
-        settings.get("tools"),
+        None if settings.get("tool_choice") == "none" else settings.get("tools"),
         settings.get("chat_template_kwargs") or {},
         continue_final=bool(settings.get("continue_final_message")),
         effort=settings.get("reasoning_effort"),

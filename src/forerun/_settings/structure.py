@@ -21,9 +21,9 @@ def without_lone_surrogates(text: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-def _json_text(value: Any) -> str:
+def _json_text(value: Any, *, allow_nan: bool = False) -> str:
     need(isinstance(value, Mapping))
-    return json.dumps(value, allow_nan=False, ensure_ascii=False, default=_as_dict)
+    return json.dumps(value, allow_nan=allow_nan, ensure_ascii=False, default=_as_dict)
 
 
 def _json_object(value: Any) -> dict[str, Any]:
@@ -51,7 +51,8 @@ def _function(value: Any) -> dict[str, Any]:
 
 def _tools(value: Any) -> list[dict[str, Any]]:
     need(isinstance(value, list | tuple))
-    tools, names = [json.loads(without_lone_surrogates(_json_text(tool))) for tool in value], set()
+    texts = (_json_text(tool, allow_nan=True) for tool in value)  # a bound may be infinite
+    tools, names = [json.loads(without_lone_surrogates(text)) for text in texts], set()
     for function in map(_function, tools):
         name, parameters = function["name"], function.get("parameters")
         if not _TOOL_NAME.fullmatch(name):
@@ -62,7 +63,8 @@ def _tools(value: Any) -> list[dict[str, Any]]:
         if name in names:
             raise setting_error("tools", f"tools has two named {name!r}; give each its own name")
         if parameters is not None and (
-            not isinstance(parameters, dict) or parameters.get("type", "object") != "object"
+            not isinstance(parameters, dict)
+            or (function.get("strict") and parameters.get("type", "object") != "object")
         ):
             raise SettingError(f"in tools, the parameters of {name!r} must be an object's schema")
         names.add(name)

@@ -51,8 +51,12 @@ def _parts(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[Any]:
     lists = [schema.get(keyword) for keyword in ("anyOf", "oneOf", "allOf")]
     parts = [part for given in lists if isinstance(given, list) for part in given]
     if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        parts.append(target)
+        parts.append(referred_to(reference, root))
     return parts
+
+
+def referred_to(reference: str, root: Any) -> Any:
+    """What a pointer such as "#/$defs/Address" leads to, or None."""
+    for step in reference.split("/")[1:]:
+        root = root.get(step) if isinstance(root, dict) else None
+    return root

@@ -135,7 +135,7 @@ def _inside_quotes(text: str) -> str:
 
 
 class _TaggedReader:
-    """A value streams as a string from the moment that it can be nothing else."""
+    """A value streams from the moment that its type is clear. Numbers and words come whole."""
 
     def __init__(self, notation: Tagged, parameters: Mapping[str, Any]) -> None:
         self._notation, self._parameters = notation, parameters
@@ -145,6 +145,7 @@ class _TaggedReader:
         self._end = Mark(*(_value_end(notation, s) for s in (exactly, as_far_as_it_goes)))
         self._types: frozenset[str] | None = None  # of the value that is open
         self._value: str | None = ""  # its text so far, or None once it streams
+        self._brackets: _LiteralReader | None = None  # for a value that streams and is no string
         self._skips = False  # whether its first character is the tag's new line
         self._before_name = "{"
         self._held = ""
@@ -163,7 +164,7 @@ class _TaggedReader:
             elif name := self._name.match(text):
                 piece += f"{self._before_name}{json.dumps(name[1], ensure_ascii=False)}: "
                 self._types = types_of(self._parameters, name[1])
-                self._before_name, self._value = ", ", ""
+                self._before_name, self._value, self._brackets = ", ", "", None
                 # The new line after the tag may also be the one that ends an empty value.
                 self._skips = name[0].endswith("\n")
                 text = text[name.end() - self._skips :]
@@ -175,16 +176,31 @@ class _TaggedReader:
     def _add(self, text: str, types: frozenset[str], *, is_all: bool) -> str:
         if text and self._skips:
             text, self._skips = text[1:], False
+        if self._brackets:
+            return self._in_brackets(self._brackets, text)
         opening = ""
         if self._value is not None:
             text = self._value = self._value + text
             literals = self._notation.literals
+            if (
+                "string" not in types
+                and {"[": "array", "{": "object"}.get(text.lstrip()[:1]) in types
+            ):
+                self._brackets = _LiteralReader(literals, is_object=False)
+                return self._in_brackets(self._brackets, text)
             if not is_all and _may_be_literal(text, types, literals):
                 return ""
             if is_all and (literal := _literal(text, types, literals)):
                 return literal
             opening, self._value = '"', None
         return opening + _inside_quotes(text) + '"' * is_all
+
+    def _in_brackets(self, reader: _LiteralReader, text: str) -> str:
+        """A grammar lets only white space follow the closing bracket."""
+        piece, rest = ("", text) if self._value is None else reader.push(text)
+        if rest is not None:
+            self._value = None
+        return piece + (rest or "").strip()
 
 
 def _value_end(notation: Tagged, spell: Spell) -> re.Pattern[str]:

@@ -12,9 +12,10 @@ from forerun._settings.structure import ToolUse
 from forerun._text.call_formats import CallFormat
 from forerun._text.gbnf import lark_of
 from forerun._text.grammar_matcher import GrammarCompiler, GrammarMatcher, GrammarSource
-from forerun._text.grammars import Part, output_grammar
+from forerun._text.grammars import output_grammar
 from forerun._text.notations import JSON, Notation
 from forerun._text.schemas import (
+    Part,
     Unsupported,
     arguments_part,
     arguments_schema,
@@ -54,9 +55,11 @@ class Constraints:
         notation = tools[1].notation if tools else JSON
         arguments = [self._arguments(function, notation) for function in functions]
         shown_only = arguments_part({"parameters": {}}, notation) if tools else {}
+        is_users = settings.grammar is not None or settings.regex is not None
+        token_of = self._vocabulary.tokenizer.token_to_id if is_users else None
         while True:
             calls = (*tools, arguments) if tools else None
-            parts = output_grammar(answer, calls, thoughts, thinking)
+            parts = output_grammar(answer, calls, thoughts, thinking, token_of)
             try:
                 return self._compiler.matchers(parts, source, count)
             except SettingError:

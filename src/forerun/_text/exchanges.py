@@ -138,5 +138,7 @@ def _with_calls_as_text(message: Message, format: CallFormat, splices: Splices) 
     plain = dict(message)
     functions = [call["function"] for call in plain.pop("tool_calls")]
     # Spliced, or a template would take a "</think>" in an argument for the end of a thought.
-    calls = splices.here(format.write([(f["name"], f["arguments"]) for f in functions]))
-    return plain | {"content": joined(message["content"], calls, gap="\n")}
+    calls = format.write([(f["name"], f["arguments"]) for f in functions])
+    if message["content"] and format.untagged_at_start:
+        calls = format.tag + calls
+    return plain | {"content": joined(message["content"], splices.here(calls), gap="\n")}

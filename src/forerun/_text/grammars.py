@@ -5,15 +5,14 @@ llguidance matches a terminal greedily and never backtracks, so alternatives tha
 same text have to be single terminals, or split that text into the same ones.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 from forerun._settings.structure import ToolUse
 from forerun._text.call_formats import CallFormat
-from forerun._text.patterns import NAME, SPACE, exactly, words
+from forerun._text.patterns import NAME, SPACE, TAG, exactly, words
+from forerun._text.schemas import Part
 from forerun._text.thought_formats import Thinking, ThoughtFormat
-
-Part = dict[str, Any]
 
 _ANY = "(?s:.*)"
 # Less than the readers take, so that a model that has to call cannot lose itself in white space.
@@ -27,8 +26,13 @@ def output_grammar(
     calls: tuple[ToolUse, CallFormat, Sequence[Part]] | None,
     thoughts: ThoughtFormat,
     thinking: Thinking,
+    token_of: Callable[[str], int | None] | None = None,
 ) -> list[Part]:
-    """`calls` has the grammar of each tool's arguments. With no `answer`, any text is one."""
+    """`calls` has the grammar of each tool's arguments. With no `answer`, any text is one.
+
+    A user's own terminals may start like a tag. With `token_of`, a thought or a call therefore
+    starts with the tag's token, if it has one, which no terminal can take for its text.
+    """
     parts = [{"name": "answer", **answer}] if answer else []
     rules, bodies = [], []
     is_free = answer is None and not (calls and calls[0].required)
@@ -38,12 +42,14 @@ def output_grammar(
         header = _layout(thoughts.opening) if thinking == "maybe" else ""
         wrappers = _either([_layout(layout) for layout in thoughts.answer_openings])
     elif thinking == "maybe":
-        opening = SPACE * is_free + exactly(thoughts.opening)
+        header, rest = _first_token(thoughts.opening, token_of)
+        opening = SPACE * is_free + exactly(rest)
 
     if calls:
         use, format, arguments = calls
         parts += [{"name": f"f{i}", **part} for i, part in enumerate(arguments)]
-        rules += _call_rules(use, format)
+        token, rest = _first_token(format.tag, token_of)
+        rules += _call_rules(use, format, f"{token} {_exact(rest)}")
         if not is_free:
             bodies.append("calls" if not format.tag else f"{wrappers} calls")
         elif in_messages and not format.tag:
@@ -66,12 +72,20 @@ def output_grammar(
         rules.append(f"thought[lazy]: /{opening}{_ANY}{exactly(thoughts.closing)}/")
         if calls and calls[1].sure_start:
             call_start = "".join(words(calls[1].start_in_thought))
-            starts.append("thought_to_call sure_group" + _after_group(*calls[:2], is_free))
+            after = _after_group(*calls[:2], is_free)
+            starts.append(f"{'' if in_messages else header} thought_to_call sure_group{after}")
             rules.append(f"thought_to_call[lazy]: /{opening}{_ANY}{call_start}/")
     return [{"lark_grammar": "\n".join([f"start: {' | '.join(starts)}", *rules])}, *parts]
 
 
-def _call_rules(use: ToolUse, format: CallFormat) -> list[str]:
+def _first_token(mark: str, token_of: Callable[[str], int | None] | None) -> tuple[str, str]:
+    """The tag that starts a mark, as a token if it can be one, and the text that is left."""
+    tag = re.match(TAG, mark)
+    token = token_of(tag[0]) if tag and token_of else None
+    return (f"<[{token}]>", mark[tag.end() :]) if tag and token is not None else ("", mark)
+
+
+def _call_rules(use: ToolUse, format: CallFormat, first_tag: str) -> list[str]:
     """`calls` is an answer that is nothing else. `group` is what follows the tag."""
     names = [function["name"] for function in use.functions]
     tag, lead = _exact(format.tag), _layout(f" {format.lead}")
@@ -91,7 +105,8 @@ def _call_rules(use: ToolUse, format: CallFormat) -> list[str]:
     if format.sure_start:
         heads = [head.removeprefix(format.sure_start) for head in format.heads]
         rules.append(f"sure_group: ({_call(format, heads, names)}) more")
-    first = f"({tag} group | call more)" if format.untagged_at_start else f"{tag} group"
+    first = f"{first_tag} group"
+    first = f"({first} | call more)" if format.untagged_at_start else first
     return [*rules, f"calls: {first}{_after_group(use, format, is_free=False)}"]
 
 

@@ -1,7 +1,8 @@
 """Adapts a chat, as little as possible, so that a template renders all of it.
 
 A message's form depends on what precedes it and not on what follows, so that earlier turns keep
-their tokens as a chat grows. The exceptions are where the template itself looks ahead.
+their tokens as a chat grows. The exceptions are where the template itself looks ahead, as when it
+would drop the text beside a call once an answer follows.
 """
 
 import re
@@ -11,7 +12,8 @@ from forerun._text.exchanges import adapted_exchanges
 from forerun._text.messages import THOUGHT_KEYS, Message, joined, thought_of
 from forerun._text.splices import Splices
 from forerun._text.template_probe import LETTERS, TemplateProbe
-from forerun._text.tool_prompts import wrapped_results
+from forerun._text.thought_formats import THINK
+from forerun._text.tool_prompts import RESULT_TAG, wrapped_results
 
 _LONGEST_SHAPE = 10  # letters; it bounds the size of a probe, whatever the size of the chat
 
@@ -20,11 +22,30 @@ def adapted(
     messages: list[Message], probe: TemplateProbe, format: CallFormat | None, splices: Splices
 ) -> list[Message]:
     """Takes checked messages. `format` is the model's, and is needed only if there are calls."""
+    messages = _with_tags_as_text(messages, splices)
     if format:
         messages = adapted_exchanges(messages, probe, format, splices)
     if not _is_plain(messages, probe) and probe.renders("u"):
         messages = _in_accepted_order(messages, probe, splices)
     return [_with_accepted_content(message, probe, splices) for message in messages]
+
+
+def _with_tags_as_text(messages: list[Message], splices: Splices) -> list[Message]:
+    """Hides the tags at which templates cut an answer, or take the only question for a result."""
+    changed, has_question = [], False
+    for message in messages:
+        text = message["content"]
+        if message["role"] == "assistant" and THINK.closing in text:
+            first, *others = text.split(THINK.closing)
+            if first.lstrip().startswith(THINK.opening):  # this one is a thought
+                first += THINK.closing + others.pop(0)
+            text = first + "".join(splices.here(THINK.closing) + other for other in others)
+        elif message["role"] == "user":
+            if not has_question and text.lstrip().startswith(RESULT_TAG):
+                text = splices.here("") + text
+            has_question = True
+        changed.append(message | {"content": text})
+    return changed
 
 
 def _letter(message: Message) -> str:

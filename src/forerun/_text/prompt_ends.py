@@ -34,7 +34,7 @@ def continued(
     if text:
         prompt = _up_to_end(messages, render)
         # A template that drops past thoughts also drops this one, which belongs to the present.
-        if not (format and thought) or thought.strip() in prompt.rpartition(format.opening)[2]:
+        if not (format and thought) or _has_thought(prompt, thought, format):
             return prompt, "no"
     elif not thought:
         return new_turn(render(earlier, True), format, may_think)
@@ -45,18 +45,25 @@ def continued(
     prompt = _before_thought(prompt, format) + format.opening + line + thought
     if not text:
         return prompt, "begun"
-    opening = format.answer_openings[0] if format.answer_openings else ""
+    # An optional wrapper stays out, or the model would close it in the new text.
+    opening = next(iter(format.answer_openings), "") if all(format.answer_openings) else ""
     return prompt + line + format.closing + format.gap + opening + text, "no"
 
 
 def _up_to_end(messages: list[Message], render: Render) -> str:
-    """White space at the end goes round the template, which might trim it."""
+    """White space at either end is kept from the template, which might trim it."""
     *earlier, last = messages
     text = last["content"].rstrip()
-    prompt, found, _ = render([*earlier, last | {"content": text + END}], False).partition(END)
+    marked = END * text.startswith((" ", "\t")) + text + END
+    prompt, found, _ = render([*earlier, last | {"content": marked}], False).rpartition(END)
     if not found:
         raise _refusal("cannot be used: the model's chat template leaves the last message out")
-    return prompt + str(last["content"][len(text) :])
+    return prompt.replace(END, "") + str(last["content"][len(text) :])
+
+
+def _has_thought(prompt: str, thought: str, format: ThoughtFormat) -> bool:
+    _, found, after = prompt.rpartition(format.opening)
+    return bool(found) and after.lstrip().startswith(thought.strip())
 
 
 def _is_open_thought(text: str, format: ThoughtFormat) -> bool:

@@ -21,7 +21,7 @@ class Splices:
 
         If the template writes the placeholder again, it stands for nothing there.
         """
-        self._texts.append((anchor, text))
+        self._texts.append((anchor, self.fill(text)))
         return f"{_NONCE}{len(self._texts) - 1}Y"
 
     def fill(self, rendered: str) -> str:

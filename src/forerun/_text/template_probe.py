@@ -134,6 +134,12 @@ class TemplateProbe:
         )
         return usual and not keyword
 
+    @functools.cached_property
+    def hides_references(self) -> bool:
+        """Whether a parameter's `$ref` is left out, so that the model cannot know its type."""
+        text = self.text(_chat("u")[0], _tools({"probe_key": {"$ref": "#/probe_target"}}))
+        return "probe_key" in text and "probe_target" not in text
+
     def _renders(self, shape: str, calls: Calls = _ONE_CALL) -> bool:
         """Whether all of a chat of this shape is in the prompt, in its order and its roles."""
         chat, marks = _chat(shape, calls)

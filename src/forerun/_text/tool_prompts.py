@@ -1,8 +1,10 @@
 """Gets tools into a prompt, and holds all the words that Forerun ever adds to a chat."""
 
+import itertools
 import json
 from typing import Any
 
+from forerun._text.argument_types import referred_to
 from forerun._text.call_formats import CallFormat
 from forerun._text.messages import Message
 from forerun._text.splices import Splices
@@ -18,7 +20,9 @@ You can call these tools:
 
 To call a tool, write:
 {example}"""
-_RESULT = "<tool_response>\n{}\n</tool_response>"
+RESULT_TAG = "<tool_response>"
+_RESULT = RESULT_TAG + "\n{}\n</tool_response>"
+_MOST_WRITTEN_OUT = 200  # references in one tool, each of which may lead to several more
 _KEYWORDS = ("description", "nullable", "properties", "required", "type")
 
 
@@ -37,7 +41,9 @@ def wrapped_results(results: list[Message]) -> Message:
 
 
 def with_parameters_shown(tools: list[Tool], probe: TemplateProbe, splices: Splices) -> list[Tool]:
-    """Disguises parameters that the template would take for keywords of the schema, and skip."""
+    """Rewrites what the template would skip: references, and parameters named like keywords."""
+    if probe.hides_references:
+        tools = [tool | {"function": _written_out(tool["function"])} for tool in tools]
 
     def disguised(schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -53,6 +59,28 @@ def with_parameters_shown(tools: list[Tool], probe: TemplateProbe, splices: Spli
     if not probe.hides_keyword_parameters:
         return tools
     return [tool | {"function": disguised(tool["function"])} for tool in tools]
+
+
+def _written_out(function: dict[str, Any]) -> dict[str, Any]:
+    """With each reference replaced by its target, and a choice of null by `nullable`."""
+    root, count = function.get("parameters"), itertools.count()
+
+    def plain(schema: Any, path: tuple[str, ...]) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        rest = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf")}
+        match schema:
+            case {"$ref": str(name)} if name not in path and next(count) < _MOST_WRITTEN_OUT:
+                if isinstance(target := referred_to(name, root), dict):
+                    return plain(target | rest, (*path, name))
+            case {"anyOf": [dict(one), {"type": "null"}] | [{"type": "null"}, dict(one)]}:
+                return plain(one | rest | {"nullable": True}, path)
+        changed = {"items": plain(schema["items"], path)} if "items" in schema else {}
+        if isinstance(properties := schema.get("properties"), dict):
+            changed["properties"] = {name: plain(value, path) for name, value in properties.items()}
+        return schema | changed
+
+    return function | {"parameters": plain(root, ("#",))} if root else function
 
 
 def repaired_tools(tools: list[Tool], probe: TemplateProbe) -> list[Tool] | None:

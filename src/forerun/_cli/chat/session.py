@@ -216,6 +216,11 @@ class Session:
         messages = self._conversation.messages
         if not messages or messages[-1]["role"] != "assistant":
             raise SettingError("there is no answer to go on with; send a message first")
+        if constraints := self._settings.keys() & CONSTRAINTS:
+            raise SettingError(
+                f"{min(constraints)} would start afresh in the middle of the answer; "
+                "/unset it, or raise max_tokens and /retry"
+            )
         self._answer(messages)
 
     def reset(self) -> None:

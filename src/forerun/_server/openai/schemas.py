@@ -80,7 +80,8 @@ class Message(BaseModel):
     function_call: Object | None = None
 
     def for_template(self) -> Object:
-        return self.model_dump(exclude_none=True)
+        null = {"content": None} if "content" in self.model_fields_set else {}
+        return null | self.model_dump(exclude_none=True)
 
 
 class NamedSchema(_Strict):
@@ -147,6 +148,7 @@ class _TemplateFields(_Strict):
     """What decides a chat's prompt, besides its messages."""
 
     tools: list[Object] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Object | None = None
     chat_template_kwargs: Object | None = None
     reasoning_effort: ReasoningEffort | None = None
     continue_final_message: bool | None = None
@@ -167,7 +169,6 @@ class ChatRequest(GenerationRequest, _TemplateFields):
     max_completion_tokens: _Positive | None = None
     logprobs: bool | None = None
     top_logprobs: _Top | None = None
-    tool_choice: Literal["none", "auto", "required"] | Object | None = None
     parallel_tool_calls: bool | None = None
     max_reasoning_tokens: int | None = None
     modalities: list[Literal["text"]] | None = None

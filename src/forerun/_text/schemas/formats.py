@@ -6,7 +6,8 @@ _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DATE = rf"({_YEAR}-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_MINUTE}:[0-5]\d(\.\d+)?([zZ]|[+-]{_MINUTE})"
+_SECOND, _OFFSET = r":[0-5]\d(\.\d{1,9})?", f"([zZ]|[+-]{_MINUTE})"
+_ANY_TIME = f"{_MINUTE}({_SECOND})?{_OFFSET}?"
 _SECONDS = r"\d+(\.\d+)?S"
 _HOURS = rf"T(\d+H(\d+M)?({_SECONDS})?|\d+M({_SECONDS})?|{_SECONDS})"
 
@@ -47,8 +48,8 @@ def _uuid(version: str, variant: str) -> str:
 
 FORMATS = {
     "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}[tT]{_TIME}",
+    "time": f"{_MINUTE}{_SECOND}{_OFFSET}?",  # pydantic and zod mean one with no offset
+    "date-time": f"{_DATE}[tT]{_MINUTE}{_SECOND}{_OFFSET}",
     "duration": rf"-?P((\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)",
     "email": rf"{_ATOM}(\.{_ATOM})*@({_HOST}|\[{_IPV4}\])",
     "hostname": _HOST,
@@ -65,3 +66,6 @@ FORMATS = {
     "base64": "([a-zA-Z0-9+/]{4})*([a-zA-Z0-9+/]{2}(==|[a-zA-Z0-9+/]=))?",
     "fraction": r"-?\d+(/[1-9]\d*|\.\d+)?",
 }
+# With what programs take, though the standards do not: local times, and letters beyond ASCII.
+WIDE_FORMATS = {name: FORMATS[name] for name in FORMATS.keys() - {"email", "hostname", "uri"}}
+WIDE_FORMATS |= {"time": _ANY_TIME, "date-time": f"{_DATE}[tT ]{_ANY_TIME}"}

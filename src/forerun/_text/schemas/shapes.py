@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun._errors import SettingError
 from forerun._text.schemas import numbers
-from forerun._text.schemas.formats import FORMATS
+from forerun._text.schemas.formats import FORMATS, WIDE_FORMATS
 from forerun._text.schemas.keywords import TYPES, Choice, Keywords, Schema, is_number, shown
 from forerun._text.schemas.languages import (
     ANY_CHARACTER,
@@ -278,9 +278,11 @@ class Shapes:
 
     def _string_rules(self, choice: Choice) -> list[tuple[str, Language]]:
         rules = [(f"pattern {shown(p)}", searched(p)) for p in _all(choice, "pattern")]
-        rules += [
-            (f"format {f}", whole(FORMATS[f])) for f in _all(choice, "format") if f in FORMATS
-        ]
+        for name in _all(choice, "format"):
+            # Beside a time, a pattern says which of its forms is meant.
+            is_wide = not self.keywords.strict or (_all(choice, "pattern") and "time" in name)
+            if pattern := (WIDE_FORMATS if is_wide else FORMATS).get(name):
+                rules.append((f"format {name}", whole(pattern)))
         least, most = _sizes(choice, "Length")
         if most is not None and least > most:
             rules.append(("minLength", NO_TEXT))

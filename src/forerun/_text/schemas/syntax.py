@@ -104,7 +104,7 @@ class Syntax:
         return options
 
     def names(self, language: Language, bare: bool) -> str:
-        """The keys of an object. Notations whose keys are never bare take none in quotes there."""
+        """The keys of an object. With `bare`, a plain name needs no quotes; Python's has none."""
         if not bare:
             return self.strings(language)
         if not isinstance(language, Words):

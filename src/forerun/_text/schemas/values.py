@@ -98,7 +98,7 @@ class Values:
             return self._braces.mapping(shape)
         members = Members(self.lark, layout, shape)
         is_ordered = bool(self.syntax.spacing) and shape.has_order
-        if not is_ordered and not (self._keywords.strict and len(required) > members.bits):
+        if not is_ordered and not (self._keywords.strict and len(properties) > members.bits):
             return members.in_any_order()
         if len(properties) - len(required) > MOST_OPTIONAL:
             raise SettingError(f"an object has over {MOST_OPTIONAL:,} optional properties")
