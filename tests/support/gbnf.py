@@ -4,6 +4,7 @@ import copy
 import ctypes
 import itertools
 import json
+import re
 
 import numpy as np
 
@@ -109,8 +110,17 @@ class Side:
     def draw(self, grammar, random, most=100):
         """Bytes that the grammar allows, and whether the end token came within `most` tokens."""
         place, data = self.start(grammar), b""
+        # By chance alone no text would reach the grammar's keywords, so runs of them are tried.
+        strings, wanted = re.findall(r'"([^"\\\n]+)"', grammar), b""
         for step in range(most):
-            token = self._pick(place, random, may_end=step >= random.randint(0, 30))
+            if strings and not wanted and random.random() < 0.5:
+                at = random.randrange(len(strings))
+                wanted = "".join(strings[at : at + random.randint(1, 2)]).encode()
+            may_end = step >= random.randint(0, 30)
+            if not (may_end and place.allows(self.end)) and (head := self._head(place, wanted)):
+                token, wanted = self._ids[head], wanted[len(head) :]
+            else:
+                token, wanted = self._pick(place, random, may_end), b""
             if token in self.vocabulary.end_tokens:
                 return data, True
             data += self.vocabulary.token_bytes(token)
@@ -129,12 +139,14 @@ class Side:
         place = self.start(grammar)
         return self._write(place, data) and (not is_whole or place.allows(self.end))
 
+    def _head(self, place, data):
+        """The longest token allowed: llguidance allows forced text in only one tokenization."""
+        heads = (data[:length] for length in range(min(len(data), 32), 0, -1))
+        return next((h for h in heads if h in self._ids and place.allows(self._ids[h])), None)
+
     def _write(self, place, data):
-        """In the longest tokens allowed: llguidance allows forced text in only one tokenization."""
         while data:
-            heads = (data[:length] for length in range(min(len(data), 32), 0, -1))
-            head = next((h for h in heads if h in self._ids and place.allows(self._ids[h])), None)
-            if head is None:
+            if (head := self._head(place, data)) is None:
                 return False
             place.advance(self._ids[head])
             data = data[len(head) :]

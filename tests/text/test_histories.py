@@ -597,6 +597,7 @@ def test_generated_histories_on_small_templates(name):
 
 
 # The templates in llama.cpp's source that have a known call format or a supported family.
+# FireFunction's is left out: it renders nothing without variables of its own.
 REAL = {
     "Hermes": [
         "Bielik-11B-v3.0-Instruct",
@@ -611,6 +612,7 @@ REAL = {
         "ibm-granite-granite-4.1",
     ],
     "Qwen XML": [
+        "LFM3",
         "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
         "Qwen3-Coder",
         "Qwen3.5-4B",
@@ -624,7 +626,7 @@ REAL = {
         "mistralai-Ministral-3-14B-Reasoning-2512",
         "unsloth-mistral-Devstral-Small-2507",
     ],
-    "Python calls": ["LFM2-8B-A1B", "LFM2.5-8B-A1B", "LFM2.5-Instruct", "LFM2.5-VL", "LFM3"],
+    "Python calls": ["LFM2-8B-A1B", "LFM2.5-8B-A1B", "LFM2.5-Instruct", "LFM2.5-VL"],
     "Llama 3": [
         "meta-llama-Llama-3.1-8B-Instruct",
         "meta-llama-Llama-3.2-3B-Instruct",
@@ -635,7 +637,6 @@ REAL = {
         "HuggingFaceTB-SmolLM3-3B",
         "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
         "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
-        "fireworks-ai-llama-3-firefunction-v2",
         "google-gemma-2-2b-it",
         "llama-cpp-deepseek-r1",
         "meetkai-functionary-medium-v3.1",
@@ -715,6 +716,7 @@ def test_real_templates_keep_earlier_tokens(real):
             continue
         ends = [n for n, m in enumerate([*messages, {}]) if m.get("role") != "tool"][len(system) :]
         ends = [n for n in ends if any(m["role"] == "user" for m in messages[:n])]
+        ends = [n for n in ends if messages[n - 1]["role"] != "assistant"]  # as a request ends
         prompts = [real.ids(messages[:end], tools) for end in ends]
         assert all(kept(*pair, words) for pair in itertools.pairwise(prompts)), seed
 

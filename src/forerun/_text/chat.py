@@ -16,7 +16,13 @@ from forerun._text.prompt_ends import continued, new_turn
 from forerun._text.splices import Splices
 from forerun._text.template_probe import TemplateProbe, probe_of
 from forerun._text.thought_formats import Thinking
-from forerun._text.tool_prompts import Tool, describe_tools, repaired_tools, with_parameters_shown
+from forerun._text.tool_prompts import (
+    Tool,
+    describe_tools,
+    repaired_tools,
+    with_parameters_shown,
+    with_references_shown,
+)
 from forerun._text.vocabulary import Vocabulary
 
 Mappings = Sequence[Mapping[str, Any]]
@@ -143,7 +149,8 @@ class _Renderer(NamedTuple):
 
     def render(self, messages: list[Message], opens_turn: bool) -> str:
         probe = self._probe(bool(self.tools))
-        listed = self.tools if self.tools and probe.lists_tools else None
+        is_listed = self.tools and probe.lists_tools
+        listed = with_references_shown(self.tools, probe) if is_listed else None
         try:
             return self._render(messages, listed, opens_turn)
         except SettingError:  # only now is it worth finding out whether the tools are at fault

@@ -56,6 +56,7 @@ def _exchange(
         several=len(calls) > 1,
         raw_arguments=any(isinstance(call["function"]["arguments"], str) for call in calls),
     )
+    results = [_named(result, calls, at) for at, result in enumerate(results)]
     by_call = _by_call(calls, results)
     in_order = [result for own in by_call for result in own]
     if probe.written_format is format:
@@ -73,6 +74,15 @@ def _exchange(
     if in_order and not (probe.knows_results and probe.renders("uat")):
         in_order = [wrapped_results(in_order)]
     return [_with_calls_as_text(message, format, splices), *in_order]
+
+
+def _named(result: Message, calls: list[dict[str, Any]], position: int) -> Message:
+    """Templates name a result by its call's id, and may fail if there is no such call."""
+    id = result.get("tool_call_id")
+    if any(call.get("id") == id for call in calls):
+        return result
+    is_in_place = id is None and position < len(calls)
+    return {"name": calls[position]["function"]["name"] if is_in_place else "unknown"} | result
 
 
 def _by_call(calls: list[dict[str, Any]], results: list[Message]) -> list[list[Message]]:

@@ -41,9 +41,7 @@ def wrapped_results(results: list[Message]) -> Message:
 
 
 def with_parameters_shown(tools: list[Tool], probe: TemplateProbe, splices: Splices) -> list[Tool]:
-    """Rewrites what the template would skip: references, and parameters named like keywords."""
-    if probe.hides_references:
-        tools = [tool | {"function": _written_out(tool["function"])} for tool in tools]
+    """Disguises parameters that the template would take for keywords of the schema, and skip."""
 
     def disguised(schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -59,6 +57,12 @@ def with_parameters_shown(tools: list[Tool], probe: TemplateProbe, splices: Spli
     if not probe.hides_keyword_parameters:
         return tools
     return [tool | {"function": disguised(tool["function"])} for tool in tools]
+
+
+def with_references_shown(tools: list[Tool], probe: TemplateProbe) -> list[Tool]:
+    if not probe.hides_references:
+        return tools
+    return [tool | {"function": _written_out(tool["function"])} for tool in tools]
 
 
 def _written_out(function: dict[str, Any]) -> dict[str, Any]:
