@@ -54,6 +54,7 @@ def post(site, **fields):
         ({"role": "function", "name": "f", "content": "Noon"}, "<tool_response>\nNoon\n</tool_"),
         ({"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]}, "\nNo<|im_end"),
         ({"role": "assistant", "content": None, "refusal": "No"}, "\nNo<|im_end"),
+        ({"role": "user", "content": None}, "user\n<|im_end"),
         ({"role": "user", "content": "Nice \ud83d"}, "\nNice \ufffd<|im_end"),
     ],
     ids=ascii,
@@ -93,6 +94,12 @@ def test_going_on_with_the_last_message(site, prompts, also):
     assert prompts[-1].endswith("<|im_start|>assistant\none, ")
     counted = site.http.post("/tokenize", json={"messages": BEGUN, **fields}).json()["count"]
     assert counted == answer.usage.prompt_tokens
+
+
+def test_tokenize_leaves_out_tools_that_cannot_be_called(site):
+    fields = {"tools": [{"type": "function", "function": {"name": "now"}}], "tool_choice": "none"}
+    counted = site.http.post("/tokenize", json={"messages": HI, **fields}).json()["count"]
+    assert counted == site.chat(HI, **fields).usage.prompt_tokens
 
 
 def test_as_defaults_the_settings_apply_where_they_can(model, prompts):

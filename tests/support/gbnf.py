@@ -125,7 +125,7 @@ class Side:
                 return data, True
             data += self.vocabulary.token_bytes(token)
             place.advance(token)
-        return data, False
+        return data.decode(errors="ignore").encode(), False  # less any unfinished character
 
     def _pick(self, place, random, may_end):
         allowed = np.flatnonzero(place.allowed() & self._plain)
