@@ -284,7 +284,9 @@ def test_metrics_add_up_the_answers(tiny):
 def test_a_request_overrides_the_servers_defaults(model):
     defaults = {"seed": 7, "max_tokens": 5, "regex": "x+y{9}", "chat_template_kwargs": {"a": 1}}
     with serving(model, **defaults) as site:
-        expected = model.generate(HELLO, **defaults).text
+        with pytest.warns(UserWarning, match="never reads 'a'") as notes:
+            expected = model.generate(HELLO, **defaults).text
+        assert notes[0].filename == __file__
         assert site.chat(HELLO).choices[0].message.content == expected
         assert site.complete("a").usage.completion_tokens == 5
         free = site.chat(HELLO, max_tokens=9, response_format={"type": "text"})
