@@ -93,7 +93,7 @@ def _check_field(field: list[Any], *, is_chat: bool) -> None:
             for value in level
             for item in ([*value, *value.values()] if isinstance(value, dict) else value)
         ]
-        if not is_chat:
+        if not is_chat:  # encoding fails on a lone surrogate
             "".join(item for item in items if isinstance(item, str)).encode()
         if not (level := [item for item in items if isinstance(item, dict | list)]):
             return

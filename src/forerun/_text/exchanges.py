@@ -56,7 +56,7 @@ def _exchange(
         several=len(calls) > 1,
         raw_arguments=any(isinstance(call["function"]["arguments"], str) for call in calls),
     )
-    results = [_named(result, calls, at) for at, result in enumerate(results)]
+    results = _with_strays_named(calls, results)
     by_call = _by_call(calls, results)
     in_order = [result for own in by_call for result in own]
     if probe.written_format is format:
@@ -76,13 +76,15 @@ def _exchange(
     return [_with_calls_as_text(message, format, splices), *in_order]
 
 
-def _named(result: Message, calls: list[dict[str, Any]], position: int) -> Message:
+def _with_strays_named(calls: list[dict[str, Any]], results: list[Message]) -> list[Message]:
     """Templates name a result by its call's id, and may fail if there is no such call."""
-    id = result.get("tool_call_id")
-    if any(call.get("id") == id for call in calls):
-        return result
-    is_in_place = id is None and position < len(calls)
-    return {"name": calls[position]["function"]["name"] if is_in_place else "unknown"} | result
+    ids, named = {repr(call.get("id")) for call in calls}, []  # an id may be any JSON value
+    for position, result in enumerate(results):
+        id = result.get("tool_call_id")
+        is_in_place = id is None and position < len(calls)
+        name = calls[position]["function"]["name"] if is_in_place else "unknown"
+        named.append(result if repr(id) in ids else {"name": name} | result)
+    return named
 
 
 def _by_call(calls: list[dict[str, Any]], results: list[Message]) -> list[list[Message]]:
