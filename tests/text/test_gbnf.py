@@ -88,6 +88,7 @@ CASES = {
         ["", "ac", "abc"],
         ["ba"],
     ),
+    "a loop over what may be empty": ('root ::= ("a"? "b"*)* "c"', ["c", "baabc"], ["ca"]),
     "nothing but the empty text": ('root ::= ""', [""], ["a"]),
     "a later definition": ('root ::= "a"\nroot ::= "b"', ["b"], ["a"]),
     "right recursion": ('root ::= [a-z]+ rest\nrest ::= "," root | "."', ["a.", "ab,c."], ["a,."]),
@@ -102,7 +103,7 @@ CASES = {
 EXTRAS = {
     "a byte-order mark": ("\ufeff" + LAYOUT, ["a#b", "d"], ["a#"]),
     "left recursion": ('root ::= root "+" [0-9] | [0-9]', ["1", "1+2+3"], ["1+", "12"]),
-    "a loop over what may be empty": ('root ::= ("a"? "b"*)* "c"', ["c", "baabc"], ["ca"]),
+    "a loop over an empty alternative": ('root ::= ("a" | "")* "c"', ["c", "aac"], ["ca"]),
     "an underscore in a name": ('root ::= a_b\na_b ::= "a"', ["a"], ["b"]),
     "a count over 2,000": ('root ::= "a"{2001} | "b"', ["b"], ["aa"]),
 }
