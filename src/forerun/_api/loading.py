@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Unpack
 
 from forerun._api.memory import crowding, enter_in_ledger, shortage
 from forerun._api.model import Model
-from forerun._api.opening import open_checkpoint, open_drafts, open_vocabulary
+from forerun._api.opening import open_drafts, open_model, open_vocabulary
 from forerun._api.runtime import Runtime
 from forerun._backends.choose import choose_device, open_backends
 from forerun._backends.protocol import Backend, Capabilities
 from forerun._engine.engine import Engine
 from forerun._engine.loop import Loop
 from forerun._errors import ModelError, SettingError
+from forerun._formats.handles import ModelFiles, require_one_version
 from forerun._formats.source import is_program, locate
 from forerun._machine import usable_memory
 from forerun._models.network import ModelInfo, Network
@@ -50,7 +51,10 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     name, chosen = SOURCE.check("source", source), resolve_options(options)
     chosen = dataclasses.replace(chosen, progress=wanted(chosen.progress))
     path = locate(name, progress=bool(chosen.progress))
-    parts = (program_parts if is_program(path) else _checkpoint_parts)(name, path, chosen)
+    with ModelFiles() as files:
+        parts = (program_parts if is_program(path) else _checkpoint_parts)(
+            name, path, chosen, files
+        )
 
     model_info, backends, capabilities = (
         parts.model_info,
@@ -86,20 +90,20 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     )
 
 
-def _checkpoint_parts(name: str, path: Path, options: LoadOptions) -> Parts:
-    checkpoint = open_checkpoint(path, options.context)
-    network, vocabulary = checkpoint.network, open_vocabulary(checkpoint.files, options)
-    drafts = open_drafts(name, vocabulary, options)
+def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
+    checkpoint, vocabulary = open_model(path, options, files)
+    network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
     backends = _open_backends(name, [network, *drafts], vocabulary, options)
     end_tokens, sampling = checkpoint.end_tokens, checkpoint.sampling
     return Parts(network.info, vocabulary, end_tokens, sampling, drafts, backends)
 
 
-def program_parts(name: str, path: Path, options: LoadOptions) -> Parts:
+def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
     from forerun._backends.exported.opening import open_program  # NumPy is slow to import
 
-    manifest, backend = open_program(path, options)
-    vocabulary = open_vocabulary(path, options, manifest.tokenizer)
+    with files.together():
+        manifest, backend = open_program(path, options, files)
+        vocabulary = open_vocabulary(path, options, files, manifest.tokenizer)
     end_tokens = manifest.end_tokens
     if not manifest.tokenizer:
         # By default export_llm writes Llama's end tokens, which in other models are plain text.
@@ -108,7 +112,7 @@ def program_parts(name: str, path: Path, options: LoadOptions) -> Parts:
         _check_template(path, vocabulary, manifest.chat_template, backend.capabilities.notes)
     if options.draft_model and (why := backend.capabilities.lacks.get("rewinding")):
         raise SettingError(f"draft_model cannot be used: {why}")
-    drafts, backends = open_drafts(name, vocabulary, options), list[Backend]([backend])
+    drafts, backends = open_drafts(name, vocabulary, options, files), list[Backend]([backend])
     if drafts:
         backends += _open_backends(str(options.draft_model), drafts, vocabulary, options)
     return Parts(manifest.model_info, vocabulary, end_tokens, manifest.sampling, drafts, backends)
@@ -129,7 +133,10 @@ def _open_backends(
     problem = shortage(name, networks, options.quant, usable_memory())
     if problem and choose_device(options)[0] is None:  # the torch backend checks its own device
         raise ModelError(problem)
-    return open_backends(networks, options, functools.partial(calibration_prompts, vocabulary))
+    backends = open_backends(networks, options, functools.partial(calibration_prompts, vocabulary))
+    for network in networks:
+        require_one_version(network.files)
+    return backends
 
 
 def describe(name: str, model_info: ModelInfo, capabilities: Capabilities) -> Info:

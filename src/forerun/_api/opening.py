@@ -1,9 +1,14 @@
-"""Opens a model's checkpoint, vocabulary and draft model, without reading any weights."""
+"""Opens a model's checkpoint, vocabulary and draft model, without reading any weights.
 
+The weights are read later, through the handles that these functions leave in `files`.
+"""
+
+import dataclasses
 from pathlib import Path
 
 from forerun._errors import ModelError
 from forerun._formats.gguf import GgufFile, read_gguf
+from forerun._formats.handles import ModelFiles
 from forerun._formats.source import is_program, locate
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.from_folder import open_folder
@@ -16,36 +21,51 @@ from forerun._text.from_gguf import vocabulary_from_gguf
 from forerun._text.vocabulary import Vocabulary
 
 
-def open_checkpoint(path: Path, context: int | None) -> Checkpoint:
+def open_model(
+    path: Path, options: LoadOptions, files: ModelFiles
+) -> tuple[Checkpoint, Vocabulary]:
+    """The config, the weights and the tokenizer, as they all were at one moment."""
+    with files.together():
+        checkpoint = open_checkpoint(path, options.context, files)
+        return checkpoint, open_vocabulary(checkpoint.files, options, files)
+
+
+def open_checkpoint(path: Path, context: int | None, files: ModelFiles) -> Checkpoint:
     if is_program(path):
         raise ModelError(
             f"{path} is an exported program, which can only be run as the main model; name the "
             "folder or GGUF file that it came from"
         )
-    return open_folder(path, context) if path.is_dir() else open_gguf(path, context)
+    return (open_folder if path.is_dir() else open_gguf)(path, context, files)
 
 
 def open_vocabulary(
-    files: Path | GgufFile, options: LoadOptions, fingerprint: str | None = None
+    source: Path | GgufFile, options: LoadOptions, files: ModelFiles, fingerprint: str | None = None
 ) -> Vocabulary:
     """The vocabulary of the `tokenizer` option, or else the model's own."""
     if options.tokenizer:
         path = locate(options.tokenizer, progress=bool(options.progress), weights=False)
-        files, fingerprint = path if path.is_dir() or is_program(path) else read_gguf(path), None
-    if not isinstance(files, Path):
-        return vocabulary_from_gguf(files)
-    return read_beside(files, fingerprint) if is_program(files) else vocabulary_from_folder(files)
+        source = path if path.is_dir() or is_program(path) else read_gguf(path, files)
+        fingerprint = None
+    if not isinstance(source, Path):
+        return vocabulary_from_gguf(source)
+    if is_program(source):
+        return read_beside(source, fingerprint, files)
+    return vocabulary_from_folder(source, files)
 
 
-def open_drafts(name: str, vocabulary: Vocabulary, options: LoadOptions) -> list[Network]:
+def open_drafts(
+    name: str, vocabulary: Vocabulary, options: LoadOptions, files: ModelFiles
+) -> list[Network]:
     """The draft model's network, if there is one."""
     if not options.draft_model:
         return []
-    draft = open_checkpoint(locate(options.draft_model, progress=bool(options.progress)), None)
+    path = locate(options.draft_model, progress=bool(options.progress))
+    draft, its_vocabulary = open_model(path, dataclasses.replace(options, context=None), files)
     # GGUF files fill their spare rows with tokens named [PAD<id>].
     ours, theirs = (
         {(token, id) for token, id in v.tokenizer.get_vocab().items() if token != f"[PAD{id}]"}
-        for v in (vocabulary, open_vocabulary(draft.files, options))
+        for v in (vocabulary, its_vocabulary)
     )
     if ours != theirs:
         raise ModelError(

@@ -8,11 +8,12 @@ from typing import Any
 
 from forerun._api.loading import describe, program_parts
 from forerun._api.memory import shortage
-from forerun._api.opening import open_checkpoint, open_drafts, open_vocabulary
+from forerun._api.opening import open_drafts, open_model
 from forerun._backends.choose import choose_device
 from forerun._backends.native.backend import plan_capabilities
 from forerun._backends.protocol import Capabilities
 from forerun._formats.files import shown_bytes
+from forerun._formats.handles import ModelFiles
 from forerun._formats.source import is_program, locate_offline
 from forerun._machine import usable_cores, usable_memory
 from forerun._models.network import Network
@@ -45,11 +46,11 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
     if options.draft_model:
         draft = locate_offline(options.draft_model)
         options = dataclasses.replace(options, draft_model=str(draft))
-    if is_program(path):
-        return _of_program(name, path, options)
-    checkpoint = open_checkpoint(path, options.context)
-    vocabulary = open_vocabulary(checkpoint.files, options)
-    networks = [checkpoint.network, *open_drafts(name, vocabulary, options)]
+    with ModelFiles() as files:
+        if is_program(path):
+            return _of_program(name, path, options, files)
+        checkpoint, vocabulary = open_model(path, options, files)
+        networks = [checkpoint.network, *open_drafts(name, vocabulary, options, files)]
 
     device, notes = choose_device(options)
     if device:
@@ -74,10 +75,10 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
     )
 
 
-def _of_program(name: str, path: Path, options: LoadOptions) -> Preview:
+def _of_program(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Preview:
     """An exported program does get loaded, since only its runtime can read it."""
-    parts = program_parts(name, path, dataclasses.replace(options, draft_model=None))
-    open_drafts(name, parts.vocabulary, options)  # checked, but not packed
+    parts = program_parts(name, path, dataclasses.replace(options, draft_model=None), files)
+    open_drafts(name, parts.vocabulary, options, files)  # checked, but not packed
     capabilities, memory = parts.backends[0].capabilities, usable_memory()
     return Preview(
         info=describe(name, parts.model_info, capabilities),

@@ -11,7 +11,7 @@ from forerun import ForerunError
 from forerun._batch.reading import Input
 from forerun._batch.requests import Recipe
 from forerun._formats.atomic import explaining_writes, replacing
-from forerun._formats.files import open_model_file
+from forerun._formats.handles import ModelFiles
 from forerun._formats.source import is_program, locate, weights_beside
 from forerun._progress import wanted
 from forerun._settings.options import LoadOptions
@@ -74,11 +74,11 @@ def fingerprint(recipe: Recipe) -> str:
         files += _files(tokenizer_folder(model), _TOKENIZER_FILES)
     digest = hashlib.sha256()
     for path in files:
-        with open_model_file(path) as (file, size):
-            digest.update(size.to_bytes(8))
-            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
+        with ModelFiles() as handles:
+            file = handles.open(path)
+            digest.update(file.size.to_bytes(8))
+            for start in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
+                digest.update(file.read(start, _SAMPLE_BYTES))
     return digest.hexdigest()
 
 

@@ -9,13 +9,14 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun._api.opening import open_checkpoint, open_vocabulary
+from forerun._api.opening import open_model
 from forerun._backends.native.backend import pack_weights
 from forerun._backends.native.threads import start_threads
 from forerun._backends.native.unpacking import ggml_rows
 from forerun._backends.native.weights import PackedWeights, choose_formats, is_exact
 from forerun._errors import SettingError
 from forerun._formats.atomic import explaining_writes, replacing
+from forerun._formats.handles import ModelFiles, require_one_version, stamp_at
 from forerun._formats.source import locate
 from forerun._formats.tensors import stored_bytes
 from forerun._models.to_gguf import GgufTensor, gguf_metadata, gguf_tensors, gguf_vectors
@@ -38,10 +39,15 @@ _FILE_TYPES = {
 
 def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, int]:
     """Returns how many parameters went into each type. The target appears whole or not at all."""
-    checkpoint = open_checkpoint(locate(source, progress=bool(options.progress)), None)
-    vocabulary = open_vocabulary(checkpoint.files, options)
-    network = checkpoint.network
-    if target.exists() and any(target.samefile(weight.stored.path) for weight in network.weights):
+    with ModelFiles() as files:
+        return _export(source, target, options, files)
+
+
+def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) -> dict[str, int]:
+    path = locate(source, progress=bool(options.progress))
+    checkpoint, vocabulary = open_model(path, options, files)
+    network, existing = checkpoint.network, stamp_at(target)
+    if existing and any(existing.same_file(file.stamp) for file in network.files):
         raise SettingError(f"{target} is the model itself; write to another file")
     architecture, metadata = gguf_metadata(checkpoint)
     metadata |= tokenizer_metadata(vocabulary, network.config.vocab_size, checkpoint.end_tokens)
@@ -79,6 +85,7 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
                 writer.write_tensor_data(np.ascontiguousarray(rows))
                 done(1)
         writer.close()
+        require_one_version(network.files)
     return dict(parameters.most_common())
 
 

@@ -13,12 +13,14 @@ from forerun._backends.native.weights import parameters_by_format
 from forerun._errors import ForerunError, SettingError
 from forerun._extras import hushed, import_extra
 from forerun._formats.atomic import explaining_writes, replacing
+from forerun._formats.handles import ModelFiles, require_one_version
 from forerun._formats.source import locate, weights_beside
 from forerun._models.checkpoint import Checkpoint
 from forerun._settings.options import LoadOptions
 from forerun._text.beside import fingerprint, template_fingerprint, write_beside
 from forerun._text.calibration_prompts import calibration_prompts
 from forerun._text.markers import all_end_tokens
+from forerun._text.vocabulary import Vocabulary
 
 USUAL_CONTEXT = 2048  # less than most models allow, since the whole KV cache is always allocated
 _BLOCKS = ("attention", "mlp")
@@ -43,8 +45,20 @@ def export_program(
             f"{weights_beside(target)} may hold the weights of an export that was renamed; "
             "export to another name, or delete it"
         )
-    checkpoint = _open(source, options)
-    network, vocabulary = checkpoint.network, open_vocabulary(checkpoint.files, options)
+    with ModelFiles() as files:
+        checkpoint, vocabulary = _open(source, options, files)
+        return _export(checkpoint, vocabulary, target, options, include_sampler, stages_shown)
+
+
+def _export(
+    checkpoint: Checkpoint,
+    vocabulary: Vocabulary,
+    target: Path,
+    options: LoadOptions,
+    include_sampler: bool,
+    stages_shown: bool,
+) -> Written:
+    network = checkpoint.network
     network.require_blocks(_BLOCKS, f"an export to {target.suffix}", "run it from its own files")
     tokens = vocabulary.tokenizer.get_vocab_size(with_added_tokens=False)
     if tokens > network.info.vocab_size:
@@ -65,6 +79,7 @@ def export_program(
     formats, groups = export_formats(network, options.quant), network.cache_groups
     kv_size = sum(group.layers * group.spec.kv_heads * group.spec.head_dim for group in groups)
     weights = Weights(network, formats, quantise, bool(options.progress))
+    require_one_version(network.files)
     manifest = Manifest(
         model_info=network.info,
         quant=options.quant,
@@ -101,16 +116,17 @@ def export_program(
     return Written(manifest.weight_formats, network.context, beside)
 
 
-def _open(source: str, options: LoadOptions) -> Checkpoint:
+def _open(source: str, options: LoadOptions, files: ModelFiles) -> tuple[Checkpoint, Vocabulary]:
     if (options.context or _LEAST_CONTEXT) < _LEAST_CONTEXT:
         raise SettingError(
             f"context is {options.context}; an export needs at least {_LEAST_CONTEXT}"
         )
     path = locate(source, progress=bool(options.progress))
-    checkpoint = open_checkpoint(path, options.context)
-    if not options.context and checkpoint.network.context > USUAL_CONTEXT:
-        return open_checkpoint(path, USUAL_CONTEXT)
-    return checkpoint
+    with files.together():
+        checkpoint = open_checkpoint(path, options.context, files)
+        if not options.context and checkpoint.network.context > USUAL_CONTEXT:
+            checkpoint = open_checkpoint(path, USUAL_CONTEXT, files)
+        return checkpoint, open_vocabulary(checkpoint.files, options, files)
 
 
 def _import_writer(ending: str) -> Any:

@@ -1,17 +1,13 @@
-"""Opening files, with errors that say what is wrong."""
+"""Reading text files, and errors that say what is wrong."""
 
-import contextlib
 import json
-import os
 import re
-import stat
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from forerun._errors import ModelError
+from forerun._formats.handles import ModelFiles
 
-_LFS_POINTER = b"version https://git-lfs"
 # json.detect_encoding goes by a byte-order mark, or by a first character that is ASCII. Unmarked
 # UTF-16 in another script has neither, so it is shown from its first space or punctuation on.
 _BEFORE_ASCII = re.compile(
@@ -24,26 +20,6 @@ def decode_text(data: bytes) -> str:
     encoding = json.detect_encoding(_BEFORE_ASCII.sub(b"", data[:516], 1))
     text = data.decode(encoding).lstrip("\ufeff")  # some tools add a second byte-order mark
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-@contextlib.contextmanager
-def open_model_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """The open file and its size."""
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise ModelError(f"{path} is not a regular file")
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(
-                    f"{path} is a Git LFS pointer, not the file itself; "
-                    "run `git lfs pull` in its repository"
-                )
-            file.seek(0)
-            yield file, os.fstat(file.fileno()).st_size
-    except FileNotFoundError:
-        raise ModelError(f"{path} is missing; download or copy the model again") from None
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def damaged(path: Path, problem: str) -> ModelError:
@@ -65,20 +41,23 @@ def shown_bytes(count: int) -> str:
     return f"{count} B"
 
 
-def read_text(path: Path) -> str:
-    with open_model_file(path) as (file, _):
-        try:
-            return decode_text(file.read())
-        except UnicodeError:
-            raise ModelError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+def read_text(path: Path, files: ModelFiles | None = None) -> str:
+    file = (files or ModelFiles()).open(path)
+    try:
+        return decode_text(file.read(0, file.size))
+    except UnicodeError:
+        raise ModelError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
 
 
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+def read_json(
+    path: Path, files: ModelFiles | None = None, *, optional: bool = False
+) -> dict[str, Any]:
     """A file's JSON object. An optional file that is absent reads as an empty one."""
-    if optional and not os.path.lexists(path):
+    files = files or ModelFiles()
+    if optional and not files.exists(path):
         return {}
     try:
-        value = json.loads(text := read_text(path))
+        value = json.loads(text := read_text(path, files))
         if re.search(r"\\u[dD][89a-fA-F]", text):
             # JSON escapes can make lone surrogates, which later code could not encode.
             value = json.loads(

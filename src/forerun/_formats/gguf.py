@@ -2,7 +2,6 @@
 
 import array
 import math
-import mmap
 import reprlib
 import struct
 from dataclasses import dataclass
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from forerun._errors import ModelError
-from forerun._formats.files import damaged, open_model_file, truncated
+from forerun._formats.files import damaged, truncated
 from forerun._formats.gguf_names import part_names
+from forerun._formats.handles import ModelFile, ModelFiles
 from forerun._formats.tensors import BLOCKS, StoredTensor, require_apart, stored_bytes
 
 # fmt: off
@@ -31,6 +31,7 @@ _LONGEST_ARRAY = 1 << 22  # several times the largest vocabulary
 _LONGEST_STRING = 1 << 26
 _LONGEST_NAME = 1 << 10
 _MOST_ENTRIES = 1 << 16
+_FIRST_READ = 1 << 18
 _PART, _PARTS, _TENSORS_IN_ALL = "split.no", "split.count", "split.tensors.count"
 
 
@@ -44,14 +45,23 @@ class GgufFile:
 
 
 class _Cursor:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.at = path, data, 0
+    """Reads the header as it goes. A mapping would crash the process if the file were cut short."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self.file, self.path, self.at = file, file.path, 0
+        self.data = file.read(0, _FIRST_READ)  # from the file's start
+
+    def reach(self, end: int) -> bytes:
+        """The data, which now goes at least this far."""
+        if end > self.file.size:
+            raise truncated(self.path, self.file.size, end)
+        if end > (held := len(self.data)):
+            self.data += self.file.read(held, max(end - held, held))
+        return self.data
 
     def take(self, count: int) -> bytes:
         start, self.at = self.at, self.at + count
-        if self.at > len(self.data):
-            raise truncated(self.path, len(self.data), self.at)
-        return self.data[start : self.at]
+        return self.reach(self.at)[start : self.at]
 
     def scalar(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize(code)))[0]
@@ -71,11 +81,13 @@ class _Cursor:
         read_length = struct.Struct("<Q").unpack_from
         for _ in range(count):
             start = at + 8
-            at = start + read_length(data, at)[0] if start <= size else start
+            if start > size:
+                size = len(data := self.reach(start))
+            at = start + read_length(data, at)[0]
             if at - start > _LONGEST_STRING:
                 raise damaged(self.path, f"it claims {at - start:,} bytes in a string")
             if at > size:
-                raise truncated(self.path, size, at)
+                size = len(data := self.reach(at))
             strings.append(data[start:at].decode("utf-8", "replace"))
         self.at = at
         return strings
@@ -98,9 +110,10 @@ class _Cursor:
         return _SCALARS[kind]
 
 
-def read_gguf(path: Path) -> GgufFile:
+def read_gguf(path: Path, files: ModelFiles | None = None) -> GgufFile:
     """Given any part of a split model, reads the headers of all its parts."""
-    given = _read_part(path)
+    files = files or ModelFiles()
+    given = _read_part(files.open(path))
     count = given.metadata.get(_PARTS, 0)
     if not isinstance(count, int):
         raise damaged(path, f"its {_PARTS} is not a whole number")
@@ -112,7 +125,7 @@ def read_gguf(path: Path) -> GgufFile:
             f"{path} is one of {count:,} parts, which are found by their names; "
             f"call them NAME-00001-of-{count:05}.gguf and so on, in one folder"
         )
-    return _join([given if part == path else _read_part(part) for part in paths])
+    return _join([given if part == path else _read_part(files.open(part)) for part in paths])
 
 
 def _join(parts: list[GgufFile]) -> GgufFile:
@@ -132,19 +145,12 @@ def _join(parts: list[GgufFile]) -> GgufFile:
     return GgufFile(first.path, metadata, tensors)
 
 
-def _read_part(path: Path) -> GgufFile:
-    with open_model_file(path) as (file, size):
-        magic = file.read(4)
-        if size < 24 and b"GGUF".startswith(magic):
-            raise truncated(path, size, 24)
-        if magic != b"GGUF":
-            raise ModelError(f"{path} is not a GGUF file; give a .gguf file or a model's folder")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _read_header(_Cursor(path, data), size)
-
-
-def _read_header(cursor: _Cursor, size: int) -> GgufFile:
-    path = cursor.path
+def _read_part(file: ModelFile) -> GgufFile:
+    cursor, path, size = _Cursor(file), file.path, file.size
+    if size < 24 and b"GGUF".startswith(cursor.data[:4]):
+        raise truncated(path, size, 24)
+    if not cursor.data.startswith(b"GGUF"):
+        raise ModelError(f"{path} is not a GGUF file; give a .gguf file or a model's folder")
     cursor.take(4)
     if (version := cursor.scalar("I")) not in (2, 3):
         raise ModelError(
@@ -184,7 +190,7 @@ def _read_header(cursor: _Cursor, size: int) -> GgufFile:
                 raise damaged(path, f"the rows of tensor {name} are not whole {type} blocks")
             needed = max(needed, start + offset + stored_bytes(type, math.prod(shape)))
         # GGUF lists the fastest axis first.
-        tensors[name] = StoredTensor(name, path, start + offset, type, tuple(reversed(shape)))
+        tensors[name] = StoredTensor(name, file, start + offset, type, tuple(reversed(shape)))
     if needed > size:
         raise truncated(path, size, needed)
     require_apart(tensors.values())

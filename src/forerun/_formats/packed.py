@@ -17,6 +17,7 @@ from pathlib import Path
 import platformdirs
 
 from forerun._formats.atomic import replacing
+from forerun._formats.handles import ModelFile
 from forerun._progress import progress_bar
 
 _VERSION = 1  # of this container and of the layouts within
@@ -42,17 +43,17 @@ def cache_folder() -> Path:
 
 
 def load_packed(
-    sources: Sequence[Path], variant: str, entries: Sequence[PackedEntry], *, progress: bool
+    sources: Sequence[ModelFile], variant: str, entries: Sequence[PackedEntry], *, progress: bool
 ) -> list[memoryview]:
     """Each entry's bytes: from the cache, or made now and cached if the folder allows it."""
     offsets = [_HEADER_BYTES]
     for entry in entries:
         offsets.append(offsets[-1] + entry.size + -entry.size % _ALIGNMENT)
-    files = sorted(source.resolve() for source in sources)
+    files = sorted(sources, key=lambda file: file.real_path)
     identity = {
         "version": _VERSION,
-        "source": str(files[0]),
-        "digest": _digest([[_fingerprint(file) for file in files], [e.recipe for e in entries]]),
+        "source": str(files[0].real_path),
+        "digest": _digest([[file.version for file in files], [e.recipe for e in entries]]),
         "size": offsets[-1],
     }
     path = cache_folder() / f"{_digest(identity['source'])}-{variant}.packed"
@@ -96,11 +97,6 @@ def packed_sources() -> dict[Path, Path]:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-def _fingerprint(file: Path) -> list[object]:
-    status = file.stat()
-    return [str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _advise_huge_pages(memory: mmap.mmap) -> None:

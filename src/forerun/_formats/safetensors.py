@@ -9,7 +9,8 @@ import math
 from pathlib import Path
 
 from forerun._errors import ModelError
-from forerun._formats.files import damaged, open_model_file, read_json, truncated
+from forerun._formats.files import damaged, read_json, truncated
+from forerun._formats.handles import ModelFiles
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, require_apart, stored_bytes
 
 SINGLE = "model.safetensors"
@@ -18,11 +19,11 @@ _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
 def shard_names(index: Path) -> list[str]:
-    return sorted(set(_weight_map(index).values()))
+    return sorted(set(_weight_map(index, ModelFiles()).values()))
 
 
-def _weight_map(index: Path) -> dict[str, str]:
-    weight_map = read_json(index).get("weight_map")
+def _weight_map(index: Path, files: ModelFiles) -> dict[str, str]:
+    weight_map = read_json(index, files).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(index, "it has no weight_map")
     for name in weight_map.values():
@@ -31,13 +32,14 @@ def _weight_map(index: Path) -> dict[str, str]:
     return weight_map
 
 
-def read_folder(folder: Path) -> dict[str, StoredTensor]:
-    if (folder / SINGLE).exists():
-        return read_header(folder / SINGLE)
-    if (folder / INDEX).exists():
-        places, tensors = _weight_map(folder / INDEX), {}
+def read_folder(folder: Path, files: ModelFiles | None = None) -> dict[str, StoredTensor]:
+    files = files or ModelFiles()
+    if files.exists(folder / SINGLE) and (folder / SINGLE).exists():  # not a broken link
+        return read_header(folder / SINGLE, files)
+    if files.exists(folder / INDEX):
+        places, tensors = _weight_map(folder / INDEX, files), {}
         for shard in sorted(set(places.values())):
-            for name, tensor in read_header(folder / shard).items():
+            for name, tensor in read_header(folder / shard, files).items():
                 # If several shards have the tensor, the index says which one counts.
                 if name not in tensors or places.get(name) == shard:
                     tensors[name] = tensor
@@ -50,17 +52,17 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
     raise ModelError(f"{folder} has no {SINGLE} or {INDEX}; download or copy the model again")
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
-    with open_model_file(path) as (file, size):
-        length = int.from_bytes(file.read(8), "little")
-        if length > _LARGEST_HEADER:
-            raise damaged(path, "it does not start like a safetensors file")
-        if 8 + length > size:
-            raise truncated(path, size, 8 + length)
-        try:
-            header = json.loads(file.read(length))
-        except (ValueError, RecursionError):
-            header = None
+def read_header(path: Path, files: ModelFiles | None = None) -> dict[str, StoredTensor]:
+    file = (files or ModelFiles()).open(path)
+    size, length = file.size, int.from_bytes(file.read(0, 8), "little")
+    if length > _LARGEST_HEADER:
+        raise damaged(path, "it does not start like a safetensors file")
+    if 8 + length > size:
+        raise truncated(path, size, 8 + length)
+    try:
+        header = json.loads(file.read(8, length))
+    except (ValueError, RecursionError):
+        header = None
     if not isinstance(header, dict):
         raise damaged(path, "its header is not a JSON object")
     header.pop("__metadata__", None)
@@ -77,7 +79,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
                     raise damaged(path, f"the size of tensor {name} does not fit its shape")
                 # Only float types are read. The prefix keeps others from passing as GGUF types.
                 type = type if type in FLOAT_TYPES else f"safetensors {type}"
-                tensors[name] = StoredTensor(name, path, 8 + length + start, type, tuple(shape))
+                tensors[name] = StoredTensor(name, file, 8 + length + start, type, tuple(shape))
                 needed = max(needed, 8 + length + end)
             case _:
                 raise damaged(path, f"the entry of tensor {name} is malformed")

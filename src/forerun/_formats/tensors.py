@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from forerun._errors import ModelError
-from forerun._formats.files import damaged, open_model_file, truncated
+from forerun._formats.files import damaged
+from forerun._formats.handles import ModelFile
 
 if TYPE_CHECKING:
     import numpy as np
@@ -46,10 +47,14 @@ class StoredTensor:
     """Row-major. If its type is in BLOCKS, its reader has checked that it lies within the file."""
 
     name: str
-    path: Path
+    file: ModelFile
     offset: int
     type: str
     shape: tuple[int, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     def require_readable(self) -> None:
         if self.type not in BLOCKS:
@@ -61,12 +66,8 @@ class StoredTensor:
     def read(self, start: int, stop: int) -> bytes:
         """Items [start, stop) along the first axis."""
         row = stored_bytes(self.type, math.prod(self.shape[1:]))
-        with open_model_file(self.path) as (file, size):
-            file.seek(self.offset + start * row)
-            data = file.read((stop - start) * row)
-        if len(data) != (stop - start) * row:
-            raise truncated(self.path, size, self.offset + stop * row)
-        return data
+        self.file.settle()
+        return self.file.read(self.offset + start * row, (stop - start) * row)
 
 
 def require_apart(tensors: Iterable[StoredTensor]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forerun._formats.files import read_json
+from forerun._formats.handles import ModelFiles
 from forerun._formats.safetensors import read_folder
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, to_floats
 from forerun._models.checkpoint import Checkpoint, sampling_defaults, unknown_family
@@ -37,11 +38,12 @@ _BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 _ROWS_COMPARED = 16
 
 
-def open_folder(folder: Path, context: int | None) -> Checkpoint:
-    family, config = _read_config(folder / "config.json")
-    network = _network(folder, family, config, context)
+def open_folder(folder: Path, context: int | None, files: ModelFiles | None = None) -> Checkpoint:
+    files = files or ModelFiles()
+    family, config = _read_config(folder / "config.json", files)
+    network = _network(folder, family, config, context, files)
     path = folder / "generation_config.json"
-    generation = Config(path, read_json(path, optional=True))
+    generation = Config(path, read_json(path, files, optional=True))
     sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0.0
@@ -49,9 +51,9 @@ def open_folder(folder: Path, context: int | None) -> Checkpoint:
     return Checkpoint(family, network, folder, frozenset(ends), sampling)
 
 
-def _read_config(path: Path) -> tuple[Family, Config]:
+def _read_config(path: Path, files: ModelFiles) -> tuple[Family, Config]:
     """The family, and the language model's part of the config with the family's defaults."""
-    config = whole = Config(path, read_json(path))
+    config = whole = Config(path, read_json(path, files))
     if not (family := hf_family(model_type := whole.text("model_type"))):
         raise unknown_family(path, model_type, [family.name for family in all_families()])
     values = dict(whole.values)
@@ -67,9 +69,11 @@ def _read_config(path: Path) -> tuple[Family, Config]:
     return family, config
 
 
-def _network(folder: Path, family: Family, config: Config, context: int | None) -> Network:
+def _network(
+    folder: Path, family: Family, config: Config, context: int | None, files: ModelFiles
+) -> Network:
     form, model = family.hf, checked(family.hf.read(config), config)
-    context, tensors = model.choose_context(context), read_folder(folder)
+    context, tensors = model.choose_context(context), read_folder(folder, files)
     table = f"{form.tensors['embedding']}.weight"
     prefix = next((prefix for prefix in _PLACES if prefix + table in tensors), "model.")
     names = {role: prefix + name for role, name in form.tensors.items()}

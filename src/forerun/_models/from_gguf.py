@@ -6,6 +6,7 @@ from typing import Any
 
 from forerun._formats.files import damaged
 from forerun._formats.gguf import GgufFile, read_gguf
+from forerun._formats.handles import ModelFiles
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, to_floats
 from forerun._models.blocks.attention import AttentionConfig
 from forerun._models.checkpoint import Checkpoint, sampling_defaults, unknown_family
@@ -34,8 +35,8 @@ _REFUSED = (
 )
 
 
-def open_gguf(path: Path, context: int | None) -> Checkpoint:
-    file = read_gguf(path)
+def open_gguf(path: Path, context: int | None, files: ModelFiles | None = None) -> Checkpoint:
+    file = read_gguf(path, files)
     family, model = config_from_gguf(file)
     names = dict(family.gguf.tensors)
     if "blk.0.attn_qkv.weight" in file.tensors:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from forerun._errors import ModelError
+from forerun._formats.handles import ModelFile
 from forerun._models.blocks.base import Block, Builder, WeightSpec
 from forerun._models.caches import CacheGroup, CacheLayer
 from forerun._models.model_config import ModelConfig
@@ -44,6 +45,11 @@ class Network:
     @property
     def caches(self) -> list[CacheLayer]:
         return [block.cache for block in self.blocks if block.cache]
+
+    @property
+    def files(self) -> list[ModelFile]:
+        """Those that hold its weights. They can be read only until the load or export ends."""
+        return list(dict.fromkeys(weight.stored.file for weight in self.weights))
 
     @property
     def info(self) -> ModelInfo:

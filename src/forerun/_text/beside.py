@@ -11,6 +11,7 @@ from pathlib import Path
 
 from forerun._errors import ModelError
 from forerun._formats.atomic import replacing
+from forerun._formats.handles import ModelFiles
 from forerun._text.from_folder import vocabulary_from_folder
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
@@ -59,13 +60,13 @@ def write_beside(export: Path, vocabulary: Vocabulary) -> list[Path]:
     return [folder / name for name, text in files.items() if text is not None]
 
 
-def read_beside(export: Path, expected: str | None) -> Vocabulary:
+def read_beside(export: Path, expected: str | None, files: ModelFiles | None = None) -> Vocabulary:
     """`expected` is the tokenizer's fingerprint as the export recorded it, if it did."""
     folder = tokenizer_folder(export)
     remedy = "name the model that it came from with the tokenizer option (--tokenizer)"
     if not (folder / "tokenizer.json").exists():
         raise ModelError(f"there is no tokenizer.json beside {export}; put it there, or {remedy}")
-    vocabulary = vocabulary_from_folder(folder)
+    vocabulary = vocabulary_from_folder(folder, files)
     if expected and fingerprint(vocabulary) != expected:
         raise ModelError(
             f"the tokenizer.json in {folder} is not the one that {export.name} was exported with; "

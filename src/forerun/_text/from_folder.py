@@ -1,6 +1,5 @@
 """A vocabulary from a model's folder."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from forerun._errors import ModelError
 from forerun._formats.files import damaged, read_json, read_text
+from forerun._formats.handles import ModelFiles
 from forerun._models.config import Config
 from forerun._text.markers import settle_markers
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping, wrapping
@@ -16,14 +16,14 @@ _STANDARD_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pa
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip")
 
 
-def vocabulary_from_folder(folder: Path) -> Vocabulary:
-    path = folder / "tokenizer.json"
-    if not path.exists():
+def vocabulary_from_folder(folder: Path, files: ModelFiles | None = None) -> Vocabulary:
+    path, files = folder / "tokenizer.json", files or ModelFiles()
+    if not files.exists(path):
         raise ModelError(
             f"{folder} has no tokenizer.json; add it, or name a source that has one with the "
             "tokenizer option"
         )
-    text = read_text(path)
+    text = read_text(path, files)
     try:
         tokenizer = Tokenizer.from_str(text)
     except (KeyboardInterrupt, SystemExit):
@@ -32,7 +32,7 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
         raise damaged(path, str(error)) from None
 
     config, old = (
-        Config(path, read_json(path, optional=True))
+        Config(path, read_json(path, files, optional=True))
         for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json")
     )
     # As in transformers, the older file wins unless the newer one lists the added tokens.
@@ -46,7 +46,7 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
     )
     _follow_wrapping_flags(tokenizer, config, start, end)
     return settle_markers(
-        tokenizer, named, [] if end is None else [end], _templates(folder, config)
+        tokenizer, named, [] if end is None else [end], _templates(folder, config, files)
     )
 
 
@@ -116,25 +116,27 @@ def _follow_wrapping_flags(
         set_wrapping(tokenizer, *wanted)
 
 
-def _templates(folder: Path, config: Config) -> dict[str, str]:
+def _templates(folder: Path, config: Config, files: ModelFiles) -> dict[str, str]:
     """The chat templates from the first file that has any. A bad one fails only when used."""
-    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if os.path.lexists(folder / "chat_template.jinja"):
-        files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: _read_template(path) for name, path in files.items()}
+    paths = {}
+    if files.exists(more := folder / "additional_chat_templates"):
+        paths = {path.stem: path for path in sorted(more.glob("*.jinja"))}
+    if files.exists(folder / "chat_template.jinja"):
+        paths["default"] = folder / "chat_template.jinja"
+    if paths:
+        return {name: _read_template(path, files) for name, path in paths.items()}
     try:
         if "chat_template" not in config:
             path = folder / "chat_template.json"
-            config = Config(path, read_json(path, optional=True))
+            config = Config(path, read_json(path, files, optional=True))
         return _listed_templates(config)
     except ModelError as error:
         return {"default": BrokenTemplate(error)}
 
 
-def _read_template(path: Path) -> str:
+def _read_template(path: Path, files: ModelFiles) -> str:
     try:
-        return read_text(path)
+        return read_text(path, files)
     except ModelError as error:
         return BrokenTemplate(error)
 

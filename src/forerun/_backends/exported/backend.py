@@ -26,6 +26,8 @@ from forerun._backends.protocol import (
 )
 from forerun._backends.sampling import BROKEN
 from forerun._cache.layout import CacheLayout, GroupLayout
+from forerun._errors import ModelError
+from forerun._formats.handles import ModelFile
 
 
 class ExportedBackend:
@@ -35,7 +37,11 @@ class ExportedBackend:
     Steps run inside `submit`, so a ticket is simply the step's outcomes.
     """
 
-    def __init__(self, program: Program, notes: list[str]) -> None:
+    def __init__(
+        self, program: Program, notes: list[str], mapped: Sequence[ModelFile] = ()
+    ) -> None:
+        """`mapped` are the files that the runtime goes on reading while it runs."""
+        self._mapped = mapped
         model_info = program.manifest.model_info
         self._program, self._vocab_size = program, model_info.vocab_size
         self._counts = Counts(model_info.vocab_size)
@@ -70,8 +76,11 @@ class ExportedBackend:
 
     def submit(self, spans: list[Span]) -> list[Outcome]:
         self._give_up_if_interrupted()
+        self._require_intact()  # reading a mapped file that was cut short would crash the process
         try:
-            return [self._run(span) for span in spans]
+            outcomes = [self._run(span) for span in spans]
+            self._require_intact()
+            return outcomes
         except BaseException:
             self._counts.forget()
             raise
@@ -82,6 +91,11 @@ class ExportedBackend:
     def set_interrupted(self, interrupted: bool) -> None:
         self._interrupted = interrupted
         self._program.set_interrupted(interrupted)
+
+    def _require_intact(self) -> None:
+        for file in self._mapped:
+            if file.rewritten:
+                raise ModelError(f"{file.path} was overwritten while in use; load it again")
 
     def _give_up_if_interrupted(self) -> None:
         if self._interrupted:

@@ -15,7 +15,8 @@ from forerun._backends.exported.program import Rows, SampleCall, SamplerInputs
 from forerun._backends.protocol import Feature
 from forerun._errors import ModelError, SettingError
 from forerun._extras import diverted_stderr, import_extra
-from forerun._formats.files import damaged, open_model_file, truncated
+from forerun._formats.files import damaged, truncated
+from forerun._formats.handles import ModelFile
 from forerun._machine import usable_cores
 from forerun._models.network import ModelInfo
 
@@ -44,8 +45,9 @@ class ExecuTorchProgram:
     runtime = "executorch"
     sample: SampleCall | None = None
 
-    def __init__(self, path: Path, threads: int | None) -> None:
-        self._path, self.file_bytes = path, _checked_size(path)
+    def __init__(self, file: ModelFile, threads: int | None) -> None:
+        path = self._path = file.path
+        self.file_bytes = _checked_size(file)
         bindings = import_executorch(f"running {path.name}")
         self._tensor = import_extra("torch", "executorch", f"running {path.name}").from_numpy
         with diverted_stderr() as log:  # the runtime logs chatter there, and errors' causes
@@ -169,10 +171,9 @@ def _last_cause(log: IO[bytes]) -> str:
     return next((cause for cause in reversed(causes) if "See logs" not in cause), "")
 
 
-def _checked_size(path: Path) -> int:
+def _checked_size(file: ModelFile) -> int:
     """The file's size. The header is checked here, since some damage crashes the runtime."""
-    with open_model_file(path) as (file, size):
-        header = file.read(40).ljust(40, b"\0")
+    path, size, header = file.path, file.size, file.read(0, 40).ljust(40, b"\0")
     if header[4:6] != b"ET":
         raise damaged(path, "it does not start as an ExecuTorch program does")
     if header[8:10] == b"eh":

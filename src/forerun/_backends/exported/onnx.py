@@ -13,8 +13,6 @@ from forerun._backends.exported.program import Rows, SampleCall, SamplerInputs
 from forerun._backends.protocol import Feature, Interrupted
 from forerun._errors import ModelError
 from forerun._extras import import_extra
-from forerun._formats.files import open_model_file
-from forerun._formats.source import weights_beside
 from forerun._machine import usable_cores
 
 MANIFEST_KEY = "forerun"  # in the model's metadata
@@ -27,15 +25,12 @@ class OnnxProgram:
     runtime = "onnx"
     sample: SampleCall | None = None
 
-    def __init__(self, path: Path, threads: int | None) -> None:
-        self.threads = threads or usable_cores()
+    def __init__(self, path: Path, file_bytes: int, threads: int | None) -> None:
+        self.file_bytes, self.threads = file_bytes, threads or usable_cores()
         # ONNX Runtime sends telemetry unless this is set before it is imported.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         ort = import_extra("onnxruntime", "onnx", f"running {path.name}")
-        with open_model_file(path) as (_, self.file_bytes):
-            self._session = _open_session(ort, path, self.threads)
-        if (data := weights_beside(path)).is_file():
-            self.file_bytes += data.stat().st_size
+        self._session = _open_session(ort, path, self.threads)
         described = self._session.get_modelmeta().custom_metadata_map.get(MANIFEST_KEY)
         if described is None:
             raise ModelError(

@@ -10,11 +10,18 @@ from forerun._backends.exported.manifest import Manifest
 from forerun._backends.exported.onnx import OnnxProgram
 from forerun._backends.exported.program import Program
 from forerun._errors import ModelError, SettingError
+from forerun._formats.handles import ModelFiles
+from forerun._formats.source import weights_beside
 from forerun._settings.options import LoadOptions, torch_only
 
 
-def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBackend]:
-    """The returned manifest has this load's context, which may be below the exported one."""
+def open_program(
+    path: Path, options: LoadOptions, files: ModelFiles
+) -> tuple[Manifest, ExportedBackend]:
+    """The returned manifest has this load's context, which may be below the exported one.
+
+    The runtimes open their files by name, so this has to be called within `files.together()`.
+    """
     asked = torch_only(options) + ['backend="native"'] * (options.backend == "native")
     if asked:
         raise SettingError(
@@ -30,8 +37,14 @@ def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBa
             f"max_batch is {options.max_batch}, but {path.name} holds one sequence and cannot do "
             "batching; leave it out, and requests take turns"
         )
-    kind = OnnxProgram if path.suffix.lower() == ".onnx" else ExecuTorchProgram
-    program: Program = kind(path, options.threads)
+    file = files.open(path)
+    program: Program
+    if path.suffix.lower() == ".onnx":
+        data = weights_beside(path)
+        mapped = [files.open(data)] if files.exists(data) and data.is_file() else []
+        program = OnnxProgram(path, sum(each.size for each in (file, *mapped)), options.threads)
+    else:
+        program, mapped = ExecuTorchProgram(file, options.threads), [file]
 
     manifest, model_info = program.manifest, program.manifest.model_info
     if options.quant not in ("auto", manifest.quant):
@@ -45,7 +58,7 @@ def open_program(path: Path, options: LoadOptions) -> tuple[Manifest, ExportedBa
             "tokens; ask for at most that, or export it again with a larger --context"
         )
     model_info = dataclasses.replace(model_info, context=options.context or model_info.context)
-    backend = ExportedBackend(program, _notes(program, options))
+    backend = ExportedBackend(program, _notes(program, options), mapped)
     return dataclasses.replace(manifest, model_info=model_info), backend
 
 

@@ -76,7 +76,7 @@ def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Ca
         reproducible=True,
         weight_formats=parameters_by_format(formats),
         weight_bytes=weight_bytes(network, options.quant),
-        weights_key=(network.embedding.stored.path.resolve(), *formats.values()),
+        weights_key=(*(file.version for file in network.files), *formats.values()),
         notes=conversion_notes(formats),
         cache=shared_layout(network, options, _native.PAGE_TOKENS, sizes, memory),
         most_sequences=options.most_sequences,

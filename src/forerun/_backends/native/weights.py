@@ -51,10 +51,9 @@ class PackedWeights:
 
         self.formats = choose_formats(network, quant)
         entries = [entry(weight, format) for weight, format in self.formats.items()]
-        sources = list({weight.stored.path for weight in network.weights})
         # Options that lead to the same formats share a file.
         variant = "-".join(sorted({format.name for format in self.formats.values()}))
-        views = load_packed(sources, variant, entries, progress=progress)
+        views = load_packed(network.files, variant, entries, progress=progress)
         self.views = dict(zip(self.formats, views, strict=True))
 
     def matrix(self, weight: Weight) -> _native.Matrix:
