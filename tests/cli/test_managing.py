@@ -109,7 +109,7 @@ def test_a_model_too_large_is_refused_with_what_would_fit(tiny_folder, cache, mo
     shutil.rmtree(cache)
     for room, options, remedy in [
         (q8, {"quant": "none"}, "use quant q8"),
-        (q8 - 1, {"quant": "none"}, "use quant q4"),
+        (q8 - 1, {"quant": "none"}, "use a 4-bit GGUF file"),
         (q8, {"draft_model": tiny_folder}, "leave out the draft model"),
         (q8 // 3, {}, "choose a smaller model"),
     ]:

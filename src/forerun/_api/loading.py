@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
-from forerun._api.memory import crowding, enter_in_ledger, shortage
+from forerun._api.memory import Fit, crowding, enter_in_ledger
 from forerun._api.model import Model
 from forerun._api.opening import open_drafts, open_model, open_vocabulary
 from forerun._api.runtime import Runtime
@@ -15,7 +15,7 @@ from forerun._backends.choose import choose_device, open_backends
 from forerun._backends.protocol import Backend, Capabilities
 from forerun._engine.engine import Engine
 from forerun._engine.loop import Loop
-from forerun._errors import ModelError, SettingError
+from forerun._errors import ModelError, OutOfMemory, SettingError
 from forerun._formats.handles import ModelFiles, require_one_version
 from forerun._formats.source import is_program, locate
 from forerun._machine import usable_memory
@@ -114,7 +114,7 @@ def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles
         raise SettingError(f"draft_model cannot be used: {why}")
     drafts, backends = open_drafts(name, vocabulary, options, files), list[Backend]([backend])
     if drafts:
-        backends += _open_backends(str(options.draft_model), drafts, vocabulary, options)
+        backends += _open_backends(None, drafts, vocabulary, options)
     return Parts(manifest.model_info, vocabulary, end_tokens, manifest.sampling, drafts, backends)
 
 
@@ -128,12 +128,25 @@ def _check_template(path: Path, vocabulary: Vocabulary, expected: str, notes: li
 
 
 def _open_backends(
-    name: str, networks: list[Network], vocabulary: Vocabulary, options: LoadOptions
+    name: str | None, networks: list[Network], vocabulary: Vocabulary, options: LoadOptions
 ) -> list[Backend]:
-    problem = shortage(name, networks, options.quant, usable_memory())
-    if problem and choose_device(options)[0] is None:  # the torch backend checks its own device
+    """`name` is None if the only network is the draft model of an exported program."""
+    prompts = functools.cache(functools.partial(calibration_prompts, vocabulary))
+    fit, on_torch = Fit(networks, prompts, usable_memory()), bool(choose_device(options)[0])
+    if on_torch:  # which checks its own device
+        problem = None
+    elif name:
+        problem = fit.shortage(name, options.quant)
+    else:
+        problem = fit.shortage_of_draft(str(options.draft_model), options.quant)
+    if problem:
         raise ModelError(problem)
-    backends = open_backends(networks, options, functools.partial(calibration_prompts, vocabulary))
+    try:
+        backends = open_backends(networks, options, prompts)
+    except OutOfMemory as error:
+        if not (on_torch and name):
+            raise
+        raise OutOfMemory(f"{error}{fit.instead_of_torch(options)}") from None
     for network in networks:
         require_one_version(network.files)
     return backends

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun._api.loading import describe, program_parts
-from forerun._api.memory import shortage
+from forerun._api.memory import Fit
 from forerun._api.opening import open_drafts, open_model
 from forerun._backends.choose import choose_device
 from forerun._backends.native.backend import plan_capabilities
@@ -19,6 +19,7 @@ from forerun._machine import usable_cores, usable_memory
 from forerun._models.network import Network
 from forerun._results import Info
 from forerun._settings.options import LoadOptions, resolve_options
+from forerun._text.calibration_prompts import calibration_prompts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,12 +54,14 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
         networks = [checkpoint.network, *open_drafts(name, vocabulary, options, files)]
 
     device, notes = choose_device(options)
+    fit = Fit(networks, lambda: calibration_prompts(vocabulary), usable_memory())
     if device:
         capabilities, memory, problem = _on_torch(networks, options, device)
+        problem = problem and problem + fit.instead_of_torch(options)
     else:
         memory = usable_memory()
         capabilities = plan_capabilities(networks[0], options, memory)
-        problem = shortage(name, networks, options.quant, memory)
+        problem = fit.shortage(name, options.quant)
     notes = [*capabilities.notes, *notes, *filter(None, [problem])]
     stored: Counter[str] = Counter()
     for weight in networks[0].weights:
@@ -107,6 +110,6 @@ def _on_torch(
     size = sum(each.weight_bytes for each in (capabilities, *drafts))
     problem = (
         f"the weights take {shown_bytes(size)} and only {shown_bytes(free)} is free; "
-        "the native backend (--backend native) can quantise them"
+        "use a smaller model"
     )
     return capabilities, free, problem if size > free else None

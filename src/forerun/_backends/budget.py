@@ -38,6 +38,12 @@ def shared_layout(
     return CacheLayout(page_tokens, tuple(groups), budget)
 
 
+def smaller_cache(options: LoadOptions, budget: int) -> str:
+    """How to get a smaller KV cache. Only a large default depends on the context."""
+    follows_context = options.cache_bytes is None and budget > _LEAST_DEFAULT
+    return "lower cache_bytes" + " or context" * follows_context
+
+
 def divided_layout(shared: CacheLayout, context: int) -> CacheLayout:
     """For a backend that reserves its whole cache while loading: each group gets a fixed part.
 

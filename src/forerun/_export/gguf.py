@@ -1,5 +1,6 @@
 """Writes a model as a standard GGUF file, with the same weights that the native backend runs."""
 
+import contextlib
 import math
 from collections import Counter
 from pathlib import Path
@@ -37,6 +38,13 @@ _FILE_TYPES = {
 }
 
 
+class _Data(np.ndarray[Any, Any]):
+    """A contiguous array for the GGUF writer. NumPy's `tofile` does not say why a write failed."""
+
+    def tofile(self, file: Any) -> None:  # type: ignore[override]
+        file.write(self.data)
+
+
 def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, int]:
     """Returns how many parameters went into each type. The target appears whole or not at all."""
     with ModelFiles() as files:
@@ -59,8 +67,11 @@ def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) 
         parameters[type] += weight.size
 
     # Open the target first, so that an unwritable path fails before minutes of calibration.
-    with explaining_writes(target), replacing(target) as partial:
-        writer = gguf.GGUFWriter(partial, architecture)
+    with (
+        explaining_writes(target),
+        replacing(target) as partial,
+        contextlib.closing(gguf.GGUFWriter(partial, architecture)) as writer,
+    ):
         packed = None
         if any(types[weight] not in ("F32", weight.stored.type) for weight in types):
             team = start_threads(options.threads)
@@ -74,7 +85,7 @@ def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) 
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for values in vectors.values():
-            writer.write_tensor_data(np.array(values, np.float32))
+            writer.write_tensor_data(np.array(values, np.float32).view(_Data))
         with progress_bar(
             "Writing", len(tensors), shown=bool(options.progress), unit="tensor"
         ) as done:
@@ -82,9 +93,8 @@ def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) 
                 rows = np.concatenate([_rows(w, types[w], packed) for w in tensor.weights])
                 if heads := tensor.interleaved_heads:
                     rows = rows.reshape(heads, 2, -1, rows.shape[1]).swapaxes(1, 2)
-                writer.write_tensor_data(np.ascontiguousarray(rows))
+                writer.write_tensor_data(np.ascontiguousarray(rows).view(_Data))
                 done(1)
-        writer.close()
         require_one_version(network.files)
     return dict(parameters.most_common())
 

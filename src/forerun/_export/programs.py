@@ -1,6 +1,5 @@
 """From a source to an .onnx or .pte file, with its tokenizer beside it."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib
@@ -12,7 +11,7 @@ from forerun._api.opening import open_checkpoint, open_vocabulary
 from forerun._backends.native.weights import parameters_by_format
 from forerun._errors import ForerunError, SettingError
 from forerun._extras import hushed, import_extra
-from forerun._formats.atomic import explaining_writes, replacing
+from forerun._formats.atomic import changing, explaining_writes
 from forerun._formats.handles import ModelFiles, require_one_version
 from forerun._formats.source import locate, weights_beside
 from forerun._models.checkpoint import Checkpoint
@@ -91,28 +90,20 @@ def _export(
         chat_template=template_fingerprint(vocabulary),
     )
     start = vocabulary.named_tokens.get("bos_token")
-    replaced = {weights_beside(target)}  # files of an older export, deleted unless written again
-
-    def stand_in(name: Path) -> Path:
-        replaced.discard(name)
-        return files.enter_context(replacing(name))
-
-    request = ExportRequest(
-        target=target,
-        network=network,
-        weights=weights,
-        manifest=manifest,
-        start_token=vocabulary.tokenizer.token_to_id(start) if start else None,
-        include_sampler=include_sampler,
-        stages_shown=stages_shown,
-        stand_in=stand_in,
-    )
-    with explaining_writes(target):
-        with contextlib.ExitStack() as files:
-            _write(writer, request)
-            beside = write_beside(target, vocabulary)
-        for path in replaced:
-            path.unlink(missing_ok=True)
+    with explaining_writes(target), changing() as changes:
+        request = ExportRequest(
+            target=target,
+            network=network,
+            weights=weights,
+            manifest=manifest,
+            start_token=vocabulary.tokenizer.token_to_id(start) if start else None,
+            include_sampler=include_sampler,
+            stages_shown=stages_shown,
+            stand_in=changes.stand_in,
+        )
+        _write(writer, request)
+        beside = write_beside(target, vocabulary, changes)
+        changes.delete(weights_beside(target))  # an older export's
     return Written(manifest.weight_formats, network.context, beside)
 
 

@@ -18,6 +18,6 @@ class ExportRequest:
     start_token: int | None
     include_sampler: bool
     stages_shown: bool
-    # Returns a temporary file to write in place of this path. Once the export is complete, these
-    # files are renamed, in the reverse of the order in which they were asked for.
+    # Returns a temporary file to write in place of this path; ask for the target's first. Once the
+    # export is complete, these files are renamed.
     stand_in: Callable[[Path], Path]

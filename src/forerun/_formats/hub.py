@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from forerun._errors import ForerunError, ModelError
+from forerun._formats.atomic import lack_of_space
 from forerun._formats.gguf_names import gguf_models, part_names
-from forerun._formats.hub_cache import Repository, whole_model
+from forerun._formats.hub_cache import Repository, hub_folder, whole_model
 from forerun._formats.safetensors import INDEX, SINGLE, shard_names
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -155,10 +156,14 @@ def _explained(name: str) -> Iterator[None]:
                 "check the name, or log in with `hf auth login` if it is private"
             ) from None
         reason = (str(error).splitlines() or [type(error).__name__])[0]
+        remedy = "check the network and the free disk space"
+        if full := lack_of_space(error):
+            reason = f"{full} at {hub_folder()}: {getattr(error, 'strerror', '')}"
+            remedy = "free some space or set HF_HUB_CACHE to another place"
         held = "" if Repository(name).folder.exists() else "is not on this machine and "
         failure = Unreachable(
-            f"{name} {held}could not be downloaded ({reason}); check the network and the free "
-            "disk space, then try again: a download carries on where it stopped"
+            f"{name} {held}could not be downloaded ({reason}); {remedy}, then try again: a "
+            "download carries on where it stopped"
         )
         failure.reason = reason
         raise failure from None

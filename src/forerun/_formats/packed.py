@@ -5,18 +5,23 @@ file was made from. If the header is not the expected one, the file is built aga
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import mmap
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
-from forerun._formats.atomic import replacing
+from forerun._errors import OutOfMemory
+from forerun._formats.atomic import lack_of_space, replacing
+from forerun._formats.files import shown_bytes
 from forerun._formats.handles import ModelFile
 from forerun._progress import progress_bar
 
@@ -42,21 +47,19 @@ def cache_folder() -> Path:
         return Path(os.devnull, "forerun")
 
 
+def is_packed(sources: Sequence[ModelFile], variant: str, entries: Sequence[PackedEntry]) -> bool:
+    """Whether `load_packed` would have nothing to make."""
+    return _map(*_place(sources, variant, entries)) is not None
+
+
 def load_packed(
     sources: Sequence[ModelFile], variant: str, entries: Sequence[PackedEntry], *, progress: bool
-) -> list[memoryview]:
-    """Each entry's bytes: from the cache, or made now and cached if the folder allows it."""
-    offsets = [_HEADER_BYTES]
-    for entry in entries:
-        offsets.append(offsets[-1] + entry.size + -entry.size % _ALIGNMENT)
-    files = sorted(sources, key=lambda file: file.real_path)
-    identity = {
-        "version": _VERSION,
-        "source": str(files[0].real_path),
-        "digest": _digest([[file.version for file in files], [e.recipe for e in entries]]),
-        "size": offsets[-1],
-    }
-    path = cache_folder() / f"{_digest(identity['source'])}-{variant}.packed"
+) -> tuple[list[memoryview], list[str]]:
+    """Each entry's bytes: from the cache, or made now and cached if the folder allows it.
+
+    Also returns notes for the user.
+    """
+    (path, identity), offsets, notes = _place(sources, variant, entries), _offsets(entries), []
 
     def pieces() -> Iterator[bytes | bytearray]:
         with progress_bar("Packing weights", offsets[-1], shown=progress) as advance:
@@ -68,16 +71,28 @@ def load_packed(
 
     memory = _map(path, identity)
     if memory is None:
-        with contextlib.suppress(OSError):  # a read-only or full disk only costs time
+        try:
             memory = _build(path, identity, pieces)
+        except OSError as error:  # a read-only or full disk only costs time
+            if full := lack_of_space(error):
+                notes.append(
+                    f"{full} at {path.parent}, so the weights are packed again at each load; "
+                    f"free {shown_bytes(offsets[-1])} there, or set FORERUN_CACHE to another place"
+                )
     if memory is None:
-        memory = mmap.mmap(-1, offsets[-1], flags=mmap.MAP_PRIVATE)
+        try:
+            memory = mmap.mmap(-1, offsets[-1], flags=mmap.MAP_PRIVATE)
+        except OSError:
+            raise OutOfMemory(
+                f"the system refuses {shown_bytes(offsets[-1])} of memory for the weights; "
+                "choose a smaller model, or raise this process's limit"
+            ) from None
         _advise_huge_pages(memory)
         memory.seek(_HEADER_BYTES)
         for piece in pieces():
             memory.write(piece)
     view = memoryview(memory)
-    return [view[at : at + entry.size] for at, entry in zip(offsets, entries, strict=False)]
+    return [view[at : at + entry.size] for at, entry in zip(offsets, entries, strict=False)], notes
 
 
 def packed_files(sources: Iterable[Path]) -> list[Path]:
@@ -93,6 +108,31 @@ def packed_sources() -> dict[Path, Path]:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
             sources[path] = Path(json.loads(file.read(_HEADER_BYTES))["source"])
     return sources
+
+
+def _offsets(entries: Sequence[PackedEntry]) -> list[int]:
+    """Of each entry, and then of the file's end."""
+    offsets = [_HEADER_BYTES]
+    for entry in entries:
+        offsets.append(offsets[-1] + entry.size + -entry.size % _ALIGNMENT)
+    return offsets
+
+
+def _place(
+    sources: Sequence[ModelFile], variant: str, entries: Sequence[PackedEntry]
+) -> tuple[Path, dict[str, Any]]:
+    """The packed file, and what its header has to say.
+
+    That describes the open files, not those that have their names by now.
+    """
+    files = sorted(sources, key=lambda file: file.real_path)
+    identity = {
+        "version": _VERSION,
+        "source": str(files[0].real_path),
+        "digest": _digest([[file.version for file in files], [e.recipe for e in entries]]),
+        "size": _offsets(entries)[-1],
+    }
+    return cache_folder() / f"{_digest(identity['source'])}-{variant}.packed", identity
 
 
 def _digest(value: object) -> str:
@@ -116,7 +156,7 @@ def _map(path: Path, identity: dict[str, object]) -> mmap.mmap | None:
 
 
 def _build(
-    path: Path, identity: dict[str, object], pieces: Callable[[], Iterable[bytes | bytearray]]
+    path: Path, identity: dict[str, Any], pieces: Callable[[], Iterable[bytes | bytearray]]
 ) -> mmap.mmap | None:
     import filelock  # slow to import, and a cached model needs no lock
 
@@ -126,11 +166,15 @@ def _build(
         if (memory := _map(path, identity)) is not None:
             return memory  # another process built it while this one waited
         _remove_orphans()
+        partial = path.with_suffix(".partial")  # under the lock a fixed name will do
+        partial.unlink(missing_ok=True)  # a killed build's remains
+        # Finding out by writing would fill the disk for everyone, and waste minutes of calibration.
+        if shutil.disk_usage(path.parent).free < identity["size"]:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         # Backdate the file and record that time in its header, so that a later write is detected.
         modified = int(time.time()) // 2 * 2 - 2
         header = json.dumps(identity | {"modified": modified}).encode().ljust(_HEADER_BYTES)
-        # Under the lock a fixed name will do, and a killed build's remains are overwritten.
-        with replacing(path, path.with_suffix(".partial")) as partial:
+        with replacing(path, partial):
             with partial.open("wb") as file:
                 waiting = bytearray(header)
                 for piece in pieces():

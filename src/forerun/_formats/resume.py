@@ -21,6 +21,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from forerun._errors import ModelError
+from forerun._formats.atomic import lack_of_space
 from forerun._formats.hub_cache import PARTIAL, Repository
 from forerun._progress import progress_bar
 
@@ -69,8 +70,8 @@ def _complete(partial: Path, url: str, size: int, advance: Callable[[int], objec
         while (had := out.tell()) < size:
             try:
                 _append(out, url, advance)
-            except Exception:  # the error classes depend on the library's HTTP client
-                if out.tell() <= had:
+            except Exception as error:  # the error classes depend on the library's HTTP client
+                if out.tell() <= had or lack_of_space(error):
                     raise
             if out.tell() <= had:
                 raise OSError("the server stopped sending")

@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 
 from forerun._errors import ModelError
-from forerun._formats.atomic import replacing
+from forerun._formats.atomic import Changes, changing
 from forerun._formats.handles import ModelFiles
 from forerun._text.from_folder import vocabulary_from_folder
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
@@ -41,22 +41,29 @@ def tokenizer_folder(export: Path) -> Path:
     return _own_folder(export) if _own_folder(export).is_dir() else export.parent
 
 
-def write_beside(export: Path, vocabulary: Vocabulary) -> list[Path]:
-    """Writes the files into one folder and returns them. It never replaces another model's."""
+def write_beside(
+    export: Path, vocabulary: Vocabulary, changes: Changes | None = None
+) -> list[Path]:
+    """Writes the files into one folder and returns them. It never replaces another model's.
+
+    They appear with the other `changes`, or else at once.
+    """
+    if changes is None:
+        with changing() as changes:
+            return write_beside(export, vocabulary, changes)
     files, folder = _files(vocabulary), export.parent
     if not _own_folder(export).exists():
-        with contextlib.suppress(ModelError):
-            if _files(vocabulary_from_folder(folder)) == files:
+        with contextlib.suppress(ModelError), ModelFiles() as present:
+            if _files(vocabulary_from_folder(folder, present)) == files:
                 return [folder / name for name in _NAMES if (folder / name).exists()]
     if _own_folder(export).exists() or any((folder / name).exists() for name in _NAMES):
         folder = _own_folder(export)
-        folder.mkdir(exist_ok=True)
+        changes.make_folder(folder)
     for name, text in files.items():
         if text is None:
-            (folder / name).unlink(missing_ok=True)
+            changes.delete(folder / name)
         else:
-            with replacing(folder / name) as partial:
-                partial.write_text(text, encoding="utf-8")
+            changes.stand_in(folder / name).write_text(text, encoding="utf-8")
     return [folder / name for name, text in files.items() if text is not None]
 
 

@@ -1,11 +1,12 @@
 """Runs each step as one call into C++."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from forerun import _native
-from forerun._backends.budget import shared_layout
+from forerun._backends.budget import shared_layout, smaller_cache
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
 from forerun._backends.native.plans import new_caches, page_bytes, record_forward
 from forerun._backends.native.threads import start_threads
@@ -101,9 +102,11 @@ class NativeBackend:
         except MemoryError:
             raise SettingError(
                 f"cannot reserve {layout.budget:,} bytes for the KV cache; "
-                "lower cache_bytes or context"
+                + smaller_cache(options, layout.budget)
             ) from None
         weights = pack_weights(network, options, team, prompts)
+        notes = self.capabilities.notes + weights.notes
+        self.capabilities = dataclasses.replace(self.capabilities, notes=notes)
         self._plan = _native.Plan(choose_instruction_set(), team, self._caches)
         record_forward(self._plan, network, weights)
 

@@ -7,11 +7,20 @@ run one operation at a time, so that only one projection's inputs are held at on
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from forerun import _native
-from forerun._backends.native.plans import new_caches, record_forward
+from forerun._backends.native.plans import new_caches, page_bytes, record_forward
 from forerun._backends.native.recorder import Recorder, Value
-from forerun._backends.native.weights import PackedWeights, is_exact, not_finite
+from forerun._backends.native.weights import (
+    PackedWeights,
+    choose_formats,
+    is_exact,
+    is_fitted,
+    not_finite,
+    packed_size,
+    weight_bytes,
+)
 from forerun._backends.protocol import Sample, Sampling, Span
 from forerun._errors import ModelError
 from forerun._formats.tensors import stored_bytes
@@ -32,6 +41,38 @@ _TEXT_TOKENS = 288
 _PIECE_WEIGHTS = 1 << 22  # the most weights rounded in one call, so that Ctrl-C is noticed
 
 
+class CalibrationMemory(NamedTuple):
+    held: int  # bytes that have to stay in memory
+    total: int  # with the 8-bit weights, which are read again and again if they do not fit
+
+
+def calibration_memory(network: Network) -> CalibrationMemory | None:
+    """An estimate of the most that calibrating takes at once; None if no weight needs it."""
+    formats = choose_formats(network, "q4")
+    fitted = [weight for weight, format in formats.items() if is_fitted(weight, format)]
+    if not fitted:
+        return None
+    pages, groups = _TEXTS * -(-_TEXT_TOKENS // _native.PAGE_TOKENS), network.cache_groups
+    writing = pages * sum(page_bytes(groups))
+    widest = max(weight.shape[1] for weight in fitted)
+    # For each token: the residual, attention's values and their normed copies, and the widest
+    # input with its 8-bit copy. Then that input's Gram matrix, and the results so far.
+    floats = _TEXTS * _TEXT_TOKENS * (6 * network.config.hidden_size + 3 * widest // 2) + widest**2
+    fitting = 4 * floats + pages * sum(page_bytes([g._replace(layers=1) for g in groups]))
+    fitting += sum(packed_size(weight, _native.Format.q4) for weight in fitted)
+    held = max(writing, fitting)
+    return CalibrationMemory(held, held + weight_bytes(network, "q8"))
+
+
+def calibration_recipe(network: Network, prompts: CalibrationPrompts, isa: str) -> str:
+    """Whatever decides the result, apart from the weights."""
+    network.require_blocks(_BLOCKS, 'quant="q4"', 'use quant="q8", or a quantised GGUF file')
+    arithmetic = network.config.embedding_scale, network.layers, network.final_norm
+    logits = network.config.logit_scale, network.config.logit_cap
+    inputs = repr((_METHOD, isa, arithmetic, logits, prompts()))
+    return hashlib.sha256(inputs.encode()).hexdigest()
+
+
 class Calibration:
     """Calibrates all the weights when the first one is asked for."""
 
@@ -50,12 +91,7 @@ class Calibration:
 
     @functools.cached_property
     def recipe(self) -> str:
-        network = self._network
-        network.require_blocks(_BLOCKS, 'quant="q4"', 'use quant="q8", or a quantised GGUF file')
-        arithmetic = network.config.embedding_scale, network.layers, network.final_norm
-        logits = network.config.logit_scale, network.config.logit_cap
-        inputs = repr((_METHOD, self._isa, arithmetic, logits, self._prompts()))
-        return hashlib.sha256(inputs.encode()).hexdigest()
+        return calibration_recipe(self._network, self._prompts, self._isa)
 
     def packed(self, weight: Weight) -> bytearray:
         if weight not in self._packed:

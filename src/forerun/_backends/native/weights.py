@@ -2,12 +2,12 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from forerun import _native
 from forerun._errors import ModelError
-from forerun._formats.packed import PackedEntry, load_packed
+from forerun._formats.packed import PackedEntry, is_packed, load_packed
 from forerun._formats.tensors import FLOAT_TYPES
 from forerun._models.network import Network
 from forerun._models.weight import Weight
@@ -42,18 +42,14 @@ class PackedWeights:
         rounding: Rounding | None = None,
     ) -> None:
         def entry(weight: Weight, format: Format) -> PackedEntry:
-            recipe, size = f"{weight.recipe} {format.name}", packed_size(weight, format)
-            if rounding and format is Format.q4 and not is_exact(weight, format):
-                return PackedEntry(
-                    f"{recipe} {rounding.recipe}", size, lambda: [rounding.packed(weight)]
-                )
-            return PackedEntry(recipe, size, functools.partial(_pack, weight, format, team))
+            if rounding and is_fitted(weight, format):
+                return _entry(weight, format, rounding.recipe, lambda: [rounding.packed(weight)])
+            return _entry(weight, format, None, functools.partial(_pack, weight, format, team))
 
         self.formats = choose_formats(network, quant)
         entries = [entry(weight, format) for weight, format in self.formats.items()]
-        # Options that lead to the same formats share a file.
-        variant = "-".join(sorted({format.name for format in self.formats.values()}))
-        views = load_packed(network.files, variant, entries, progress=progress)
+        variant = _variant(self.formats)
+        views, self.notes = load_packed(network.files, variant, entries, progress=progress)
         self.views = dict(zip(self.formats, views, strict=True))
 
     def matrix(self, weight: Weight) -> _native.Matrix:
@@ -61,6 +57,30 @@ class PackedWeights:
 
     def vector(self, weight: Weight) -> "memoryview[float]":
         return self.views[weight].cast("f")
+
+
+def has_packed_q4(network: Network, rounding: str) -> bool:
+    """Whether the cache holds the q4 weights that the rounding with this recipe would give."""
+    formats = choose_formats(network, "q4")
+    entries = [
+        _entry(w, f, rounding if is_fitted(w, f) else None, list) for w, f in formats.items()
+    ]
+    return is_packed(network.files, _variant(formats), entries)
+
+
+def _entry(
+    weight: Weight,
+    format: Format,
+    rounding: str | None,
+    produce: Callable[[], Iterable[bytes | bytearray]],
+) -> PackedEntry:
+    recipe = " ".join(filter(None, [weight.recipe, format.name, rounding]))
+    return PackedEntry(recipe, packed_size(weight, format), produce)
+
+
+def _variant(formats: dict[Weight, Format]) -> str:
+    """Options that lead to the same formats share a file."""
+    return "-".join(sorted({format.name for format in formats.values()}))
 
 
 def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
@@ -88,6 +108,11 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
 def is_exact(weight: Weight, format: Format) -> bool:
     """Whether this is the format that holds the weight's stored type exactly."""
     return _EXACT.get(weight.stored.type) is format
+
+
+def is_fitted(weight: Weight, format: Format) -> bool:
+    """Whether packing it takes a `Rounding`."""
+    return format is Format.q4 and not is_exact(weight, format)
 
 
 def packed_size(weight: Weight, format: Format) -> int:

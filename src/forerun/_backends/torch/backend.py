@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from forerun._backends.budget import divided_layout, shared_layout
+from forerun._backends.budget import divided_layout, shared_layout, smaller_cache
 from forerun._backends.protocol import Capabilities, Interrupted, Outcome, Sampler, Sampling, Span
 from forerun._backends.torch.cache import KvCache, page_bytes
 from forerun._backends.torch.device import Device
@@ -16,7 +16,7 @@ from forerun._backends.torch.runner import Runner
 from forerun._backends.torch.sampler import TensorSampler
 from forerun._backends.torch.slots import Slots, SlotSampler, sampler_of
 from forerun._backends.torch.weights import FORMATS, conversion_notes, load_weights
-from forerun._errors import ModelError
+from forerun._errors import OutOfMemory
 from forerun._formats.files import shown_bytes
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
@@ -24,7 +24,7 @@ from forerun._settings.options import LoadOptions
 BLOCKS = ("attention", "mlp")
 _ACCUMULATE_TOKENS = 8  # on an accelerator
 _CHEAP_ROWS = 128  # on an accelerator, this many padding rows cost less than another pass
-_SMALLER = 'use a smaller model, or the native backend (backend="native"), which can quantise'
+_SMALLER = "use a smaller model"  # `load` adds the native backend, if the model fits there
 
 Ticket = list[tuple[list[int], Readback]]  # for each pass: its spans' indexes, and its results
 
@@ -73,7 +73,7 @@ class TorchBackend:
         )
 
         if (size := capabilities.weight_bytes) > free:
-            raise ModelError(
+            raise OutOfMemory(
                 f"the weights take {shown_bytes(size)} in {FORMATS[dtype]}, but the free "
                 f"{capabilities.device} memory is {shown_bytes(free)}; {_SMALLER}"
             )
@@ -81,7 +81,7 @@ class TorchBackend:
             weights = load_weights(network, device.place, dtype, bool(options.progress))
 
         reserving = f"reserving {shown_bytes(capabilities.cache.budget)} for the KV cache"
-        with device.working(reserving, "lower cache_bytes or context"):
+        with device.working(reserving, smaller_cache(options, capabilities.cache.budget)):
             groups = zip(network.cache_groups, capabilities.cache.groups, strict=True)
             self._caches = [KvCache(g, layout.pages, dtype, device.place) for g, layout in groups]
             slots = 1 + capabilities.most_sequences
