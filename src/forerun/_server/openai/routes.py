@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from forerun._api.runtime import chat_ids
+from forerun._server.abilities import abilities
 from forerun._server.description import takes
 from forerun._server.errors import ApiError
 from forerun._server.openai.chat import PreparedChat
@@ -84,6 +85,7 @@ def _add_models(router: APIRouter, service: Service) -> None:
         "created": service.started,
         "owned_by": "forerun",
         "max_model_len": served.runtime.info.context,
+        **abilities(served),
     }
 
     @router.get("/v1/models")
