@@ -34,35 +34,48 @@ function askForKey() {
   return asking;
 }
 
-const failure = ({ message, code }) => Object.assign(new Error(message), { code });
+/** `status` is the response's, and is absent if the failure was not a refusal. */
+const failure = ({ message, code }, status) => Object.assign(new Error(message), { code, status });
 
-async function request(path, options = {}) {
+/** With `asks` false, a refused key is a failure and not a question. */
+async function request(path, { body, signal, asks = true }) {
   for (;;) {
-    const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
-    const response = await fetch(path, { ...options, headers }).catch(() => {
+    const [used, headers] = [key, key ? { Authorization: `Bearer ${key}` } : {}];
+    if (body) headers["Content-Type"] = "application/json";
+    const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+    const response = await fetch(path, options).catch(() => {
       throw new Error("The server cannot be reached. Is forerun serve still running?");
     });
     if (response.ok) return response;
-    if (response.status !== 401) {
+    const { status } = response;
+    if (status !== 401) {
       const body = await response.json().catch(() => null);
-      throw failure({ message: `The server answered ${response.status}.`, ...body?.error });
+      throw failure({ message: `The server answered ${status}.`, ...body?.error }, status);
     }
-    if (!(await askForKey())) throw new Error("The server needs its API key.");
+    if (used === key && !(asks && (await askForKey()))) {
+      throw failure({ message: "The server needs its API key." }, status);
+    }
   }
 }
 
-export async function modelName() {
-  return (await (await request("v1/models")).json()).data[0].id;
+async function requestJson(path, options) {
+  return (await request(path, options)).json().catch(() => {
+    throw new Error("The server's reply could not be read. Is forerun serve still running?");
+  });
 }
+
+export const modelCard = async (options) => (await requestJson("v1/models", options)).data[0];
+
+export async function countTokens(body, signal) {
+  return (await requestJson("tokenize", { body, signal })).count;
+}
+
+/** Whether the server refused a request for its size, in tokens or in bytes. */
+export const isTooLong = (error) => error.status === 413 || error.code === "context_length_exceeded";
 
 /** Yields the server-sent events of one answer. */
 export async function* streamChat(body, signal) {
-  const response = await request("v1/chat/completions", {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ ...body, stream: true }),
-    signal,
-  });
+  const response = await request("v1/chat/completions", { body: { ...body, stream: true }, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {

@@ -1,19 +1,25 @@
 // From a conversation to a request, and from the events that come back to an answer.
 
-import { streamChat } from "./api.js";
+import { countTokens, isTooLong, streamChat } from "./api.js";
+import { promptLimit, turnsToDrop } from "./room.js";
+import { canGuess, refreshModel, roomOf } from "./server.js";
 
-export const titleOf = (chat) => chat.turns[0]?.user.trim().replace(/\s+/g, " ").slice(0, 80) ?? "";
+/** A message that the server refused would be refused again, so later requests go without it. */
+export const isLeftOut = ({ answer }) => Boolean(answer.error) && !answer.outage && !answer.content;
 
 function messagesOf(system, turns) {
   const said = turns.flatMap(({ user, answer: { content, reasoning } }) => {
     const reply = { role: "assistant", content, ...(reasoning && { reasoning_content: reasoning }) };
     return [{ role: "user", content: user }, ...(content ? [reply] : [])];
   });
-  return system.trim() ? [{ role: "system", content: system }, ...said] : said;
+  return system?.trim() ? [{ role: "system", content: system }, ...said] : said;
 }
 
 /** The form that `forerun chat` saves and loads. */
-export const exported = (chat) => JSON.stringify(messagesOf(chat.system, chat.turns), null, 2);
+export const exported = (system, turns) => JSON.stringify(messagesOf(system, turns), null, 2);
+
+/** The latest of these turns' answers that records how many turns were dropped for it. */
+export const lastFitted = (turns) => turns.findLast(({ answer }) => answer.dropped >= 0)?.answer;
 
 function take(answer, event) {
   const [choice] = event.choices;
@@ -32,24 +38,58 @@ function take(answer, event) {
   }
 }
 
-/** Fills the last turn's empty answer, calling `progress` as it grows. A failure goes in it too. */
-export async function answerLastTurn(chat, signal, progress) {
-  const last = chat.turns.length - 1;
-  const { answer } = chat.turns[last];
-  for (let dropped = chat.dropped; ; dropped += Math.ceil((last - dropped) / 2)) {
-    // Many chat templates refuse two questions in a row, so one that got no answer is left out.
-    const earlier = chat.turns.slice(dropped, last).filter((turn) => turn.answer.content);
-    const messages = messagesOf(chat.system, [...earlier, chat.turns[last]]);
-    try {
-      for await (const event of streamChat({ ...chat.settings, messages }, signal)) {
-        chat.dropped = dropped;
-        take(answer, event);
-        progress();
-      }
-    } catch (error) {
-      if (error.code === "context_length_exceeded" && dropped < last) continue;
-      if (!signal.aborted) answer.error = error.message;
+async function ask(model, { system, speculate, ...settings }, turns, signal, progress) {
+  const [earlier, last] = [turns.slice(0, -1), turns.at(-1)];
+  const { answer } = last;
+  const prompt = (dropped) =>
+    messagesOf(system, [...earlier.slice(dropped).filter((turn) => !isLeftOut(turn)), last]);
+  const shape = answer.content ? { continue_final_message: true } : {};
+  const count = (dropped) =>
+    countTokens({ ...shape, messages: prompt(dropped) }, signal).catch((error) => {
+      if (isTooLong(error)) return Infinity;
+      throw error;
+    });
+
+  const wanted = settings.max_tokens ?? model.default_max_tokens;
+  const limit = promptLimit(roomOf(model), wanted);
+  // Dropped turns stay dropped while the reason holds. With more room, they may fit again.
+  const before = lastFitted(earlier);
+  const holds = before?.model === model.id && before.limit >= limit;
+  const least = holds ? Math.min(before.dropped, earlier.length) : 0;
+  const dropped = await turnsToDrop(count, limit, least, earlier.length);
+
+  // Guessing never changes the text, so a way that this server lacks need not fail the request.
+  if (speculate && canGuess(speculate)) settings.speculate = speculate;
+  for await (const event of streamChat({ ...settings, ...shape, messages: prompt(dropped) }, signal)) {
+    Object.assign(answer, { model: model.id, limit, dropped });
+    take(answer, event);
+    const { prompt_tokens: read, generated_tokens: written } = answer.timings ?? {};
+    if (answer.finish === "length" && written !== wanted && read + written >= roomOf(model)) {
+      answer.finish = "context";
     }
-    return;
+    progress();
   }
+}
+
+function explained(error, model) {
+  if (!isTooLong(error)) return error.message;
+  const flag = roomOf(model) < model.max_model_len ? "--cache-bytes" : "--context";
+  const remedy = error.status === 413 ? "" : `, or start forerun serve with a larger ${flag}`;
+  return `This message is too long. Edit it${remedy}. The server said: ${error.message}`;
+}
+
+/**
+ * Fills the last turn's answer, or goes on from the text in it, and calls `progress` as it grows.
+ * Resolves to the fields that record a failure, or to null.
+ */
+export async function answerLastTurn(settings, turns, signal, progress) {
+  let model;
+  try {
+    model = await refreshModel({ signal });
+    await ask(model, settings, turns, signal, progress);
+  } catch (error) {
+    const refused = [400, 413].includes(error.status);
+    if (!signal.aborted) return { error: explained(error, model), ...(!refused && { outage: true }) };
+  }
+  return null;
 }

@@ -1,4 +1,4 @@
-// Making elements. Strings only ever become text nodes, never HTML.
+// Making and changing elements. Strings only ever become text nodes, never HTML.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -8,10 +8,44 @@ export function element(tag, properties = {}, children = []) {
   return node;
 }
 
-export function copyButton(text) {
+/** Leaves equal text alone, and any selection in it. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Nodes that stay are not moved, which would drop their focus and selection. */
+export function setChildren(parent, children) {
+  const wanted = new Set(children.filter(Boolean));
+  for (const node of [...parent.children]) if (!wanted.has(node)) node.remove();
+  [...wanted].forEach((node, index) => {
+    if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+  });
+}
+
+/**
+ * Makes `old` look like `fresh`, and returns the one that is left in the document. A click counts
+ * only if its element lasts from press to release, so elements are kept wherever they can be.
+ */
+export function morph(old, fresh) {
+  if (old instanceof Text && fresh instanceof Text) {
+    if (fresh.data.startsWith(old.data)) old.appendData(fresh.data.slice(old.length));
+    else old.data = fresh.data;
+  } else if (!old.cloneNode().isEqualNode(fresh.cloneNode()) || old.checked !== fresh.checked) {
+    old.replaceWith(fresh);
+    return fresh;
+  } else if (!(old instanceof HTMLButtonElement)) {
+    const [olds, freshes] = [[...old.childNodes], [...fresh.childNodes]];
+    freshes.forEach((node, index) => (olds[index] ? morph(olds[index], node) : old.append(node)));
+    for (const node of olds.slice(freshes.length)) node.remove();
+  }
+  return old;
+}
+
+/** `textOf(button)` is asked at the click, since the text may still be growing. */
+export function copyButton(textOf) {
   const button = element("button", {}, ["Copy"]);
   button.onclick = async () => {
-    button.textContent = (await copy(text)) ? "Copied" : "Could not copy";
+    button.textContent = (await copy(textOf(button))) ? "Copied" : "Could not copy";
     setTimeout(() => (button.textContent = "Copy"), 1500);
   };
   return button;
@@ -32,20 +66,4 @@ async function copy(text) {
     document.removeEventListener("copy", fill);
     return copied;
   }
-}
-
-/** One line above the message box, perhaps with a button. */
-export function notify(text, label = "", action = null) {
-  const notice = byId("notice");
-  const close = () => {
-    if (notice.contains(document.activeElement)) byId("message").focus();
-    notice.hidden = true;
-  };
-  notice.hidden = false;
-  byId("notice-text").textContent = text;
-  byId("notice-close").onclick = close;
-  Object.assign(byId("notice-action"), { textContent: label, hidden: !action }).onclick = () => {
-    close();
-    action();
-  };
 }

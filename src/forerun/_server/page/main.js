@@ -1,30 +1,44 @@
 // Ties the page's controls to its conversations.
 
-import { modelName } from "./api.js";
-import { answerLastTurn, exported, titleOf } from "./conversation.js";
-import { byId, element, notify } from "./dom.js";
-import { editSettings } from "./settings.js";
+import { answerTurn, isAnswering, stopAnswering } from "./answering.js";
+import * as chats from "./chats.js";
+import { NEW, chatOf } from "./chats.js";
+import { carryDraft, focusMessage, showComposer, startComposer } from "./composer.js";
+import { exported } from "./conversation.js";
+import { byId, element } from "./dom.js";
+import { takeUpDrafts } from "./drafts.js";
+import { ignoreDoubleClicks } from "./input.js";
+import { isNotified, notify, say, withdraw } from "./notice.js";
+import { startPreferences } from "./preferences.js";
+import { followServer, watchModel } from "./server.js";
+import { editSettings, showSettings } from "./settings.js";
+import { closeDrawer, showList } from "./sidebar.js";
+import { recall, remember, sync } from "./storage.js";
 import * as store from "./store.js";
 import { follow, showThread } from "./thread.js";
 
-const chats = store.loadChats();
-const running = new Map(); // from a chat's id to the AbortController of its answer
-const drafts = new Map(); // from a chat's id to what was typed there and not sent
-const message = byId("message");
-const touch = matchMedia("(pointer: coarse)");
-const newestFirst = () => [...chats.values()].sort((a, b) => b.updated - a.updated);
-let current = chats.get(location.hash.slice(1)) ?? store.newChat(newestFirst()[0]);
+let current = NEW; // the id of the conversation on the page
+let through = null; // the id of a turn on the page. It fixes the versions, whatever other tabs add
+let settings = {}; // those last shown, which outlast their conversation's deletion
+let deleted = []; // the ids that Undo can bring back, oldest first
+
+const shownTurns = () => chatOf(current)?.tree.path(through) ?? [];
+const linked = () => (chatOf(location.hash.slice(1)) ? location.hash.slice(1) : null);
 
 function show() {
-  const busy = running.has(current.id);
-  const hadFocus = document.activeElement;
-  showThread(current, busy, retry);
-  byId("send").hidden = busy;
-  byId("stop").hidden = !busy;
-  byId("export").hidden = !current.turns.length;
-  const changed = current.system !== "" || Object.keys(current.settings).length > 0;
-  byId("open-settings").classList.toggle("changed", changed);
-  if (hadFocus?.hidden || !hadFocus?.isConnected) focusMessage();
+  const [chat, turns, hadFocus] = [chatOf(current), shownTurns(), document.activeElement];
+  if (current !== NEW && !chat) return; // it is about to be left
+  [through, settings] = [turns.at(-1)?.id, chats.settingsOf(current)];
+  remember("shown", { current, through });
+  showThread(chat, turns, { ask, rewrite, choose, redraw: show });
+  showList(chats.newestFirst(), current, { open, remove });
+  showComposer(current, isAnswering(current));
+  showSettings(current);
+  byId("export").hidden = !chat;
+  document.title = chat ? `${chat.title} · Forerun` : "Forerun";
+  if (hadFocus === document.body || !hadFocus) return;
+  if (!hadFocus.checkVisibility()) focusMessage();
+  else if (hadFocus !== document.activeElement) hadFocus.focus({ preventScroll: true }); // it moved
 }
 
 let frame = 0;
@@ -35,171 +49,139 @@ function showSoon() {
   });
 }
 
-function showList() {
-  const items = newestFirst().map((chat) => {
-    const title = titleOf(chat);
-    const opener = { className: "open", title, dir: "auto", ariaCurrent: chat === current };
-    const remover = { className: "delete", title: "Delete", ariaLabel: `Delete ${title}` };
-    return element("li", {}, [
-      element("button", { ...opener, onclick: () => open(chat) }, [title]),
-      element("button", { ...remover, onclick: () => remove(chat) }, ["×"]),
-    ]);
-  });
-  byId("chats").replaceChildren(...items);
-  const kept = chats.has(current.id);
-  document.title = kept ? `${titleOf(current)} · Forerun` : "Forerun";
-  const hash = kept ? `#${current.id}` : "";
+function enter(id, turn) {
+  [current, through] = [id, turn];
+  const hash = id === NEW ? "" : `#${id}`;
   if (location.hash !== hash) history.replaceState(null, "", hash || location.pathname);
 }
 
-function focusMessage() {
-  if (!touch.matches) message.focus(); // on a phone it would raise the keyboard
-}
-
-function fitMessage() {
-  message.style.height = "auto";
-  message.style.height = `${message.scrollHeight}px`;
-}
-
-function open(chat) {
-  // Text typed in a chat that has not begun has no other home, so it stays in the box.
-  const homeless = chats.has(current.id) ? "" : message.value;
-  drafts.set(current.id, message.value);
-  message.value = drafts.get(chat.id) || homeless;
-  current = chat;
-  if (byId("sidebar").matches(":popover-open")) byId("sidebar").hidePopover();
-  showList();
+function open(id, turn = id === current ? through : chats.chosenTurn(id)) {
+  enter(id, turn);
+  takeUpDrafts(id);
+  closeDrawer();
   show();
-  fitMessage();
   follow();
   focusMessage();
 }
 
-function keep(chat) {
-  chats.set(chat.id, chat);
-  store.saveChat(chat);
+function openNew() {
+  chats.inherit(settings);
+  open(NEW);
 }
 
-function remove(chat) {
-  running.get(chat.id)?.abort();
-  chats.delete(chat.id);
-  store.deleteChat(chat);
-  open(chat === current ? store.newChat(chat) : current);
-  notify("The conversation is deleted.", "Undo", () => {
-    keep(chat);
-    open(chat);
+function offerUndo(text) {
+  notify("deleted", text, "Undo", () => {
+    const id = deleted.pop();
+    store.restoreChat(id);
+    if (chatOf(id)) open(id);
+    if (deleted.length) offerUndo("An earlier conversation is deleted too.");
   });
 }
 
-/** `previous` is the answer being replaced. It comes back if nothing comes in its place. */
-async function answer(chat, previous = null) {
-  const [turn, controller] = [chat.turns.at(-1), new AbortController()];
-  running.set(chat.id, controller);
-  chat.updated = Date.now();
-  if (!previous) keep(chat);
-  byId("status").textContent = "";
-  showList();
+function noteDeleted(id, text) {
+  deleted = [...(isNotified("deleted") ? deleted : []), id];
+  offerUndo(text);
+}
+
+function remove(id) {
+  const leaves = id === current;
+  if (leaves) enter(NEW, null);
+  store.deleteChat(id);
+  if (leaves) openNew();
+  else open(current);
+  noteDeleted(id, "The conversation is deleted.");
+}
+
+/** Leaves a conversation that another tab has taken away. What was being typed comes along. */
+function leaveIfGone() {
+  const id = current;
+  if (id === NEW || chatOf(id)) return;
+  carryDraft(NEW);
+  openNew();
+  noteDeleted(id, "The conversation was deleted in another tab.");
+}
+
+async function answer(turn) {
+  const id = current;
+  withdraw("attempt");
+  say("");
+  const ended = answerTurn(id, turn, () => id === current && showSoon());
+  through = turn.id;
   show();
   follow();
-
-  await answerLastTurn(chat, controller.signal, showSoon);
-  const { content, error, timings } = turn.answer;
-  if (previous?.content && !content && !timings) {
-    turn.answer = previous;
-    if (error) notify(error);
-  }
-  running.delete(chat.id);
-  if (chats.has(chat.id)) keep(chat);
-  if (chat === current) byId("status").textContent = error ?? content;
+  await ended;
+  const { content, error } = turn.answer;
+  // An attempt that gave nothing is not shown if there is an earlier answer.
+  const isShown = chatOf(id)?.tree.path(turn.id).some((other) => other.id === turn.id);
+  if (error && !isShown) notify("attempt", error);
+  else if (id === current) say(error ?? content);
   show();
-  if (timings && !byId("model").textContent) showModel();
 }
 
-function send() {
-  if (running.has(current.id) || !message.value.trim()) return;
-  current.turns.push({ user: message.value, answer: store.newAnswer() });
-  message.value = "";
-  fitMessage();
-  answer(current);
+/** Asks this after the turn `parent`. Beside a turn that is there already, it is another version. */
+const ask = (parent, text) => answer(chats.newTurn(parent, text));
+
+function send(text) {
+  if (isAnswering(current)) return false;
+  const id = current;
+  sync();
+  leaveIfGone();
+  if (current !== id) return false;
+  if (current === NEW) enter(chats.begin(), null);
+  ask(shownTurns().at(-1)?.id ?? null, text);
+  return true;
 }
 
-function retry() {
-  const turn = current.turns.at(-1);
-  const previous = turn.answer;
-  turn.answer = store.newAnswer();
-  answer(current, previous);
+/** Puts the user's text beside an answer, as another version, for the model to go on with or not. */
+function rewrite({ parent, user, answer: old }, content, continues) {
+  const same = content === old.content;
+  const { reasoning, model, limit, dropped } = old;
+  const guessed = structuredClone({ ...old.guessed, ...(!same && { content: [] }) });
+  const turn = chats.newTurn(parent, user, { content, reasoning, guessed, model, limit, dropped });
+  if (continues) return answer(turn);
+  if (same) return;
+  turn.answer.finish = "edited";
+  chats.addTurn(current, turn);
+  through = turn.id;
 }
 
-const stop = () => running.get(current.id)?.abort();
+function choose(turn) {
+  through = turn.id;
+  chats.chooseTurn(current, turn.id);
+  show();
+}
 
 function exportChat() {
-  const href = URL.createObjectURL(new Blob([exported(current)], { type: "application/json" }));
-  element("a", { href, download: `chat-${current.id}.json` }).click();
+  const text = exported(settings.system, shownTurns());
+  const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
+  element("a", { href, download: `chat-${current}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-async function showModel() {
-  try {
-    const name = await modelName();
-    Object.assign(byId("model"), { textContent: name.split("/").pop(), title: name });
-  } catch (error) {
-    notify(error.message, "Try again", showModel);
-  }
-}
-
-function applyPreferences() {
-  document.documentElement.dataset.theme = byId("theme").value;
-  document.body.classList.toggle("tinted", byId("tint").checked);
-}
-
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  send();
-};
-message.oninput = fitMessage;
-message.onkeydown = (event) => {
-  // Safari ends a composition before it reports the Enter that ended it, with code 229.
-  const composing = event.isComposing || event.keyCode === 229;
-  const meansSend = event.ctrlKey || event.metaKey || !(event.shiftKey || touch.matches);
-  if (event.key !== "Enter" || composing || !meansSend) return;
-  event.preventDefault();
-  send();
-};
-byId("stop").onclick = (event) => event.detail > 1 || stop(); // not by a double click on Send
+byId("stop").onclick = () => stopAnswering(current);
 byId("export").onclick = exportChat;
-byId("new-chat").onclick = () => open(store.newChat(current));
-byId("open-settings").onclick = () =>
-  editSettings(current, (changes) => {
-    Object.assign(current, changes);
-    if (chats.has(current.id)) keep(current);
-    show();
-  });
-byId("theme").onchange = byId("tint").onchange = () => {
-  applyPreferences();
-  store.savePreferences({ theme: byId("theme").value, tint: byId("tint").checked });
-};
-
+byId("new-chat").onclick = openNew;
+byId("open-settings").onclick = () => editSettings(current);
 addEventListener("keydown", (event) => {
   const covered = event.isComposing || document.querySelector("dialog[open], :popover-open");
-  if (event.key === "Escape" && !covered) stop();
+  if (event.key === "Escape" && !covered) stopAnswering(current);
 });
-addEventListener("hashchange", () => open(chats.get(location.hash.slice(1)) ?? current));
-addEventListener("pagehide", () => {
-  for (const chat of chats.values()) {
-    if (running.has(chat.id) && chat.turns.at(-1).answer.content) store.saveChat(chat);
-  }
-});
-store.watchChats((id, chat) => {
-  if (running.has(id)) return;
-  chat ? chats.set(id, chat) : chats.delete(id);
-  if (id === current.id) current = chat ?? store.newChat(current);
-  showList();
-  show();
+addEventListener("hashchange", () => open(linked() ?? current));
+
+watchModel(showSoon);
+chats.watchChats((id) => {
+  showSoon();
+  if (store.isDeleted(id)) stopAnswering(id);
+  // Without a mark of deletion, the other tab may only be moving it to the new format.
+  if (id === current) setTimeout(leaveIfGone, store.isDeleted(id) ? 0 : 500);
 });
 
-const preferences = store.loadPreferences();
-byId("theme").value = preferences.theme;
-byId("tint").checked = preferences.tint;
-applyPreferences();
-open(current);
-showModel();
+if (store.hasUnreadable()) {
+  notify("unreadable", "Some conversations are damaged or from a newer Forerun. They are kept, but not shown.");
+}
+const [first, before] = [linked() ?? NEW, recall("shown")];
+ignoreDoubleClicks();
+startPreferences();
+startComposer(first, send, show);
+open(first, before?.current === first ? before.through : chats.chosenTurn(first));
+followServer();

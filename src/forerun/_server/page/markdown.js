@@ -1,6 +1,6 @@
 // Markdown to DOM nodes. marked only cuts the text into tokens; every node is made here.
 
-import { copyButton, element } from "./dom.js";
+import { copyButton, element, morph } from "./dom.js";
 import { Marked } from "./marked.esm.js";
 
 // With these rules off, HTML and link definitions are ordinary text, and so stay in sight.
@@ -59,8 +59,7 @@ export function renderMarkdown(parent, source, guessed) {
       const block = build(token, tinter);
       const node = block instanceof Element ? block : element("p", {}, block);
       node.dir = "auto";
-      drawn.set(node, token.raw);
-      old ? old.replaceWith(node) : parent.append(node);
+      drawn.set(old ? morph(old, node) : parent.appendChild(node), token.raw);
     });
     while (parent.children.length > blocks.length) parent.lastChild.remove();
   } catch {
@@ -123,8 +122,9 @@ function character(entity) {
 function codeBlock(token, tinter) {
   const language = token.lang ?? "";
   tinter.pass(language);
+  const code = (button) => button.closest("figure").querySelector("code").textContent;
   return element("figure", {}, [
-    element("figcaption", {}, [element("span", {}, [language]), copyButton(token.text)]),
+    element("figcaption", {}, [element("span", {}, [language]), copyButton(code)]),
     element("pre", {}, [element("code", {}, tinter.nodes(token.text))]),
   ]);
 }

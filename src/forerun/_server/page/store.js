@@ -1,107 +1,142 @@
-// What the browser keeps. Every later release must read version 1.
+// The records of conversations, in format 2, which docs/chat.md describes.
 //
-// "forerun.chat.ID" holds one conversation, so that two tabs never overwrite each other's others:
-//   { version, id, updated, system, settings, dropped, turns: [{ user, answer }] }
-// `dropped` counts the oldest turns that are no longer sent. An answer is
-//   { content, reasoning, guessed: { content, reasoning }, finish, error?, timings?, seed? }
-// where `guessed` has the [start, end) offsets of the text that was guessed ahead.
-// "forerun.preferences" holds { version, theme, tint }.
+// Each turn, setting and draft has a key of its own, and only the tab that began a turn writes it.
+// Tabs therefore need no lock, and none can overwrite another's work.
 
-import { notify } from "./dom.js";
+import { OLD_PREFIX, isOldChat, isTurn, upgraded } from "./format1.js";
+import { stamp } from "./ids.js";
+import * as storage from "./storage.js";
 
-const VERSION = 1;
-const CHAT = "forerun.chat.";
-const PREFERENCES = "forerun.preferences";
+const VERSION = 2;
+const KEY = /^forerun\.2\/(.*)\/(\w+)\/([^/]*)$/;
+const ANY_FORMAT = /^forerun\.(chat\.|\d+\/)/;
+const MARK_LIFE_MS = 30 * 24 * 3600 * 1000; // for the mark of a deleted conversation
 
-export function newChat({ system = "", settings = {} } = {}) {
-  const id = Array.from(crypto.getRandomValues(new Uint32Array(2)), (n) => n.toString(36)).join("");
-  return { version: VERSION, id, updated: Date.now(), system, settings, dropped: 0, turns: [] };
+const keyOf = (chat, kind, name = "") => `forerun.${VERSION}/${chat}/${kind}/${name}`;
+
+/** [chat, kind, name], or an empty list for a key that is no conversation's. */
+function partsOf(key) {
+  if (key.startsWith(OLD_PREFIX)) return [key.slice(OLD_PREFIX.length), "old", ""];
+  return KEY.exec(key)?.slice(1) ?? [];
 }
 
-export function newAnswer() {
-  // It counts as stopped until it ends, which is true if the tab is closed first.
-  return { content: "", reasoning: "", guessed: { content: [], reasoning: [] }, finish: "stopped" };
+const SHAPES = {
+  turn: (record) => isTurn(record) && Number.isFinite(record.created),
+  setting: ({ value }) => value === null || ["string", "number"].includes(typeof value),
+  draft: ({ slot, value }) => typeof slot === "string" && value !== undefined && value !== null,
+  shown: ({ turn }) => typeof turn === "string",
+  deleted: () => true,
+};
+
+function isReadable(key) {
+  const [[chat, kind], record] = [partsOf(key), storage.get(key)];
+  if (kind === "old") return isOldChat(chat, record);
+  return record?.version === VERSION && Object.hasOwn(SHAPES, kind) && SHAPES[kind](record);
 }
 
-function read(key) {
-  try {
-    const value = JSON.parse(localStorage.getItem(key));
-    return value?.version === VERSION ? value : null;
-  } catch {
-    return null;
+const index = new Map(); // from a chat's id to the Set of its readable keys
+const bins = new Map(); // from a chat's id to a Map of what was deleted, for Undo
+const upgrades = new WeakMap(); // from a chat in format 1 to its records
+const listeners = [];
+
+function entryOf(map, key, Kind) {
+  if (!map.has(key)) map.set(key, new Kind());
+  return map.get(key);
+}
+
+function oldRecords(chat) {
+  if (!index.get(chat)?.has(OLD_PREFIX + chat)) return [];
+  const old = storage.get(OLD_PREFIX + chat);
+  if (!old) return [];
+  if (!upgrades.has(old)) upgrades.set(old, upgraded(old));
+  return upgrades.get(old);
+}
+
+export const chatIds = () => [...index.keys()];
+export const isDeleted = (chat) => storage.get(keyOf(chat, "deleted")) !== undefined;
+export const hasUnreadable = () => storage.keys().some((k) => ANY_FORMAT.test(k) && !isReadable(k));
+
+/** Calls `listener({ chat, kind, name, before, foreign })` after each change. */
+export const watch = (listener) => listeners.push(listener);
+
+/** A Map from name to record. A chat in format 1 is read where it lies, under any newer records. */
+export function records(chat, kind) {
+  const found = new Map();
+  if (isDeleted(chat)) return found;
+  for (const [of, name, fields] of oldRecords(chat)) if (of === kind) found.set(name, fields);
+  const prefix = keyOf(chat, kind);
+  for (const key of index.get(chat) ?? []) {
+    const record = key.startsWith(prefix) && storage.get(key);
+    if (record) found.set(key.slice(prefix.length), record);
   }
+  return found;
 }
 
-function write(key, value) {
-  try {
-    localStorage.setItem(key, JSON.stringify(value));
-  } catch {
-    notify("This could not be saved: the browser's storage is full or off. Delete some conversations, or export this one.");
-  }
+/** Returns whether the record reached the storage. */
+export function write(chat, kind, name, fields) {
+  const [key, record] = [keyOf(chat, kind, name), { ...fields, version: VERSION, at: stamp() }];
+  if (!isDeleted(chat)) return storage.put(key, record);
+  entryOf(bins, chat, Map).set(key, record);
+  return false;
 }
 
-const allOf = (type, ...values) => values.every((value) => typeof value === type);
-const isRanges = (ranges) => Array.isArray(ranges) && ranges.every(Array.isArray);
+export const erase = (chat, kind, name) => storage.remove(keyOf(chat, kind, name));
 
-function isTurn(turn) {
-  const { content, reasoning, guessed, timings: t } = turn?.answer ?? {};
-  return (
-    allOf("string", turn?.user, content, reasoning) &&
-    [guessed?.content, guessed?.reasoning].every(isRanges) &&
-    (!t || allOf("number", t.queue_ms, t.prefill_ms, t.decode_ms, t.ttft_ms, t.decode_tps ?? 0))
-  );
+/** Copies a chat in format 1 before it is added to, out of the reach of an old page's tab. */
+export function adopt(chat) {
+  const copies = oldRecords(chat)
+    .map(([kind, name, fields]) => [keyOf(chat, kind, name), { ...fields, version: VERSION, at: 0 }])
+    .filter(([key]) => storage.get(key) === undefined);
+  if (copies.length) storage.putCopies(copies, OLD_PREFIX + chat);
 }
 
-function readChat(key) {
-  const chat = read(key);
-  const sound =
-    chat?.settings &&
-    key === CHAT + chat.id &&
-    allOf("string", chat.system) &&
-    allOf("number", chat.updated, chat.dropped) &&
-    Array.isArray(chat.turns) &&
-    chat.turns.every(isTurn);
-  return sound ? chat : null;
+function sweep(chat) {
+  const keys = [...(index.get(chat) ?? [])].filter((key) => key !== keyOf(chat, "deleted"));
+  if (keys.length) storage.remove(...keys);
 }
 
-/** A map from id to conversation. What cannot be read is left as it is. */
-export function loadChats() {
-  let keys = [];
-  try {
-    keys = Object.keys(localStorage).filter((key) => key.startsWith(CHAT));
-  } catch {
-    // Storage is off; the first write says so.
-  }
-  const chats = keys.map(readChat).filter(Boolean);
-  if (chats.length < keys.length) {
-    notify("Some conversations are damaged or from a newer Forerun. They are kept, but not shown.");
-  }
-  return new Map(chats.map((chat) => [chat.id, chat]));
-}
-
-export function saveChat(chat) {
-  write(CHAT + chat.id, chat);
-}
-
+/** The mark that is left tells other tabs to write no more of it. */
 export function deleteChat(chat) {
-  try {
-    localStorage.removeItem(CHAT + chat.id);
-  } catch {
-    // Storage is off, so it was never kept.
+  storage.sync();
+  storage.put(keyOf(chat, "deleted"), { version: VERSION, at: stamp() });
+}
+
+function unpackBin(chat, wanted) {
+  const bin = bins.get(chat) ?? [];
+  bins.delete(chat);
+  for (const [key, record] of bin) {
+    const present = storage.get(key);
+    if (wanted(key) && (!present || record.at > present.at)) storage.put(key, record);
   }
 }
 
-/** Calls `changed(id, chat)` for what other tabs save; `chat` is null if they deleted it. */
-export function watchChats(changed) {
-  addEventListener("storage", ({ key }) => {
-    if (key?.startsWith(CHAT)) changed(key.slice(CHAT.length), readChat(key));
-  });
+export function restoreChat(chat) {
+  unpackBin(chat, () => true);
+  erase(chat, "deleted");
 }
 
-export function loadPreferences() {
-  return { version: VERSION, theme: "system", tint: false, ...read(PREFERENCES) };
+function note(key) {
+  const [chat] = partsOf(key);
+  if (chat !== undefined) entryOf(index, chat, Set)[isReadable(key) ? "add" : "delete"](key);
 }
 
-export function savePreferences(changes) {
-  write(PREFERENCES, { ...loadPreferences(), ...changes });
+storage.watch((key, before, foreign) => {
+  const [chat, kind, name] = partsOf(key);
+  if (chat === undefined) return;
+  note(key);
+  if (kind !== "deleted") {
+    // In a full storage the mark comes only after the records have gone.
+    const lost = before && !storage.get(key) && (kind !== "draft" || isDeleted(chat));
+    const bin = lost && entryOf(bins, chat, Map);
+    if (bin && !(bin.get(key)?.at > before.at)) bin.set(key, before);
+  } else if (isDeleted(chat)) sweep(chat);
+  // Another tab's Undo. This one may have more, such as the end of an answer.
+  else if (foreign && records(chat, "turn").size) unpackBin(chat, KEY.test.bind(KEY));
+  for (const listener of listeners) listener({ chat, kind, name, before, foreign });
+});
+
+storage.keys().forEach(note);
+for (const chat of chatIds().filter(isDeleted)) {
+  sweep(chat);
+  if (storage.get(keyOf(chat, "deleted"))?.at < Date.now() - MARK_LIFE_MS) erase(chat, "deleted");
 }

@@ -1,0 +1,78 @@
+// What has been typed and not yet sent.
+//
+// A draft fills a slot of a chat: the message box, an open edit, or a new chat's settings. Tabs may
+// type in one slot at once, so it can have several drafts, of which each tab holds at most one.
+
+import { newId } from "./ids.js";
+import { recall, remember } from "./storage.js";
+import * as store from "./store.js";
+
+// From "CHAT/SLOT" to { name, typed }. `typed` is false if this tab only shows the draft.
+const held = new Map(recall("drafts") ?? []);
+const written = new Set(); // names made since the page loaded: no other tab writes to them
+
+function hold(chat, slot, holding) {
+  if (holding) held.set(`${chat}/${slot}`, holding);
+  else held.delete(`${chat}/${slot}`);
+  remember("drafts", [...held]);
+}
+
+const holding = (chat, slot) => held.get(`${chat}/${slot}`);
+const oldestFirst = (chat) => [...store.records(chat, "draft")].sort(([, a], [, b]) => a.at - b.at);
+
+/** The value that this tab has in a slot, or undefined. */
+export function draft(chat, slot) {
+  const name = holding(chat, slot)?.name;
+  return name && store.records(chat, "draft").get(name)?.value;
+}
+
+/** Fills this tab's empty slots with the newest drafts that were left in them. */
+export function takeUpDrafts(chat) {
+  for (const [name, { slot }] of oldestFirst(chat).reverse()) {
+    if (draft(chat, slot) === undefined) hold(chat, slot, { name, typed: false });
+  }
+}
+
+export function keepDraft(chat, slot, value) {
+  const before = holding(chat, slot)?.name;
+  const name = written.has(before) ? before : newId();
+  written.add(name);
+  hold(chat, slot, { name, typed: true });
+  const saved = store.write(chat, "draft", name, { slot, value });
+  if (saved && before && before !== name) store.erase(chat, "draft", before);
+}
+
+/** Like keepDraft, but the draft that was held stays as another. */
+export function addDraft(chat, slot, value) {
+  hold(chat, slot, null);
+  keepDraft(chat, slot, value);
+}
+
+export function dropDraft(chat, slot) {
+  const name = holding(chat, slot)?.name;
+  hold(chat, slot, null);
+  if (name) store.erase(chat, "draft", name);
+}
+
+/** The name of the slot's next draft with other text. Asking again and again goes round them. */
+export function otherDraft(chat, slot) {
+  const [all, shown] = [oldestFirst(chat), draft(chat, slot)];
+  const after = all.findIndex(([name]) => name === holding(chat, slot)?.name) + 1;
+  const round = [...all.slice(after), ...all.slice(0, after)];
+  return round.find(([, other]) => other.slot === slot && other.value !== shown)?.[0];
+}
+
+export const switchDraft = (chat, slot, name) => hold(chat, slot, { name, typed: false });
+
+function wasSent({ value, at }) {
+  const turns = store.chatIds().flatMap((chat) => [...store.records(chat, "turn").values()]);
+  return turns.some((turn) => turn.created >= at && [turn.user, turn.answer.content].includes(value));
+}
+
+// Another tab has typed over, or discarded, a draft that it was showing. If it was typed here, it
+// is still wanted here.
+store.watch(({ chat, kind, name, before, foreign }) => {
+  if (kind !== "draft" || !foreign || !before || store.records(chat, kind).has(name)) return;
+  const mine = holding(chat, before.slot);
+  if (mine?.name === name && mine.typed && !wasSent(before)) addDraft(chat, before.slot, before.value);
+});

@@ -1,0 +1,70 @@
+// A conversation's turns, which form a tree.
+//
+// A turn is { id, parent, created, user, answer }. Turns with one parent are alternatives: those
+// with the same `user` text are answers to one message, and the others are edits of that message.
+
+export const isBlank = ({ content, reasoning }) => !content && !reasoning;
+
+export class Tree {
+  #turns;
+  #children = new Map([[null, []]]); // from an id, or null, to the turns shown after it
+  #latest = new Map(); // from an id to when the newest turn at or after it was made
+
+  /** `isRunning(turn)` tells whether some tab is still writing the answer. */
+  constructor(turns, isRunning) {
+    turns = turns.toSorted((a, b) => a.created - b.created || (a.id < b.id ? -1 : 1));
+    this.#turns = new Map(turns.map((turn) => [turn.id, turn]));
+    for (const turn of turns) this.#children.set(turn.id, []);
+    for (const turn of turns) this.#children.get(this.#parentOf(turn)?.id ?? null).push(turn);
+
+    // An attempt that gave nothing is no version, unless it is all that its message has.
+    const isVoid = (turn) =>
+      isBlank(turn.answer) && !isRunning(turn) && !this.#children.get(turn.id).length;
+    const outdone = (turn, index, all) =>
+      all.some((other, at) => other.user === turn.user && (at > index || !isVoid(other)));
+    for (const [id, all] of this.#children) {
+      this.#children.set(id, all.filter((turn, at) => !isVoid(turn) || !outdone(turn, at, all)));
+    }
+
+    const downwards = [...this.#children.get(null)];
+    for (const turn of downwards) downwards.push(...this.#children.get(turn.id));
+    for (const { id, created } of downwards.reverse()) {
+      const later = this.#children.get(id).map((child) => this.#latest.get(child.id));
+      this.#latest.set(id, Math.max(created, ...later));
+    }
+    this.updated = turns.at(-1)?.created ?? 0;
+    this.first = this.#children.get(null).at(-1); // the newest form of the first message
+  }
+
+  /** A turn whose parent is damaged or gone starts the conversation. */
+  #parentOf = (turn) => this.#turns.get(turn.parent);
+  #siblings = (turn) => this.#children.get(this.#parentOf(turn)?.id ?? null);
+
+  #newest(turns) {
+    return turns.toSorted((a, b) => this.#latest.get(a.id) - this.#latest.get(b.id)).at(-1);
+  }
+
+  /** The versions of this turn's answer, oldest first. */
+  answers(turn) {
+    return this.#siblings(turn).filter((other) => other.user === turn.user);
+  }
+
+  /** The versions of this turn's message, oldest first, each as its most recent turn. */
+  messages(turn) {
+    const firsts = this.#siblings(turn).filter((other) => this.answers(other)[0] === other);
+    return firsts.map((one) => (one.user === turn.user ? turn : this.#newest(this.answers(one))));
+  }
+
+  /** The turns from the start to an end: through `id`, and otherwise by the most recent way. */
+  path(id) {
+    let through = this.#turns.get(id);
+    if (through && !this.#latest.has(id)) through = this.#newest(this.answers(through));
+    const path = [];
+    for (let turn = through; this.#latest.has(turn?.id); turn = this.#parentOf(turn)) path.push(turn);
+    path.reverse();
+    for (let next; (next = this.#newest(this.#children.get(path.at(-1)?.id ?? null))); ) {
+      path.push(next);
+    }
+    return path;
+  }
+}

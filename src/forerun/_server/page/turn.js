@@ -1,0 +1,156 @@
+// Shows one place in a conversation: a message, its answer and their controls. The view stays when
+// another version takes the place, so that the control that asked for it keeps the focus.
+
+import { isRunning, ownTurns } from "./chats.js";
+import { isLeftOut } from "./conversation.js";
+import { copyButton, element, morph, setChildren, setText } from "./dom.js";
+import { Editor } from "./editor.js";
+import { digest } from "./ids.js";
+import { Tinter, renderMarkdown } from "./markdown.js";
+import { currentModel, shortName } from "./server.js";
+import { summary, timeline } from "./timeline.js";
+import { Versions } from "./versions.js";
+
+const ENDINGS = {
+  length: "Cut short by the token limit.",
+  context: "Cut short: the context is full.",
+  stopped: "Stopped.",
+  edited: "Edited.",
+};
+
+class MessageView {
+  #text = element("div", { className: "user", dir: "auto" });
+  #actions = element("div", { className: "actions" });
+  #editor;
+  #versions;
+  #turn = null;
+  #slot = "";
+  node = element("div", { className: "question" });
+
+  constructor(actions) {
+    const ways = { "Send edit": (text) => actions.ask(this.#turn.parent, text) };
+    this.#editor = new Editor("message", ways, actions.redraw);
+    this.#versions = new Versions("message", actions.choose);
+  }
+
+  update(chat, turn) {
+    if (turn.id !== this.#turn?.id) {
+      this.#slot = `message.${digest(turn.parent, turn.user)}`; // the same for each of its answers
+      setText(this.#text, turn.user);
+    }
+    this.#turn = turn;
+    const editing = this.#editor.update({ chat: chat.id, slot: this.#slot, text: turn.user });
+    const versions = this.#versions.update(chat.tree.messages(turn), turn);
+    setChildren(this.#actions, [versions, this.#editor.opener]);
+    setChildren(this.node, editing ? [this.#editor.node] : [this.#text, this.#actions]);
+  }
+}
+
+class AnswerView {
+  #thoughts = element("div", { dir: "auto" }, [element("span")]);
+  #reasoning = element("details", { className: "reasoning" }, [
+    element("summary", {}, ["Thinking"]),
+    this.#thoughts,
+  ]);
+  #text = element("div", { className: "markdown" });
+  #remark = element("p");
+  #dot = element("div", { className: "working" });
+  #progress = element("div", { className: "progress" });
+  #foot = element("div", { className: "foot" });
+  #summary = element("span", { className: "summary" });
+  #actions = element("div", { className: "actions" });
+  #copy = copyButton(() => this.#turn.answer.content);
+  #retry = element("button");
+  #editor;
+  #versions;
+  #turn = null;
+  #drawn = {}; // { content, reasoning, thinking, timeline } as they are on the page
+  node = element("div", { className: "answer" });
+
+  constructor(actions) {
+    const ways = {
+      "Save and continue": (text) => actions.rewrite(this.#turn, text, true),
+      Save: (text) => actions.rewrite(this.#turn, text, false),
+    };
+    this.#editor = new Editor("answer", ways, actions.redraw);
+    this.#versions = new Versions("answer", actions.choose);
+    this.#retry.onclick = () => actions.ask(this.#turn.parent, this.#turn.user);
+  }
+
+  update(chat, turn, last) {
+    if (turn.id !== this.#turn?.id) {
+      this.#drawn = {};
+      this.#text.replaceChildren();
+    }
+    this.#turn = turn;
+    const [{ answer }, running] = [turn, isRunning(turn)];
+    this.#drawText(answer, running && !answer.content);
+    this.node.ariaBusy = running;
+
+    const versions = this.#versions.update(chat.tree.answers(turn), turn);
+    const target = { chat: chat.id, slot: `answer.${turn.id}`, text: answer.content };
+    const remarks = this.#drawRemark(running, last) && this.#remark;
+    if (this.#editor.update(target)) {
+      setChildren(this.node, [this.#reasoning, this.#editor.node]);
+    } else if (running) {
+      setChildren(this.#progress, [this.#dot, remarks, versions]);
+      setChildren(this.node, [this.#reasoning, this.#text, this.#progress]);
+    } else {
+      this.#drawFoot(answer, versions, last);
+      setChildren(this.node, [this.#reasoning, this.#text, remarks, this.#foot]);
+    }
+  }
+
+  #drawText({ content, reasoning, guessed }, thinking) {
+    const drawn = this.#drawn;
+    if (reasoning !== drawn.reasoning) {
+      this.#reasoning.hidden = !reasoning.trim();
+      const nodes = new Tinter(reasoning, guessed.reasoning).nodes(reasoning);
+      morph(this.#thoughts.firstChild, element("span", {}, nodes));
+    }
+    if (content !== drawn.content) renderMarkdown(this.#text, content, guessed.content);
+    if (thinking !== drawn.thinking) this.#reasoning.open = thinking;
+    Object.assign(drawn, { content, reasoning, thinking });
+  }
+
+  /** Returns the remark's text, if there is one. */
+  #drawRemark(running, last) {
+    const { error, outage, finish, content } = this.#turn.answer;
+    let text = error ?? ENDINGS[finish] ?? "";
+    // The chat has gone on, so the server is back, and this message went with the next.
+    const over = outage && !last;
+    if (over) text = content ? "Broken off." : "No answer of its own. It goes with the next message.";
+    if (!last && isLeftOut(this.#turn)) text = `Left out: the model does not see this message. ${text}`;
+    if (running) text = ownTurns.has(this.#turn.id) ? "" : "Being written in another tab.";
+    this.#remark.className = error && !over ? "remark error" : "remark";
+    setText(this.#remark, text);
+    return text;
+  }
+
+  #drawFoot({ content, timings, seed, model }, versions, last) {
+    if (timings) {
+      this.#drawn.timeline ??= timeline(timings);
+      const other = model && currentModel() && model !== currentModel().id;
+      setText(this.#summary, summary(timings, seed, other && shortName(model)));
+    }
+    setText(this.#retry, last ? "Retry" : "Answer again");
+    const ofText = content ? [this.#copy, this.#editor.opener] : [];
+    setChildren(this.#actions, [versions, ...ofText, this.#retry]);
+    setChildren(this.#foot, [...(timings ? [this.#drawn.timeline, this.#summary] : []), this.#actions]);
+  }
+}
+
+export class TurnView {
+  #views;
+
+  /** `actions` is { ask(parent, text), rewrite(turn, text, continues), choose(turn), redraw() }. */
+  constructor(actions) {
+    this.#views = [new MessageView(actions), new AnswerView(actions)];
+    this.node = element("article", {}, this.#views.map((view) => view.node));
+  }
+
+  update(chat, turn, last) {
+    for (const view of this.#views) view.update(chat, turn, last);
+    this.node.classList.toggle("left-out", !last && isLeftOut(turn));
+  }
+}

@@ -1,0 +1,37 @@
+// The control that steps between the versions of a message or of an answer.
+
+import { element, setText } from "./dom.js";
+import { say } from "./notice.js";
+
+export class Versions {
+  #place = element("span");
+  #buttons;
+  #turns = [];
+  #index = 0;
+
+  /** `choose(turn)` shows a version. */
+  constructor(noun, choose) {
+    const button = (label, sign, step) => {
+      const onclick = () => {
+        const [index, { length }] = [this.#index + step, this.#turns];
+        if (!this.#turns[index]) return;
+        choose(this.#turns[index]);
+        say(`Showing ${noun} ${index + 1} of ${length}.`);
+      };
+      return element("button", { className: "steps", ariaLabel: label, title: label, onclick }, [sign]);
+    };
+    this.#buttons = [button(`Previous ${noun}`, "‹", -1), button(`Next ${noun}`, "›", 1)];
+    const properties = { className: "versions", role: "group", ariaLabel: `Versions of this ${noun}` };
+    this.node = element("div", properties, [this.#buttons[0], this.#place, this.#buttons[1]]);
+  }
+
+  /** Returns the node, or null if there is only one version. */
+  update(turns, shown) {
+    [this.#turns, this.#index] = [turns, turns.indexOf(shown)];
+    setText(this.#place, `${this.#index + 1} / ${turns.length}`);
+    // Not `disabled`, which would drop the focus at the last step.
+    this.#buttons[0].ariaDisabled = this.#index === 0;
+    this.#buttons[1].ariaDisabled = this.#index === turns.length - 1;
+    return turns.length > 1 ? this.node : null;
+  }
+}
