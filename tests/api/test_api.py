@@ -281,22 +281,24 @@ def run_script(script, *arguments):
 
 def test_a_forked_child_raises_or_works(tiny_folder):
     script = """
-import os, sys, warnings, forerun
+import asyncio, os, sys, warnings, forerun
 warnings.simplefilter("ignore")
 model = forerun.load(sys.argv[1], threads=2)
 expected = model.generate("a", seed=1, max_tokens=9).tokens
+stream, astream = (start("a", ignore_eos=True) for start in (model.stream, model.astream))
 if os.fork() == 0:
-    try:
-        model.generate("a")
-    except forerun.ForerunError as error:
-        print(error)
-    del model
+    for use in lambda: model.generate("a"), stream.__next__, lambda: asyncio.run(anext(astream)):
+        try:
+            use()
+        except forerun.ForerunError as error:
+            print(error)
+    del model, stream, astream, use
     print(forerun.load(sys.argv[1]).generate("a", seed=1, max_tokens=9).tokens == expected)
     sys.exit()
 print(os.wait()[1])
 """
     assert run_script(script, tiny_folder).splitlines() == [
-        "a model cannot be used after a fork; load it again in the child",
+        *["a model cannot be used after a fork; load it again in the child"] * 3,
         "True",
         "0",
     ]

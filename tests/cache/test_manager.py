@@ -1,5 +1,8 @@
 """What the cache manager keeps, and what it finds again."""
 
+import random
+
+import pytest
 from support.pages import SIZE, Memory, layout_of
 
 from forerun._cache.manager import CacheManager, SequenceCache
@@ -29,12 +32,64 @@ def run(cache, memory, tokens, checkpoints=(), salt=b""):
     return known
 
 
-def test_ever_new_prompts_take_no_more_pages_and_one_in_use_stays():
+def test_ever_new_short_prompts_take_no_more_pages_and_one_in_use_stays():
     cache, memory = manager_of([None], 10_000)
     for number in range(1000):
         assert run(cache, memory, [number + 10] * SIZE) == 0
         assert run(cache, memory, [1] * SIZE) == (SIZE if number else 0)
     assert memory.resident_bytes < 200
+
+
+def text_of(pages, number):
+    return [number] * (pages * SIZE)
+
+
+@pytest.mark.parametrize("short", [1, 3])
+def test_nothing_of_worth_goes_while_there_is_room(short):
+    cache, memory = manager_of([None], 10_000)
+    texts = [text_of(70, 0), *(text_of(2, 1 + n) for n in range(200))]
+    for text in texts + [text_of(short, 1000 + n) for n in range(300)]:
+        assert run(cache, memory, text) == 0
+    assert [run(cache, memory, text) for text in texts] == [len(text) for text in texts]
+
+
+def test_a_long_text_outlasts_newer_short_ones_but_not_for_ever():
+    def known_after(others):
+        cache, memory = manager_of([None], 100)
+        run(cache, memory, text_of(70, 0))
+        for number in range(1, 1 + others):
+            run(cache, memory, text_of(2, number))
+        assert run(cache, memory, text_of(2, others)) == 2 * SIZE
+        return run(cache, memory, text_of(70, 0)) // SIZE
+
+    assert known_after(50) == 70
+    assert known_after(500) == 0
+
+
+def test_a_text_that_was_used_twice_outlasts_newer_ones_used_once():
+    cache, memory = manager_of([None], 40)
+    for number in 0, 0, *range(1, 16):
+        run(cache, memory, text_of(4, number))
+    assert [run(cache, memory, text_of(4, number)) for number in (0, 5)] == [4 * SIZE, 0]
+
+
+def test_chats_in_use_are_not_given_up_for_a_long_text_that_has_gone_stale():
+    cache, memory = manager_of([None], 106)
+    run(cache, memory, text_of(100, 0))
+    known = [run(cache, memory, text_of(4 + turn, chat)) for turn in range(30) for chat in (1, 2)]
+    assert known[-40:] == [(3 + turn) * SIZE for turn in range(10, 30) for _ in (1, 2)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_longest_match_is_found_among_many_siblings(seed, monkeypatch):
+    monkeypatch.setattr("forerun._cache.prefix_index._MOST_SCRAPS", 10_000)
+    rng, (cache, memory), seen = random.Random(seed), manager_of([None], 10_000), {()}
+    for _ in range(400):
+        text = rng.choices(range(5), k=rng.randint(1, 9))
+        starts = [tuple(text[:length]) for length in range(len(text) + 1)]
+        assert run(cache, memory, text) == max(len(start) for start in starts if start in seen)
+        seen.update(starts)
+    assert (cache.pool.held_bytes, cache.pool.lost_pages) == (0, 0)
 
 
 def test_a_page_is_known_only_after_the_same_text_and_with_the_same_salt():

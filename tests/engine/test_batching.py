@@ -4,11 +4,18 @@ import threading
 
 import pytest
 from support.drafters import ScriptedDrafter, use_drafter
-from support.engine import assert_idle_without_leaks, page_bytes_of, wait_until, watch_steps
+from support.engine import (
+    assert_idle_without_leaks,
+    loop_of,
+    page_bytes_of,
+    wait_until,
+    watch_steps,
+)
 from support.tiny import user
 
 import forerun
 from forerun import Request
+from forerun._events import logprobs_of
 
 FIXED = {"seed": 1, "ignore_eos": True, "speculate": "off"}
 
@@ -61,7 +68,27 @@ def test_samples_wait_for_a_last_chunk_of_one_token(tiny):
 def test_a_short_prompt_does_not_wait_out_a_long_one(tiny):
     steps = watch_steps(tiny)
     tiny.generate_batch(["a" * 590, "b" * 10], max_tokens=1)
-    assert [[len(span.tokens) for span in spans] for spans in steps] == [[256], [10, 246], [88]]
+    assert [[len(s.tokens) for s in spans] for spans in steps] == [[10, 54], [256], [256], [24]]
+
+
+def test_a_prompt_uses_the_pages_of_a_long_one_that_is_still_being_read(tiny_folder):
+    model, text = forerun.load(tiny_folder, prefill_chunk=64), "abcdefg" * 84
+    steps, prompts = watch_steps(model), [text, text[:100] + "z" * 20]
+    _, short = model.generate_batch(prompts, max_tokens=1, logprobs=1)
+    assert short.stats.cached_tokens == 100
+    assert [(span.start, bool(span.sample)) for span in steps[2]] == [(100, True), (128, False)]
+    alone = forerun.load(tiny_folder).generate(prompts[1], max_tokens=1, logprobs=1)
+    assert short.logprobs[0].top == alone.logprobs[0].top
+
+
+def test_scored_texts_share_steps_and_a_bound_on_logits(tiny):
+    texts = [[5, 6, 7] * 150, [8, 9] * 20]
+    expected = [tiny.score(text[:1], text[1:]) for text in texts]
+    steps = watch_steps(tiny)
+    with tiny._runtime.scoring(texts, 1, 0) as handle:
+        assert [logprobs_of(events) for events in handle.collect()] == expected
+    assert [[span.read_rows for span in spans] for spans in steps[:2]] == [[32, 32], [7, 57]]
+    assert max(sum(span.read_rows for span in spans) for spans in steps) == 64
 
 
 def test_a_bad_item(tiny):
@@ -105,6 +132,16 @@ def test_a_failed_step_leaves_the_engine_right(tiny, tiny_folder):
         .generate("abc" * 30, max_tokens=5, **FIXED)
         .tokens
     )
+
+
+def test_pages_of_a_step_that_fails_when_it_is_read_are_not_reused(tiny):
+    backend = loop_of(tiny)._backend
+    backend.read = lambda tickets: 1 / 0
+    with pytest.raises(forerun.ForerunError, match="ZeroDivisionError"):
+        tiny.generate("abc" * 190)
+    del backend.read
+    assert tiny.generate("abc" * 190, max_tokens=1).stats.cached_tokens == 0
+    assert_idle_without_leaks(tiny)
 
 
 @pytest.mark.parametrize("group", [1, 8])

@@ -6,14 +6,14 @@ import pytest
 from support.pages import SIZE, Memory, layout_of
 
 from forerun._cache.manager import CacheManager
-from forerun._engine.scheduler import Scheduler, Sequence
+from forerun._scheduler import Scheduler, Sequence
 
 WINDOWS = [[None], [None], [None, 6], [1, None], [9], [5, None, 12]]
 
 
 @pytest.mark.parametrize("seed", range(900))
 def test_every_row_finds_its_own_past_in_its_pages(seed, monkeypatch):
-    monkeypatch.setattr("forerun._cache.prefix_index._MOST_SIBLINGS", [128, 2, 1][seed % 3])
+    monkeypatch.setattr("forerun._cache.prefix_index._MOST_SCRAPS", [128, 4, 3][seed % 3])
     rng, windows = random.Random(seed), WINDOWS[seed // 3 % len(WINDOWS)]
     layout = layout_of(windows, rng.randint(5 if any(windows) else 8, 20), divided=seed % 4 == 0)
     memory = Memory(layout)
@@ -50,8 +50,6 @@ def test_every_row_finds_its_own_past_in_its_pages(seed, monkeypatch):
             if samples:
                 sequence.pending -= 1
                 sequence.tokens.append(rng.randint(0, 4) // 4)
-                if rng.random() < 0.5:
-                    scheduler.share(sequence)
                 if len(sequence.tokens) == sequence.limit:
                     scheduler.remove(sequence)
         assert memory.resident_bytes <= layout.budget

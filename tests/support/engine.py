@@ -27,9 +27,9 @@ def page_bytes_of(model):
     return sum(group.page_bytes for group in loop_of(model).cache.layout.groups)
 
 
-def watch_steps(model, before=None):
+def watch_steps(model, before=None, backend=None):
     """A list that gains each step's spans. The engine calls `before` with them first."""
-    backend, steps = loop_of(model)._backend, []
+    backend, steps = backend or loop_of(model)._backend, []
     submit = backend.submit
 
     def watched(spans):

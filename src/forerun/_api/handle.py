@@ -190,6 +190,7 @@ class RequestHandle:
 
     def _must_wait(self, eager: bool) -> bool:
         """Asks to be woken before it looks, so as not to miss an update that comes meanwhile."""
+        self._engine.require_own_process()
         mailbox = self._mailbox
         mailbox.eager = eager
         has_news = mailbox.ended > self._ends_taken or (eager and mailbox.updates)

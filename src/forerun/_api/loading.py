@@ -69,7 +69,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
         shared_ids = min(model_info.vocab_size, small.vocab_size)
         draft_model = DraftModel(backends[1], shared_ids, small.context, chosen.prefill_chunk)
         enter_in_ledger(str(chosen.draft_model), backends[1].capabilities, draft_model.cache.pool)
-    speculator = Speculator(draft_model, capabilities.lacks)
+    speculator = Speculator(draft_model, capabilities)
     loop = Loop(backends[0], speculator, model_info.context, chosen.prefill_chunk)
     enter_in_ledger(name, capabilities, loop.cache.pool)
     if capabilities.device == "cpu" and (note := crowding(usable_memory())):

@@ -10,7 +10,7 @@ from typing import Any
 
 from forerun._api.handle import RequestHandle
 from forerun._backends.protocol import Feature
-from forerun._engine import scheduler
+from forerun._cache.prompt import SharedPrompt
 from forerun._engine.clock import Clock
 from forerun._engine.engine import Engine
 from forerun._engine.jobs import Generation, Scoring, fresh_seed, sampling_for
@@ -133,14 +133,14 @@ class Runtime:
             names = ", ".join(map(ascii, chat.unread))[:200]
             handle.notes.append(f"in chat_template_kwargs, the chat template never reads {names}")
         tokenize_seconds = time.perf_counter() - began
-        salt = self._new_cache_salt()
+        shared = self._shared(ids)
         for sampling, parser in zip(samplings, parsers, strict=True):
             clock = Clock(self.load_ms, called, tokenize_seconds, len(ids))
             output = OutputProcessor(
                 self.vocabulary, self.end_tokens, settings, parser, seed, clock, handle.next_post()
             )
-            salt = os.urandom(16) if "rewinding" in self.lacks else salt
-            handle.add(Generation(ids, limit, salt, starts, settings, sampling, output))
+            shared = self._shared(ids) if "rewinding" in self.lacks else shared
+            handle.add(Generation(shared, limit, starts, settings, sampling, output))
 
     def require(self, feature: Feature, asked: str, *, setting: str | None = None) -> None:
         """Refuses what was `asked` if the backend lacks the feature that it needs."""
@@ -235,17 +235,16 @@ class Runtime:
         self, handle: RequestHandle, ids: list[int], first_row: int, targets: list[int], top: int
     ) -> None:
         """With no targets, the output has logits instead of scores."""
-        sequence = scheduler.Sequence(ids, len(ids), self._new_cache_salt(), read_from=first_row)
         output = ScoreProcessor(targets, len(ids) - first_row, handle.next_post())
-        handle.add(Scoring(sequence, targets, top, output.deliver))
+        handle.add(Scoring(self._shared(ids), first_row, targets, top, output.deliver))
 
-    def _new_cache_salt(self) -> bytes:
+    def _shared(self, ids: list[int]) -> SharedPrompt:
         """Sequences share cached work only if their salts are equal.
 
         With the prefix cache off, each prompt gets its own salt, which its samples share.
         """
         shares = self.options.prefix_cache and "rewinding" not in self.lacks
-        return b"" if shares else os.urandom(16)
+        return SharedPrompt(ids, b"" if shares else os.urandom(16), self.engine.page_tokens)
 
     def _settings(self, layers: Sequence[Mapping[str, object]]) -> GenerationSettings:
         settings = resolve_settings(self.defaults, *layers)

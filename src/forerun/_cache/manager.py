@@ -3,9 +3,10 @@
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
 
+from forerun._cache.hashes import PageHashes
 from forerun._cache.layout import NO_PAGE, CacheLayout
 from forerun._cache.pool import PageMemory, PagePool
-from forerun._cache.prefix_index import CachedPage, PageHashes, PrefixIndex
+from forerun._cache.prefix_index import CachedPage, PrefixIndex
 
 _LEAST_MARGIN = 64  # tokens before a prompt's end at which an edit can still reuse the rest
 _SLACK = 4  # tokens before a checkpoint, since another text may be tokenized differently there
@@ -24,6 +25,7 @@ class SequenceCache:
         self.checkpoints = set(turn_starts)
         self.inherited: set[int] = set()  # the checkpoints of the request that this one continues
         self.last_turn = max(self.checkpoints, default=0)
+        self.reused = 0  # tokens that its claim found in the cache
         self.prompt_end = 0  # the last position that a retry could go on from
         self.position = 0  # no row before this will be run again
         self.swept = 0  # the position up to which pages behind the windows have been released
@@ -54,6 +56,11 @@ class CacheManager:
         """How many of the first `prefix` tokens need not be computed."""
         return self._resumable(*self._index.match(own.hashes, tokens, prefix))
 
+    def roughly_known(self, own: SequenceCache, tokens: Sequence[int], prefix: int) -> int:
+        """A quick `known`, which counts only full pages and ignores sliding windows."""
+        chain = own.hashes.chain(tokens, self._size)
+        return self._size * self._index.known_pages(chain, prefix // self._size)
+
     def claim(
         self, own: SequenceCache, tokens: Sequence[int], prefix: int, length: int, spare: int = 0
     ) -> int | None:
@@ -76,8 +83,8 @@ class CacheManager:
         if not self.pool.fits(needs):
             return None
 
-        self._index.touch(path[: layout.pages_for(known)])
-        own.tables, own.position, own.swept = tables, known, known
+        self._index.touch(path[: layout.pages_for(known)], known, 0)
+        own.tables, own.position, own.swept, own.reused = tables, known, known, known
         own.prompt_end = own.prompt_end or prefix  # after preemption, the prefix has output too
         if self._sliding:
             own.checkpoints |= {prefix, matched}  # texts that parted once may part there again
@@ -141,6 +148,7 @@ class CacheManager:
     def keep(self, own: SequenceCache, tokens: Sequence[int], length: int) -> None:
         """Offers the pages of the first `length` tokens, which it has computed, to later claims."""
         path = self._index.insert(own.hashes, tokens, length, own.tables)
+        self._index.touch(path, own.reused, length - own.reused)
         if self._sliding and 0 < (ended := own.prompt_end // self._size) <= len(path):
             path[ended - 1].checkpoints |= own.checkpoints
         # Along this text, drop the windows that the sequence no longer holds. Those that end where

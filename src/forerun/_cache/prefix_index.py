@@ -1,47 +1,21 @@
-"""Finds the pages that were computed for the beginning of a text."""
+"""Finds the pages that were computed for the beginning of a text, and chooses which to drop."""
 
-import array
-import hashlib
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+import bisect
+import operator
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from forerun._cache.hashes import PageHashes
 from forerun._cache.layout import NO_PAGE
 from forerun._cache.pool import PagePool
 
-# The most entries that may follow one prefix. Matching a part of a page reads them all, and a
-# batch job adds one for each request.
-_MOST_SIBLINGS = 128
+# Entries of rank 0 save under two pages of work. A batch job leaves some for each request, and they
+# are not worth filling the budget with.
+_MOST_SCRAPS = 128
+_NEIGHBOURS = 8  # siblings on each side that a match looks at, for one that has all its pages
 
-
-class PageHashes:
-    """The keys of one sequence's pages. Its tokens may grow, but never change.
-
-    A page's key is a hash of its tokens and of the previous page's key, so it stands for the whole
-    text up to there. The chain starts from a salt: whatever else decides the pages' content, or
-    who may share them.
-    """
-
-    def __init__(self, salt: bytes) -> None:
-        self._chain = [_hash(salt)]  # the root's key, then that of each full page
-
-    @property
-    def root(self) -> bytes:
-        return self._chain[0]
-
-    def keys(self, tokens: Sequence[int], length: int, size: int) -> Iterator[bytes]:
-        """For the first `length` tokens, in pages of `size`. The last page may be partly filled."""
-        chain = self._chain
-        for number, start in enumerate(range(0, length, size), 1):
-            is_full = start + size <= length
-            if is_full and number < len(chain):
-                yield chain[number]
-                continue
-            own = array.array("i", tokens[start : min(length, start + size)])
-            key = _hash(chain[number - 1] + own.tobytes())
-            if is_full:
-                chain.append(key)
-            yield key
+_tokens_of = operator.attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
@@ -54,28 +28,40 @@ class CachedPage:
     pages: list[int]  # by group; NO_PAGE where it has none
     # Those of the requests whose prompts ended just after this page.
     checkpoints: frozenset[int] = frozenset()
+    rank: int = 0  # its worth is 2 ** rank
+    used: int = 0  # the index's clock at its last use
 
 
 class PrefixIndex:
+    """Evicts the entry with the least worth for its age.
+
+    No entry has a higher rank or a later use than its parent, so texts are dropped from the end.
+    """
+
     def __init__(self, pool: PagePool, page_tokens: int) -> None:
         self._pool, self._size = pool, page_tokens
-        # Both are ordered from the least recently used. An entry always comes before its parent.
-        self._entries: OrderedDict[bytes, CachedPage] = OrderedDict()
-        self._children: dict[bytes, dict[bytes, CachedPage]] = {}  # by the parent's key
+        self._entries: dict[bytes, CachedPage] = {}
+        self._children: dict[bytes, list[CachedPage]] = {}  # by the parent's key; sorted by tokens
+        # By rank, each from the least recently used.
+        self._queues = defaultdict[int, OrderedDict[CachedPage, None]](OrderedDict)
+        self._clock = 0  # entries ever added
+
+    def known_pages(self, chain: Sequence[bytes], most: int) -> int:
+        """How many of a text's first full pages have entries."""
+        return bisect.bisect(chain, False, 1, most + 1, key=lambda k: k not in self._entries) - 1
 
     def match(
         self, hashes: PageHashes, tokens: Sequence[int], length: int
     ) -> tuple[list[CachedPage], int]:
         """The entries along the longest known part of `tokens[:length]`, and that part's length."""
-        path: list[CachedPage] = []
-        for key in hashes.keys(tokens, length - length % self._size, self._size):
-            if key not in self._entries:
-                break
-            path.append(self._entries[key])
-        start = len(path) * self._size
-        rest = tokens[start : min(length, start + self._size)]
+        chain = hashes.chain(tokens, self._size)
+        full = self.known_pages(chain, length // self._size)
+        path, start = [self._entries[key] for key in chain[1 : full + 1]], full * self._size
+        rest = tuple(tokens[start : min(length, start + self._size)])
+        siblings = self._children.get(chain[full], [])
+        place = bisect.bisect(siblings, rest, key=_tokens_of)
         best = max(
-            self._children.get(path[-1].key if path else hashes.root, {}).values(),
+            siblings[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS],
             key=lambda entry: (common_length(entry.tokens, rest), NO_PAGE not in entry.pages),
             default=None,
         )
@@ -86,7 +72,10 @@ class PrefixIndex:
     def insert(
         self, hashes: PageHashes, tokens: Sequence[int], length: int, tables: list[list[int]]
     ) -> list[CachedPage]:
-        """Records that these tables hold `tokens[:length]`. Returns the entries along that text."""
+        """Records that these tables hold `tokens[:length]`. Returns the entries along that text.
+
+        They have to be touched next.
+        """
         path, parent = [], hashes.root
         for number, key in enumerate(hashes.keys(tokens, length, self._size)):
             if not (entry := self._entries.get(key)):
@@ -99,35 +88,43 @@ class PrefixIndex:
                     self._pool.cache(group, table[number])
             path.append(entry)
             parent = key
-        self.touch(path)
         return path
 
     def branches(self, entry: CachedPage) -> int:
         """In how many ways the known texts go on after this page."""
         return len(self._children.get(entry.key, ()))
 
-    def touch(self, path: list[CachedPage]) -> None:
-        for entry in reversed(path):
-            self._entries.move_to_end(entry.key)
-            siblings = self._children[entry.parent]
-            siblings[entry.key] = siblings.pop(entry.key)
+    def touch(self, path: list[CachedPage], reused: int, computed: int) -> None:
+        """Records a use of a text: its first `reused` tokens were found, and `computed` added."""
+        found, rank = reused // self._size, _rank(computed // self._size)
+        for number in reversed(range(len(path))):
+            entry = path[number]
+            if number == found - 1:  # what was asked for twice is likely to be asked for again
+                rank = max(rank, _rank(found) + 1)
+            del self._queues[entry.rank][entry]
+            entry.rank = rank = max(rank, entry.rank)
+            entry.used = self._clock
+            self._queues[rank][entry] = None
+        while len(scraps := self._queues[0]) > _MOST_SCRAPS:
+            self.drop(next(iter(scraps)))
 
     def evict(self) -> None:
-        """Drops the entry that has gone unused for the longest."""
-        self.drop(next(iter(self._entries.values())))
+        oldest = (next(iter(queue)) for queue in self._queues.values() if queue)
+        self.drop(min(oldest, key=lambda entry: 2**entry.rank / (self._clock - entry.used + 1)))
 
     def drop(self, top: CachedPage) -> None:
         """Removes an entry and all that follow it. It may be gone already."""
         if self._entries.get(top.key) is not top:
             return
-        del self._children[top.parent][top.key]
-        if not self._children[top.parent]:
+        siblings = self._children[top.parent]
+        del siblings[bisect.bisect_left(siblings, top.tokens, key=_tokens_of)]
+        if not siblings:
             del self._children[top.parent]
         waiting = [top]
         while waiting:
             entry = waiting.pop()
-            waiting += self._children.pop(entry.key, {}).values()
-            del self._entries[entry.key]
+            waiting += self._children.pop(entry.key, ())
+            del self._entries[entry.key], self._queues[entry.rank][entry]
             for group in range(len(entry.pages)):
                 self.drop_page(entry, group)
 
@@ -137,20 +134,24 @@ class PrefixIndex:
             entry.pages[group] = NO_PAGE
 
     def forget(self, salt: bytes) -> None:
-        for entry in list(self._children.get(PageHashes(salt).root, {}).values()):
+        for entry in self._children.get(PageHashes(salt).root, [])[::-1]:
             self.drop(entry)
 
     def _add(self, entry: CachedPage) -> CachedPage:
         self._drop_shorter_siblings(entry)
-        if len(siblings := self._children.get(entry.parent, {})) >= _MOST_SIBLINGS:
-            self.drop(next(iter(siblings.values())))
-        self._children.setdefault(entry.parent, {})[entry.key] = self._entries[entry.key] = entry
+        bisect.insort(self._children.setdefault(entry.parent, []), entry, key=_tokens_of)
+        self._entries[entry.key], self._queues[entry.rank][entry] = entry, None
+        self._clock += 1
         return entry
 
     def _drop_shorter_siblings(self, entry: CachedPage) -> None:
         """A page that is only the beginning of this one adds nothing. It may be the very same."""
-        for other in list(self._children.get(entry.parent, {}).values()):
-            if other is not entry and entry.tokens[: len(other.tokens)] == other.tokens:
+        siblings, start = self._children.get(entry.parent, []), entry.tokens[:-1]
+        # Any beginning of it sorts before it, and is also a beginning of those in between.
+        while start and (place := bisect.bisect(siblings, start, key=_tokens_of)):
+            other = siblings[place - 1]
+            start = start[: common_length(start, other.tokens)]
+            if start == other.tokens:
                 self.drop(other)
 
 
@@ -159,5 +160,10 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
-def _hash(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=16).digest()
+def _rank(pages: int) -> int:
+    """A text four times as long is worth twice as much a page.
+
+    All pages take the same bytes, but attention makes the deep ones dearer to compute again, and
+    somebody waits for all of them at once.
+    """
+    return pages.bit_length() // 2

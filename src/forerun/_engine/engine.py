@@ -23,6 +23,7 @@ class Engine:
     def __init__(self, loop: Loop, backends: Sequence[Backend]) -> None:
         self._loop: Loop | None = loop
         self._backends = backends
+        self.page_tokens = loop.cache.layout.page_tokens
         self._process = os.getpid()
         # New jobs, a job to cancel, or None to close. Safe to put to even from a finalizer.
         self._inbox: queue.SimpleQueue[list[Job] | Job | None] = queue.SimpleQueue()
@@ -33,8 +34,7 @@ class Engine:
 
     def submit(self, jobs: Iterable[Job]) -> None:
         """All these jobs enter the scheduler at once, between two steps."""
-        if os.getpid() != self._process:
-            raise ForerunError("a model cannot be used after a fork; load it again in the child")
+        self.require_own_process()
         with self._lock:
             if self._loop is None:
                 raise ForerunError("the model is closed; load it again")
@@ -45,6 +45,11 @@ class Engine:
                 thread.start()
                 self._thread = thread
             self._inbox.put(list(jobs))
+
+    def require_own_process(self) -> None:
+        """A forked child has no engine thread, so it would wait for ever."""
+        if os.getpid() != self._process:
+            raise ForerunError("a model cannot be used after a fork; load it again in the child")
 
     def cancel(self, job: Job) -> None:
         """Takes no lock, so that garbage collection may call it."""

@@ -18,12 +18,13 @@ from forerun._backends.protocol import (
     Scores,
     Span,
 )
+from forerun._cache.prompt import SharedPrompt
 from forerun._engine.output import OutputProcessor
-from forerun._engine.scheduler import Sequence, Work
 from forerun._errors import ModelError
+from forerun._scheduler import Sequence, Work
 from forerun._settings.generation import GenerationSettings
 from forerun._speculate.constrained import ConstrainedDrafter
-from forerun._speculate.protocol import Budget, Drafter, Proposal
+from forerun._speculate.protocol import ASK_AGAIN, Budget, Drafter, Proposal
 from forerun._speculate.speculator import Speculator
 
 
@@ -48,6 +49,9 @@ class Job(ABC):
     def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
         """Takes an outcome, and returns whether the job is done."""
 
+    def begin(self, speculator: Speculator) -> None:  # noqa: B027 - only answers are guessed
+        """Called before each of its spans is made."""
+
     def propose(self, speculator: Speculator, budget: Budget) -> Proposal | None:
         return None
 
@@ -61,21 +65,22 @@ class Job(ABC):
 
 
 class Scoring(Job):
-    """Delivers outcomes for a text's rows from `read_from` on.
+    """Delivers outcomes for a text's rows from `first_row` on.
 
     They hold the targets' logprobs or, if there are no targets, the logits.
     """
 
     def __init__(
         self,
-        sequence: Sequence,
+        text: SharedPrompt,
+        first_row: int,
         targets: list[int],
         top_logprobs: int,
         deliver: Callable[[Any], None],
     ) -> None:
-        super().__init__(sequence, deliver)
+        super().__init__(Sequence.of(text, len(text.tokens), read_from=first_row), deliver)
         self._targets, self._top_logprobs = targets, top_logprobs
-        self._first = sequence.read_from or 0
+        self._first = first_row
 
     def span(self, work: Work, backend: Backend) -> Span:
         sequence = self.sequence
@@ -102,22 +107,29 @@ class Generation(Job):
 
     def __init__(
         self,
-        prompt: list[int],
+        prompt: SharedPrompt,
         limit: int,
-        salt: bytes,
         turn_starts: list[int],
         settings: GenerationSettings,
         sampling: Sampling,
         output: OutputProcessor,
     ) -> None:
-        super().__init__(
-            Sequence(list(prompt), limit, salt, turn_starts=turn_starts), output.deliver
-        )
+        super().__init__(Sequence.of(prompt, limit, turn_starts=turn_starts), output.deliver)
+        self._prompt: SharedPrompt | None = prompt  # until the drafter is made
         self._settings, self._sampling, self._output = settings, sampling, output
         self._sampler: Sampler | None = None
         self._drafter: Drafter | None = None
         self._proposal: Proposal | None = None
         self._last_read = -1
+        self._draft_reads: int | None = None
+
+    def begin(self, speculator: Speculator) -> None:
+        """The drafter is made at once, so that the prompt is indexed while it is read."""
+        prompt, self._prompt = self._prompt, None
+        if prompt and self.sequence.limit > self.prompt_length + 2:  # else nothing can be guessed
+            self._drafter = speculator.drafter(self._settings, self._sampling, prompt)
+            if self._drafter and (parser := self._output.parser).constraint:
+                self._drafter = ConstrainedDrafter(self._drafter, lambda: parser.constraint)
 
     def span(self, work: Work, backend: Backend) -> Span:
         sequence, self._proposal = self.sequence, None
@@ -141,18 +153,16 @@ class Generation(Job):
         # Drafting needs the last token on the host. It should not delay the first token either.
         if sequence.pending > 1 or len(sequence.tokens) == self.prompt_length:
             return None
-        if self._drafter is None:
-            self._drafter = speculator.drafter(
-                self._settings, self._sampling, self.prompt_length, sequence.salt
-            )
-            if self._drafter and (parser := self._output.parser).constraint:
-                self._drafter = ConstrainedDrafter(self._drafter, lambda: parser.constraint)
-        if self._drafter:
-            reads = speculator.reads
-            proposal = self._drafter.propose(sequence.tokens, budget)
-            if proposal and len(proposal.draft.tokens) <= budget.room:
-                self._proposal = proposal
-            self._output.clock.device_syncs += speculator.reads - reads
+        if not self._drafter:
+            return None
+        if self._draft_reads is not None:
+            self._output.clock.device_syncs += speculator.reads - self._draft_reads
+        self._draft_reads = speculator.reads
+        proposal = self._drafter.propose(sequence.tokens, budget)
+        if proposal is ASK_AGAIN:
+            return proposal
+        if proposal and len(proposal.draft.tokens) <= budget.room:
+            self._proposal = proposal
         return self._proposal
 
     def wants_read(self, work: Work) -> bool:

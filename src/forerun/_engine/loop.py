@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from forerun._backends.protocol import Backend, Interrupted, Outcome, Sample, Span
 from forerun._cache.manager import CacheManager
 from forerun._engine.jobs import Job
-from forerun._engine.scheduler import Scheduler, Sequence, Work
 from forerun._errors import ForerunError, OutOfMemory
-from forerun._speculate.protocol import Budget
+from forerun._scheduler import Scheduler, Sequence, Work
+from forerun._speculate.protocol import ASK_AGAIN, Budget, Proposal
 from forerun._speculate.speculator import Speculator
 
 _MOST_IN_FLIGHT = 256
@@ -91,6 +91,7 @@ class Loop:
             or any(job.wants_read(work) for job, work, _ in parts)
         ):
             self._read()
+        self._speculator.catch_up(after_prefill=any(w.start < j.prompt_length for j, w, _ in parts))
 
     def _prepare(self, jobs: list[Job], works: list[Work]) -> list[_Part]:
         rows = sum(work.stop - work.start for work in works)
@@ -99,17 +100,28 @@ class Loop:
         parts = []
         for job, work in zip(jobs, works, strict=True):
             try:
-                span = job.span(work, self._backend)
-                if isinstance(span.want, Sample):
-                    self._add_draft(job, span.want, budget)
-                parts.append(_Part(job, work, span))
-            except Interrupted:
-                raise
+                job.begin(self._speculator)
+                parts.append(_Part(job, work, job.span(work, self._backend)))
             except Exception as error:
                 self._abandon(job, work, error)
-        return parts
+        if waiting := self._add_drafts(parts, budget):
+            self._speculator.guess()
+            self._add_drafts(waiting, budget)
+        return [part for part in parts if not part.job.retired]
 
-    def _add_draft(self, job: Job, sample: Sample, budget: Budget) -> None:
+    def _add_drafts(self, parts: list[_Part], budget: Budget) -> list[_Part]:
+        """Returns the parts that wait for the draft model."""
+        waiting = []
+        for part in parts:
+            try:
+                sample = part.span.sample
+                if sample and self._add_draft(part.job, sample, budget) is ASK_AGAIN:
+                    waiting.append(part)
+            except Exception as error:
+                self._abandon(part.job, part.work, error)
+        return waiting
+
+    def _add_draft(self, job: Job, sample: Sample, budget: Budget) -> Proposal | None:
         sequence, length = job.sequence, job.sequence.computed
         # Guesses take no page that another running sequence may need.
         others = len(self.scheduler.running) - 1
@@ -118,20 +130,20 @@ class Loop:
             budget.room = room = min(room, self._most_draft_rows)
         budget.depth = min(sequence.limit - length - 1, room)  # the last token is never a guess
         budget.reach = self._context - length
-        if budget.depth < 1 or not (proposal := job.propose(self._speculator, budget)):
-            return
-        if not proposal.draft.tokens:
-            return
+        proposal = job.propose(self._speculator, budget) if budget.depth > 0 else None
+        if not proposal or not proposal.draft.tokens:
+            return proposal
         sample.draft = proposal.draft
         if sample.masks:
             sample.masks += proposal.masks
         self.cache.extend(sequence.cache, length + min(budget.depth, proposal.draft.guesses))
         budget.rows += len(proposal.draft.tokens)
         budget.expected += proposal.expected
+        return proposal
 
     def _abandon(self, job: Job, work: Work, error: Exception) -> None:
         """Retires a job whose rows from this work on were never computed."""
-        job.sequence.computed = min(job.sequence.computed, work.start)
+        job.undo(work)
         self.retire(job, error)
 
     def _read(self) -> None:
@@ -142,8 +154,12 @@ class Loop:
         try:
             results = self._backend.read([ticket for ticket, _ in steps])
         except Exception as error:
-            for job, work, _ in (part for _, parts in steps for part in parts):
-                self._abandon(job, work, error)
+            # The pages of these steps have been shared already, so none can be trusted.
+            failed = [self.jobs[sequence] for sequence in self.scheduler.running]
+            for job in failed:
+                self.retire(job, error)
+            for salt in {b"", *self._salts}:
+                self.cache.forget(salt)
             return
         self._measure([parts for _, parts in steps], time.perf_counter() - self._flight_began)
         for (_, parts), outcomes in zip(steps, results, strict=True):
@@ -171,8 +187,6 @@ class Loop:
             return
         if done:
             self.retire(job)
-        elif work.samples and work.stop == job.prompt_length:
-            self.scheduler.share(job.sequence)
 
 
 def _explained(error: BaseException) -> ForerunError:

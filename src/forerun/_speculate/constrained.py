@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from forerun._backends.protocol import Draft, Outcome
-from forerun._speculate.protocol import Budget, Drafter, Proposal
+from forerun._speculate.protocol import ASK_AGAIN, Budget, Drafter, Proposal
 
 _LONGEST_FORCED = 63
 
@@ -36,7 +36,9 @@ class ConstrainedDrafter:
         self._was_forced = bool(forced)
         proposal = Proposal.chain(forced, [1.0] * len(forced), len(forced))
         proposal = proposal or self._drafter.propose(tokens, budget)
-        return proposal and _pruned(proposal, constraint.masks_after(proposal.draft))
+        if proposal is None or proposal is ASK_AGAIN:
+            return proposal
+        return _pruned(proposal, constraint.masks_after(proposal.draft))
 
     def observe(self, outcome: Outcome) -> None:
         if not self._was_forced:

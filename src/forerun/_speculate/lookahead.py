@@ -12,6 +12,7 @@ from forerun._speculate.protocol import Budget, Proposal
 
 LOOKAHEAD_RATES = (0.3,)  # the prior for the number of guesses accepted in a pass
 _POOL_TOKENS = 1 << 18
+_POOLED_AT_ONCE = 512  # n-grams of the text; a long prompt's enter over several passes
 _MOST_GUESSES = 256  # in a pass; each needs a row of logits
 
 
@@ -67,7 +68,8 @@ class LookaheadDrafter:
         return budget.rate((self._width + branches) * (self._ngram - 1), self._rates[0])
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
-        for start in range(self._pooled, len(tokens) - self._ngram + 1):
+        stop = min(len(tokens) - self._ngram + 1, self._pooled + _POOLED_AT_ONCE)
+        for start in range(self._pooled, stop):
             self._pool.add(tokens[start], tuple(tokens[start + 1 : start + self._ngram]))
             self._pooled = start + 1
         draft = branches(self._pool.after(tokens[-1]), budget.depth)

@@ -1,9 +1,12 @@
 """N-gram drafting: guesses the tokens that followed an earlier occurrence of the text's suffix."""
 
 import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from forerun._backends.protocol import Outcome
 from forerun._speculate.acceptance import AcceptanceRates
+from forerun._speculate.prompt_index import OVERLAP, Block
 from forerun._speculate.protocol import Budget, Proposal
 from forerun._speculate.suffixes import SuffixIndex
 
@@ -19,27 +22,54 @@ NGRAM_RATES = (
 )
 
 
+class _Place(NamedTuple):
+    """Where the text's suffix occurs in one index."""
+
+    suffixes: SuffixIndex
+    first: int  # the position in the text of the index's first token
+    state: int
+    length: int
+
+
 class NgramDrafter:
-    def __init__(self, rates: AcceptanceRates, *, always: bool) -> None:
-        """With `always`, any match gives at least one guess, whether or not it pays."""
+    """Looks in the prompt's blocks that are ready, and in an index of its own for the rest."""
+
+    def __init__(
+        self,
+        rates: AcceptanceRates,
+        blocks: Sequence[tuple[int, Block]] = (),
+        first: int = 0,
+        *,
+        always: bool,
+    ) -> None:
+        """Its own index has the text from position `first` on.
+
+        With `always`, any match gives at least one guess, whether or not it pays.
+        """
         self._rates, self._least = rates, int(always)
-        self._index = SuffixIndex()
+        self._own, self._first = SuffixIndex(), first
+        self._blocks = blocks  # held, so that other samples find them
+        self._unready = blocks
+        self._places: list[_Place] = []  # in each block that is ready
+        self._best: list[_Place] = []  # those with the longest match, the latest last
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
         self._catch_up(tokens)
-        state, length = self._index.match()
-        source, chance = self._index.end[state], 1.0
+        if not (places := self._best):
+            return None
+        source, length, chance = self._source(), places[0].length, 1.0
+        states = [(place.suffixes.follow, place.state) for place in places]
         guesses: list[int] = []
         chances: list[float] = []
-        while length and len(guesses) < min(budget.depth, _LONGEST_DRAFT):
-            chance *= self._rates[self._kind(state, length)]
-            if guesses and chance < _NEGLIGIBLE:
-                break
+        while len(guesses) < min(budget.depth, _LONGEST_DRAFT):
             # A match may run into its own continuation, as in a loop.
             guess = tokens[source] if source < len(tokens) else guesses[source - len(tokens)]
+            chance *= self._rates[_kind([follow[state] for follow, state in states], guess, length)]
+            if guesses and chance < _NEGLIGIBLE:
+                break
             guesses.append(guess)
             chances.append(chance)
-            state = self._index.follow[state].get(guess, state)
+            states = [(f, f[state][guess]) for f, state in states if guess in f[state]]
             source, length = source + 1, length + 1
         return Proposal.chain(guesses, chances, budget.best_length(chances, self._least))
 
@@ -50,15 +80,45 @@ class NgramDrafter:
         pass
 
     def _catch_up(self, tokens: list[int]) -> None:
-        index = self._index
-        is_output = index.size > 0
-        for token in tokens[index.size :]:
+        own = self._own
+        is_output = own.size > 0
+        for token in tokens[self._first + own.size :]:
+            if self._best:
+                guess, length = tokens[self._source()], self._best[0].length
+                followers = [place.suffixes.follow[place.state] for place in self._best]
+                self._rates.learn(_kind(followers, guess, length), guess == token)
+            own.append(token)
+            self._places = [
+                _Place(index, first, *index.step(state, length, token))
+                for index, first, state, length in self._places
+            ]
             if is_output:
-                state, length = index.match()
-                if length:
-                    self._rates.learn(self._kind(state, length), tokens[index.end[state]] == token)
-            index.append(token)
+                self._choose()
+        if self._unready or not is_output:
+            self._enter_ready_blocks(tokens[-OVERLAP:])
+            self._choose()
 
-    def _kind(self, state: int, length: int) -> int:
-        unanimous = len(self._index.follow[state]) <= 1
-        return unanimous * len(_LENGTHS) + bisect.bisect_right(_LENGTHS, length) - 1
+    def _enter_ready_blocks(self, ending: list[int]) -> None:
+        for first, block in self._unready:
+            if block.ready:
+                state = length = 0
+                for token in ending:
+                    state, length = block.index.step(state, length, token)
+                self._places.append(_Place(block.index, first, state, length))
+        self._places.sort(key=lambda place: place.first)
+        self._unready = [(first, block) for first, block in self._unready if not block.ready]
+
+    def _choose(self) -> None:
+        places = [*self._places, _Place(self._own, self._first, *self._own.match())]
+        longest = max(1, *(place.length for place in places))
+        self._best = [place for place in places if place.length == longest]
+
+    def _source(self) -> int:
+        """The position of the token that followed the best match."""
+        index, first, state, _ = self._best[-1]
+        return first + index.end[state]
+
+
+def _kind(followers: list[dict[int, int]], guess: int, length: int) -> int:
+    unanimous = all(len(tokens) == (guess in tokens) for tokens in followers)
+    return unanimous * len(_LENGTHS) + bisect.bisect_right(_LENGTHS, length) - 1

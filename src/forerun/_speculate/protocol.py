@@ -47,6 +47,10 @@ class Proposal:
         return cls(Draft(tokens[:length], list(range(-1, length - 1))), sum(chances[:length]))
 
 
+# Not yet a proposal: ask again once the draft model has run, for all the step's sequences at once.
+ASK_AGAIN = Proposal(Draft([], []), 0.0)
+
+
 class Drafter(Protocol):
     """Serves one sequence."""
 

@@ -1,41 +1,60 @@
 """Makes each request's drafter, and keeps what outlasts a request."""
 
-from collections.abc import Container
-
-from forerun._backends.protocol import Feature, Sampling
+from forerun._backends.protocol import Capabilities, Sampling
+from forerun._cache.prompt import SharedPrompt
 from forerun._settings.generation import GenerationSettings
 from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.auto import AutoDrafter, CostlyDrafter
 from forerun._speculate.costs import PassCosts
-from forerun._speculate.draft_model import DraftModel, ModelDrafter
+from forerun._speculate.draft_model import DraftModel
 from forerun._speculate.lookahead import LOOKAHEAD_RATES, LookaheadDrafter
+from forerun._speculate.model_drafter import MODEL_RATES, ModelDrafter
 from forerun._speculate.ngram import NGRAM_RATES, NgramDrafter
+from forerun._speculate.prompt_index import BLOCK_TOKENS, OVERLAP, PromptIndex
 from forerun._speculate.protocol import Drafter
+
+_SHORT_PROMPT = 2 * OVERLAP  # each sample indexes such a prompt itself
+_INDEXED_BESIDE_DECODING = 256  # tokens after each step; about 0.3 ms
 
 
 class Speculator:
-    def __init__(self, draft_model: DraftModel | None, lacks: Container[Feature]) -> None:
-        self.draft_model, self._lacks = draft_model, lacks
+    def __init__(self, draft_model: DraftModel | None, capabilities: Capabilities) -> None:
+        self.draft_model, self._lacks = draft_model, capabilities.lacks
         self.costs = PassCosts()
+        self._prompts = PromptIndex(capabilities.cache.tokens)
         self._ngram_rates = AcceptanceRates.for_model(NGRAM_RATES)
         self._lookahead_rates = AcceptanceRates.for_model(LOOKAHEAD_RATES)
+        self._model_rates = AcceptanceRates.for_model(MODEL_RATES)
 
     def drafter(
-        self, settings: GenerationSettings, sampling: Sampling, prompt_length: int, salt: bytes
+        self, settings: GenerationSettings, sampling: Sampling, prompt: SharedPrompt
     ) -> Drafter | None:
         mode = settings.speculate
         if mode == "off" or "rewinding" in self._lacks:
             return None
-        ngram = NgramDrafter(self._ngram_rates.for_request(), always=mode == "ngram")
+        if mode == "ngram":
+            return self._ngram(prompt, always=True)
         costly: dict[str, CostlyDrafter] = {}
         if "trees" not in self._lacks:
             rates = self._lookahead_rates.for_request()
             costly["lookahead"] = LookaheadDrafter(settings.lookahead, rates)
         if self.draft_model:
-            costly["draft"] = ModelDrafter(self.draft_model, sampling, prompt_length, salt)
+            rates = self._model_rates.for_request()
+            costly["draft"] = ModelDrafter(self.draft_model, rates, sampling, prompt)
         if mode == "auto":
-            return AutoDrafter(ngram, list(costly.values()))
-        return ngram if mode == "ngram" else costly[mode]
+            return AutoDrafter(self._ngram(prompt, always=False), list(costly.values()))
+        return costly[mode]
+
+    def guess(self) -> None:
+        """Does the work for every drafter that answered ASK_AGAIN."""
+        if self.draft_model:
+            self.draft_model.guess()
+
+    def catch_up(self, *, after_prefill: bool) -> None:
+        """Reads a chunk of the prompts for the drafters. Called after each step."""
+        self._prompts.build(BLOCK_TOKENS + OVERLAP if after_prefill else _INDEXED_BESIDE_DECODING)
+        if self.draft_model:
+            self.draft_model.prefill()
 
     @property
     def reads(self) -> int:
@@ -45,3 +64,9 @@ class Speculator:
     def forget(self, salt: bytes) -> None:
         if self.draft_model:
             self.draft_model.cache.forget(salt)
+
+    def _ngram(self, prompt: SharedPrompt, *, always: bool) -> NgramDrafter:
+        rates, length = self._ngram_rates.for_request(), len(prompt.tokens)
+        if length <= _SHORT_PROMPT:
+            return NgramDrafter(rates, always=always)
+        return NgramDrafter(rates, self._prompts.blocks(prompt), length - OVERLAP, always=always)

@@ -21,6 +21,16 @@ class SuffixIndex:
         state = max(0, self._link[self._whole])
         return state, self._longest[state]
 
+    def step(self, state: int, length: int, token: int) -> tuple[int, int]:
+        """Follows another text by one token, from and to its longest suffix that occurs here."""
+        while (target := self.follow[state].get(token)) is None:
+            if not state:
+                return 0, 0
+            state = self._link[state]
+            length = self._longest[state]
+        # At this text's end nothing follows, so a shorter match is of more use.
+        return self.match() if target == self._whole else (target, length + 1)
+
     def append(self, token: int) -> None:
         follow, link, longest = self.follow, self._link, self._longest
         # What followed a string last time is a better guess than what followed it first.

@@ -1,0 +1,286 @@
+"""Decides whose rows go into each step. It handles integers only."""
+
+import bisect
+import heapq
+import itertools
+import math
+import operator
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import InitVar, dataclass, field
+from typing import NamedTuple, Self
+
+from forerun._cache.hashes import common_pages
+from forerun._cache.manager import CacheManager, SequenceCache
+from forerun._cache.prefix_index import common_length
+from forerun._cache.prompt import SharedPrompt
+
+SHORT_PREFILL = 64  # the most prefill rows in a step that a running answer waits for
+_MOST_READ_ROWS = 64  # the most rows that a step scores, since each needs a row of logits
+_MOST_CONSIDERED = 256  # of the waiting sequences, in each step
+
+_arrival = operator.attrgetter("arrival")
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """The scheduler's view of a request. Its work is the tokens that are not yet computed."""
+
+    tokens: list[int]  # the prompt, and the output that the host has read
+    limit: int  # the most tokens that it may come to
+    salt: bytes = b""  # it shares prefixes with the sequences that have the same salt
+    read_from: int | None = None  # if set, it samples nothing; rows from here on are read
+    turn_starts: InitVar[Iterable[int]] = ()  # where edits of a chat would begin
+    arrival: int = 0  # lower for an older one
+    pending: int = 0  # samples taken but not read
+    answering: bool = False  # it has been sampled
+    computed: int = 0  # positions submitted
+    reused: int | None = None  # positions that came from the cache when it first started
+    shared: int = 0  # positions offered to other sequences
+    prefill_end: int = 0  # its length when it last started
+    cache: SequenceCache = field(init=False)
+
+    def __post_init__(self, turn_starts: Iterable[int]) -> None:
+        self.cache = SequenceCache(self.salt, turn_starts)
+
+    @classmethod
+    def of(
+        cls,
+        prompt: SharedPrompt,
+        limit: int,
+        read_from: int | None = None,
+        turn_starts: Iterable[int] = (),
+    ) -> Self:
+        sequence = cls(prompt.tokens[:], limit, prompt.salt, read_from, turn_starts)
+        sequence.cache.hashes = prompt.hashes()
+        return sequence
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
+
+    @property
+    def confirmed(self) -> int:
+        """The computed positions whose tokens the host knows, and which will stay in the text."""
+        return min(self.computed, len(self.tokens))
+
+    @property
+    def reusable(self) -> int:
+        """Rows that give logits have to be run, even if their keys and values are known."""
+        known = len(self.tokens)
+        return known - 1 if self.read_from is None else min(known, self.read_from)
+
+    @property
+    def todo(self) -> int:
+        if self.read_from is None and self.length >= self.limit:
+            return 0
+        return self.length - self.computed
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    start: int
+    stop: int
+    samples: bool
+
+
+@dataclass(slots=True)
+class _Lane:
+    """Prompts that are read one after another, oldest first. The first of them is running."""
+
+    sequences: list[Sequence]
+    todo: int  # roughly, of them all
+
+
+class Scheduler:
+    """Every answer gets a row in each step. The prompts being read share the other rows.
+
+    A prompt gives way to an older one that has less than twice as much left to read, since sharing
+    would make both late. It joins that one's lane, and the lanes get equal shares. So a prompt
+    waits only for prompts about as short as itself, and the oldest always moves.
+
+    When pages run out, the newest sequence is preempted.
+    """
+
+    def __init__(self, cache: CacheManager, prefill_chunk: int, most_running: int) -> None:
+        self.cache, self._chunk, self._most_running = cache, prefill_chunk, most_running
+        self._page = cache.layout.page_tokens
+        # Both are ordered from the oldest.
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self._arrivals, self._steps = itertools.count(), itertools.count()
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self.waiting.append(sequence)
+        if len(self.waiting) <= self._most_running:
+            self._checkpoint_partings(self.running, [sequence])
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.cache.tables:
+            self._share(sequence)
+            self.cache.release(sequence.cache)
+            self.running.remove(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def schedule(self, *, settled: bool) -> list[Work]:
+        """The work of the next step. That of the last one has been submitted, or else undone.
+
+        `settled` says that every earlier step has been read. Until then nobody can be preempted,
+        so a step that would need that is empty.
+        """
+        for sequence in self.running:
+            self.cache.advance(sequence.cache, sequence.confirmed)
+            if sequence.shared < sequence.prefill_end:
+                next_page = (sequence.shared // self._page + 1) * self._page
+                if sequence.confirmed >= min(next_page, sequence.prefill_end):
+                    self._share(sequence)
+        for sequence in list(self.running):
+            own = sequence.cache
+            while (
+                own.tables and sequence.todo and not self.cache.extend(own, sequence.computed + 1)
+            ):
+                if not settled:
+                    return []
+                self._preempt(self.running[-1])
+
+        decoding = [s for s in self.running if s.todo == 1 and s.answering]
+        starts = {sequence: sequence.computed for sequence in decoding}
+        prefilling = [s for s in self.running if s.todo and s not in starts]
+        for sequence in decoding:
+            sequence.computed += 1
+        if prefilling or (self.waiting and self._has_room):
+            rows = min(self._chunk, SHORT_PREFILL) if decoding else self._chunk
+            starts |= self._prefill(self._lanes(prefilling), rows)
+        return [self._work(sequence, start) for sequence, start in starts.items()]
+
+    @property
+    def _has_room(self) -> bool:
+        return len(self.running) < self._most_running
+
+    def _lanes(self, prefilling: list[Sequence]) -> list[_Lane]:
+        """From the longest to the shortest. A waiting prompt that opens a lane is admitted."""
+        lanes: list[_Lane] = []
+        waiting = list(itertools.islice(self.waiting, _MOST_CONSIDERED if self._has_room else 0))
+        most = math.inf  # the most that a waiting prompt may have to read
+        for sequence in heapq.merge(prefilling, waiting, key=_arrival):
+            own, todo = sequence.cache, sequence.todo
+            if not own.tables:
+                if not self._has_room:
+                    continue
+                todo -= self.cache.roughly_known(own, sequence.tokens, sequence.reusable)
+                if todo > most:
+                    continue
+            if lane := next((lane for lane in lanes if lane.sequences[0].todo < 2 * todo), None):
+                lane.sequences.append(sequence)
+                lane.todo += todo
+            elif not own.tables and self._waits(sequence, [lane.sequences[0] for lane in lanes]):
+                continue
+            elif own.tables or self._admit(sequence):
+                lanes.append(_Lane([sequence], sequence.todo))
+            else:
+                # It lacks pages. Short ones may pass it while it has to wait for older ones anyway.
+                behind_older = self.running and self.running[0].arrival < sequence.arrival
+                most = todo // 2 if behind_older else 0
+        return lanes
+
+    def _prefill(self, lanes: list[_Lane], rows: int) -> dict[Sequence, int]:
+        """Hands out `rows`. Returns where each sequence that got some began."""
+        if len(lanes) > 1:  # a short prompt's last step is not padded with a long one's rows
+            rows = min(rows, max(SHORT_PREFILL, len(lanes) * lanes[-1].todo))
+        starts: dict[Sequence, int] = {}
+        reading, read_rows = [lane.sequences[0] for lane in lanes], _MOST_READ_ROWS
+        step = next(self._steps)
+        # Each lane takes its share, the shortest first. What is then left goes by age.
+        turns = [*list(enumerate(lanes, 1))[::-1], *((1, lane) for lane in lanes)]
+        for sharers, lane in turns:
+            share = (rows + step % sharers) // sharers  # they take turns at a row that is over
+            read_share = read_rows // sharers
+            for sequence in lane.sequences:
+                if not share:
+                    break
+                if not sequence.cache.tables:
+                    if self._waits(sequence, reading):
+                        continue
+                    if not self._admit(sequence):
+                        break
+                    reading.append(sequence)
+                start = sequence.computed
+                read_from = math.inf if sequence.read_from is None else sequence.read_from
+                read_from = max(start, read_from)
+                self._advance(sequence, int(min(share, read_from - start + read_share)))
+                if count := sequence.computed - start:
+                    starts.setdefault(sequence, start)
+                    read = int(max(0, sequence.computed - read_from))
+                    rows, share = rows - count, share - count
+                    read_rows, read_share = read_rows - read, read_share - read
+                if sequence.todo:
+                    break
+        return starts
+
+    def _advance(self, sequence: Sequence, count: int) -> None:
+        """Sliding-window groups get their pages chunk by chunk. With too few, the chunk shrinks."""
+        stop = sequence.computed + min(count, sequence.todo)
+        stop = min(stop, self.cache.reach(sequence.cache, stop, len(self.running) - 1))
+        self.cache.extend(sequence.cache, stop)
+        sequence.computed = stop
+
+    def _work(self, sequence: Sequence, start: int) -> Work:
+        samples = sequence.read_from is None and sequence.computed == sequence.length
+        sequence.pending += samples
+        sequence.answering |= samples
+        return Work(sequence, start, sequence.computed, samples)
+
+    def _share(self, sequence: Sequence) -> None:
+        """Offers what it has computed to the sequences that start later."""
+        sequence.shared = sequence.confirmed
+        self.cache.keep(sequence.cache, sequence.tokens, sequence.shared)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.computed = 0
+        bisect.insort(self.waiting, sequence, key=_arrival)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if not self._has_room:
+            return False
+        # Leave a page for each running sequence, or this one would soon be preempted.
+        own, spare = sequence.cache, len(self.running)
+        claimed = self.cache.claim(own, sequence.tokens, sequence.reusable, sequence.length, spare)
+        if claimed is None:
+            return False
+        sequence.computed = sequence.shared = claimed
+        sequence.prefill_end = len(sequence.tokens)
+        if sequence.reused is None:
+            sequence.reused = claimed
+        self.waiting.remove(sequence)
+        bisect.insort(self.running, sequence, key=_arrival)
+        self._checkpoint_partings([sequence], itertools.islice(self.waiting, self._most_running))
+        return True
+
+    def _waits(self, sequence: Sequence, reading: list[Sequence]) -> bool:
+        """Whether another prefill is about to save it a page of work, or all of it."""
+        commons = ((min(self._common(sequence, o), sequence.reusable), o) for o in reading)
+        ahead = max((common for common, other in commons if common > other.shared), default=0)
+        if ahead < min(sequence.reusable, self._page):
+            return False
+        known = self.cache.known(sequence.cache, sequence.tokens, sequence.reusable)
+        return ahead - known >= self._page or known < ahead == sequence.reusable
+
+    def _checkpoint_partings(self, running: list[Sequence], waiting: Iterable[Sequence]) -> None:
+        """Has each prefill keep the window at which a waiting prompt parts from its own."""
+        if not self.cache.needs_checkpoints:
+            return
+        for later, earlier in itertools.product(waiting, running):
+            if not earlier.answering and (common := self._common(earlier, later)):
+                earlier.cache.checkpoints.add(common)
+
+    def _common(self, a: Sequence, b: Sequence) -> int:
+        """How many tokens at their start they could share."""
+        if a.salt != b.salt:
+            return 0
+        chains = (s.cache.hashes.chain(s.tokens, self._page) for s in (a, b))
+        start = self._page * common_pages(*chains)
+        stop = start + self._page
+        return start + common_length(a.tokens[start:stop], b.tokens[start:stop])
