@@ -1,6 +1,7 @@
 """Writes a model as an ExecuTorch program, lowered to XNNPACK."""
 
 import functools
+import tempfile
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from forerun._export.request import ExportRequest
 from forerun._export.sampler import example_inputs
 from forerun._export.stages import stage
 from forerun._export.weights import GROUP, Quantise, split_blocks
+from forerun._formats.atomic import explaining_writes
 from forerun._models.network import Network
 from forerun._models.weight import Weight
 from forerun._native import Format
@@ -73,14 +75,21 @@ def write(request: ExportRequest) -> None:
         methods = {"forward": _trace_forward(request)}
         if request.include_sampler:
             methods[SAMPLE_METHOD] = _trace_sample(request)
-    with stage("2/4 Lowering to XNNPACK, which takes minutes", request.stages_shown):
+    scratch = (
+        f"ExecuTorch's temporary files in {tempfile.gettempdir()}",
+        "set TMPDIR to another place",
+    )
+    with (
+        stage("2/4 Lowering to XNNPACK, which takes minutes", request.stages_shown),
+        explaining_writes(*scratch),
+    ):
         lowered = to_edge_transform_and_lower(
             methods,
             partitioner={"forward": [XnnpackPartitioner()]},
             constant_methods=_runner_metadata(request),
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
-    with stage("3/4 Planning memory", request.stages_shown):
+    with stage("3/4 Planning memory", request.stages_shown), explaining_writes(*scratch):
         config = ExecutorchBackendConfig(
             memory_planning_pass={name: _InArena(arena) for arena, name in enumerate(methods, 1)},
             sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),

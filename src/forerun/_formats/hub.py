@@ -5,6 +5,7 @@ download code.
 """
 
 import contextlib
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -44,7 +45,8 @@ def fetch(name: str, selector: str | None, *, progress: bool, weights: bool) -> 
 
 def download(name: str, selector: str | None, *, progress: bool, weights: bool = True) -> Path:
     """Asks the hub for the newest revision, and fetches its files that are not cached."""
-    with _explained(name):
+    with _explained(name), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Not enough free disk space")  # the error says so
         return _download(Repository(name), selector, progress, weights)
 
 

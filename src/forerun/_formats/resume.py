@@ -90,7 +90,7 @@ def _append(out: BinaryIO, url: str, advance: Callable[[int], object]) -> None:
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     ) as response:
         hf_raise_for_status(response)
-        if response.status_code != 206:  # the server is sending the whole file, not a range
+        if response.status_code != 206 and out.tell():  # the server is sending the whole file
             advance(-out.tell())
             out.seek(0)
             out.truncate()

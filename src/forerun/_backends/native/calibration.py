@@ -6,6 +6,7 @@ run one operation at a time, so that only one projection's inputs are held at on
 
 import functools
 import hashlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -151,6 +152,15 @@ class Calibration:
         return texts
 
 
+def _release_freed_memory() -> None:
+    """glibc neither reuses nor returns each fit's aligned buffers, so they would pile up."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # musl has none
+            trim(0)
+
+
 class _Fitter(Recorder):
     """Before each projection joins the plan, runs the plan that far and fits that matrix."""
 
@@ -210,6 +220,8 @@ class _Fitter(Recorder):
         for linear in linears:
             if self._positive_scales or not is_exact(linear.weight, _native.Format.q4):
                 self.packed[linear.weight] = self._round(quantizer, linear.weight)
+        del quantizer
+        _release_freed_memory()
         self._done(1)
 
     def _round(self, quantizer: _native.GptqQuantizer, weight: Weight) -> bytearray:
