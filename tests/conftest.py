@@ -64,6 +64,12 @@ def tiny_folder(tmp_path_factory, tiny_reference):
     return save_model(tmp_path_factory.mktemp("tiny"), tiny_reference)
 
 
+@pytest.fixture(scope="session")
+def long_folder(tmp_path_factory):
+    """A tiny model with a context of 8,192."""
+    return save_model(tmp_path_factory.mktemp("long"), random_model(max_position_embeddings=8192))
+
+
 @pytest.fixture
 def tiny(tiny_folder):
     with forerun.load(tiny_folder, quant="none") as model:

@@ -81,6 +81,14 @@ def test_a_prompt_uses_the_pages_of_a_long_one_that_is_still_being_read(tiny_fol
     assert short.logprobs[0].top == alone.logprobs[0].top
 
 
+def test_a_long_prompt_is_not_all_queued_on_the_backend_at_once(long_folder):
+    model, reads = forerun.load(long_folder), []
+    backend = loop_of(model)._backend
+    backend.read = lambda tickets: reads.append(len(tickets)) or tickets
+    model.generate("a" * 2500, max_tokens=1)
+    assert reads == [4, 4, 2]
+
+
 def test_scored_texts_share_steps_and_a_bound_on_logits(tiny):
     texts = [[5, 6, 7] * 150, [8, 9] * 20]
     expected = [tiny.score(text[:1], text[1:]) for text in texts]

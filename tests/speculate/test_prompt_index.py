@@ -4,7 +4,6 @@ import random
 
 import pytest
 from support.engine import watch_steps
-from support.tiny import random_model, save_model
 
 import forerun
 from forerun._cache.prompt import SharedPrompt
@@ -17,12 +16,6 @@ from forerun._speculate.protocol import Budget
 from forerun._speculate.suffixes import SuffixIndex
 
 FIXED = {"seed": 1, "ignore_eos": True, "max_tokens": 4}
-
-
-@pytest.fixture(scope="module")
-def long_folder(tmp_path_factory):
-    model = random_model(max_position_embeddings=8192)
-    return save_model(tmp_path_factory.mktemp("long"), model)
 
 
 def calls_of(monkeypatch, owner, name):

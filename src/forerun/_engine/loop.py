@@ -13,7 +13,8 @@ from forerun._scheduler import Scheduler, Sequence, Work
 from forerun._speculate.protocol import ASK_AGAIN, Budget, Proposal
 from forerun._speculate.speculator import Speculator
 
-_MOST_IN_FLIGHT = 256
+_MOST_IN_FLIGHT = 256  # steps
+_MOST_UNREAD_PREFILL = 1024  # rows; a new request waits for all that a GPU has been given
 
 
 class _Part(NamedTuple):
@@ -34,6 +35,7 @@ class Loop:
         self.jobs: dict[Sequence, Job] = {}
         self._salts: Counter[bytes] = Counter()
         self._in_flight: list[tuple[Any, list[_Part]]] = []  # (ticket, parts) for each step
+        self._unread_prefill = 0
         self._flight_began = 0.0
         self._reads = 0
 
@@ -85,13 +87,16 @@ class Loop:
             for job, work in zip(jobs, works, strict=True):
                 self._abandon(job, work, error)
             return
+        prefill = sum(w.stop - w.start for job, w, _ in parts if w.start < job.prompt_length)
+        self._unread_prefill += prefill
         if (
             not parts
+            or self._unread_prefill >= _MOST_UNREAD_PREFILL
             or len(self._in_flight) >= _MOST_IN_FLIGHT
             or any(job.wants_read(work) for job, work, _ in parts)
         ):
             self._read()
-        self._speculator.catch_up(after_prefill=any(w.start < j.prompt_length for j, w, _ in parts))
+        self._speculator.catch_up(after_prefill=prefill > 0)
 
     def _prepare(self, jobs: list[Job], works: list[Work]) -> list[_Part]:
         rows = sum(work.stop - work.start for work in works)
@@ -149,7 +154,7 @@ class Loop:
     def _read(self) -> None:
         if not self._in_flight:
             return
-        steps, self._in_flight = self._in_flight, []
+        steps, self._in_flight, self._unread_prefill = self._in_flight, [], 0
         self._reads += 1
         try:
             results = self._backend.read([ticket for ticket, _ in steps])
