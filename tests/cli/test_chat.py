@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.command import FORERUN, assert_one_line_error, forerun_command
+from support.refusals import watch_tokenizer
 from support.scripted import scripted_model
 from support.terminal import Terminal, seen
 from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model, user
@@ -328,3 +329,13 @@ def test_typing_pasting_stopping_and_recalling(terminal, tmp_path, smollm2):
     screen = terminal()
     screen.press("\x12story")
     screen.wait_for("Make it long")
+
+
+def test_huge_turns_are_dropped_or_refused_without_being_tokenized(chat, tmp_path, monkeypatch):
+    huge, lengths = "7" * 500_000, watch_tokenizer(monkeypatch)
+    saved = [*user(huge), {"role": "assistant", "content": "Old"}]
+    (tmp_path / "chat.json").write_text(json.dumps(saved))
+    done = chat(["One", huge, "Two"], "--load", "chat.json")
+    assert done.prompts == [["One"], ["One", "A1", "Two"]]
+    assert "dropped the oldest 1 turn" in done.stderr and "more than" in done.stderr
+    assert max(lengths) < 1000

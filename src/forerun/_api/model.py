@@ -126,8 +126,10 @@ class Model:
         top = whole(0).check("logprobs", logprobs)
         ids = runtime.prompt_ids(prompt)
         if isinstance(continuation, str):
+            runtime.vocabulary.refuse_if_far_too_long(continuation, runtime.room)
             continuation = runtime.vocabulary.encode_continuation(continuation)
-        targets = runtime.token_ids(continuation, "a continuation must be a string or token ids")
+        complaint = "a continuation must be a string or token ids"
+        targets = runtime.ids_to_run(continuation, complaint, after=len(ids))
         runtime.require_room(len(ids) + len(targets), to_generate=False)
         if not targets:
             return []
@@ -139,7 +141,7 @@ class Model:
         import numpy as np
 
         self._runtime.require("logits", "logits")
-        ids = self._runtime.fitting_ids(self._runtime.token_ids(token_ids))
+        ids = self._runtime.fitting_ids(self._runtime.ids_to_run(token_ids))
         logits, row = np.empty((len(ids), self.info.vocabulary), np.float32), 0
         with self._runtime.logits(ids) as handle:
             # Copied as they come, so that the rows are never all in memory twice.

@@ -4,6 +4,7 @@ import functools
 import numbers
 import os
 import time
+from array import array
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,14 +16,16 @@ from forerun._engine.clock import Clock
 from forerun._engine.engine import Engine
 from forerun._engine.jobs import Generation, Scoring, fresh_seed, sampling_for
 from forerun._engine.output import OutputProcessor, ScoreProcessor
-from forerun._errors import ContextLengthError, SettingError, setting_error
+from forerun._errors import SettingError, setting_error
 from forerun._events import ScoredTokens
 from forerun._results import Info
 from forerun._settings.generation import GenerationSettings, resolve_settings
 from forerun._settings.options import LoadOptions
+from forerun._settings.sizes import require_at_most
 from forerun._settings.structure import tool_use
 from forerun._text.chat import ChatPrompt, chat_prompt, encode_chat, turn_starts
 from forerun._text.output_parser import OutputParserFactory
+from forerun._text.room import Room
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -33,6 +36,7 @@ CHAT_SETTINGS = (
     "reasoning_effort",
     "max_reasoning_tokens",
 )
+_NOT_IDS = "token ids must be whole numbers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,18 @@ class Runtime:
         """The default template's source, or None if the model has no usable one."""
         template = self.vocabulary.templates.get("default")
         return None if isinstance(template, BrokenTemplate) else template
+
+    @functools.cached_property
+    def room(self) -> Room:
+        """The most tokens that a sequence may have, and what would allow more."""
+        tokens = min(self.info.context, self.cache_tokens)
+        limit = f"the context is {tokens}"
+        remedy = "raise context" if self.options.context else "use a model with a longer context"
+        if self.info.backend in ("onnx", "executorch") and tokens == self.cache_tokens:
+            remedy = "export the model again with a larger context"
+        if tokens < self.info.context:
+            limit, remedy = f"the KV cache holds {tokens}", "raise cache_bytes"
+        return Room(tokens, limit, remedy)
 
     def generation(
         self,
@@ -128,6 +144,7 @@ class Runtime:
                 ids,
                 continue_final=settings.continue_final_message,
                 effort=settings.reasoning_effort,
+                room=self.room,
             )
         if chat and chat.unread:
             names = ", ".join(map(ascii, chat.unread))[:200]
@@ -156,11 +173,12 @@ class Runtime:
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         if _is_chat(prompt):
             messages: Any = prompt
-            ids = encode_chat(self.vocabulary, messages, None, {})
+            ids = encode_chat(self.vocabulary, messages, None, {}, room=self.room)
         elif isinstance(prompt, str):
+            self.vocabulary.refuse_if_far_too_long(prompt, self.room)
             ids = self.vocabulary.encode(prompt, True) if prompt else []
         else:
-            ids = self.token_ids(prompt, "a prompt must be a string, token ids or messages")
+            ids = self.ids_to_run(prompt, "a prompt must be a string, token ids or messages")
         return self._within_vocabulary(ids)
 
     def _chat_prompt(
@@ -176,6 +194,7 @@ class Runtime:
                 settings.chat_template_kwargs or {},
                 continue_final=settings.continue_final_message,
                 effort=settings.reasoning_effort,
+                room=self.room,
             )
         if tools:
             message = "tools need a prompt that is a list of messages (not --raw)"
@@ -196,9 +215,15 @@ class Runtime:
             )
         return ids
 
-    def token_ids(
-        self, given: Any, complaint: str = "token ids must be whole numbers"
-    ) -> list[int]:
+    def ids_to_run(self, given: Any, complaint: str = _NOT_IDS, *, after: int = 0) -> list[int]:
+        """`token_ids`, but a list that cannot fit `after` others is refused by its length."""
+        is_list = isinstance(given, list | tuple | range | array) or getattr(given, "ndim", 0) == 1
+        if is_list and len(given) > self.room.tokens:
+            self.token_ids(given[:1], complaint)  # a list of something else is told so
+            raise self.room.refusal(after + len(given))
+        return self.token_ids(given, complaint)
+
+    def token_ids(self, given: Any, complaint: str = _NOT_IDS) -> list[int]:
         items = given.tolist() if hasattr(given, "tolist") else given  # arrays and tensors
         if not isinstance(items, Sequence) or isinstance(items, str | bytes):
             raise SettingError(f"{complaint}, not {type(given).__name__}")
@@ -214,18 +239,9 @@ class Runtime:
 
     def require_room(self, tokens: int, *, to_generate: bool) -> int:
         """Refuses a prompt that does not fit. Returns the most tokens a sequence may have."""
-        room = min(self.info.context, self.cache_tokens)
-        if tokens + to_generate <= room:
-            return room
-        limit = f"the context is {room}"
-        remedy = "raise context" if self.options.context else "use a model with a longer context"
-        if self.info.backend in ("onnx", "executorch") and room == self.cache_tokens:
-            remedy = "export the model again with a larger context"
-        if room < self.info.context:
-            limit, remedy = f"the KV cache holds {room}", "raise cache_bytes"
-        full = ", which leaves no room for an answer" if tokens == room else ""
-        message = f"the prompt has {tokens} tokens and {limit}{full}; shorten it, or {remedy}"
-        raise ContextLengthError(message, tokens, room)
+        if tokens + to_generate > self.room.tokens:
+            raise self.room.refusal(tokens)
+        return self.room.tokens
 
     @functools.cached_property
     def _parser_factory(self) -> OutputParserFactory:
@@ -247,6 +263,9 @@ class Runtime:
         return SharedPrompt(ids, b"" if shares else os.urandom(16), self.engine.page_tokens)
 
     def _settings(self, layers: Sequence[Mapping[str, object]]) -> GenerationSettings:
+        for layer in layers:
+            if isinstance(biases := layer.get("logit_bias"), Mapping):
+                require_at_most("logit_bias", len(biases), self.info.vocabulary, "token ids")
         settings = resolve_settings(self.defaults, *layers)
         self._require_known(max(settings.logit_bias or [0]), " in logit_bias")
         if settings.speculate == "draft" and not self.options.draft_model:
@@ -270,9 +289,15 @@ class Runtime:
 
 
 def chat_ids(
-    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]
+    vocabulary: Vocabulary,
+    messages: Sequence[Mapping[str, Any]],
+    settings: Mapping[str, Any],
+    room: Room | None = None,
 ) -> list[int]:
-    """The prompt that a request with these settings would have."""
+    """The prompt that a request with these settings would have.
+
+    With `room`, one that is far too long for it is refused.
+    """
     return encode_chat(
         vocabulary,
         messages,
@@ -280,6 +305,7 @@ def chat_ids(
         settings.get("chat_template_kwargs") or {},
         continue_final=bool(settings.get("continue_final_message")),
         effort=settings.get("reasoning_effort"),
+        room=room,
     )
 
 

@@ -13,6 +13,7 @@ from forerun._batch.requests import Recipe, parse
 from forerun._errors import OutOfMemory
 
 _MOST_AHEAD = 4096  # requests begun after the oldest unanswered one; their records stay in memory
+_MOST_CHARACTERS = 2**25  # of the requests in flight
 
 
 class Record(NamedTuple):
@@ -73,6 +74,7 @@ def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Recor
     # Each request gets a new thread. The tokenizer keeps a cache for every thread, and the caches
     # of a pool's threads would keep growing.
     running: dict[int, threading.Thread] = {}  # by number, oldest first
+    sizes: dict[int, int] = {}  # their characters
 
     def answer(entry: Entry) -> None:
         try:
@@ -83,7 +85,7 @@ def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Recor
     def take() -> Record:
         if isinstance(outcome := finished.get(), BaseException):
             raise outcome
-        del running[outcome.number]
+        del running[outcome.number], sizes[outcome.number]
         return outcome
 
     with answerer.model:  # closing it ends the threads that still wait for it
@@ -91,8 +93,10 @@ def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Recor
             while running and (
                 len(running) >= answerer.in_flight
                 or entry.number - next(iter(running)) >= _MOST_AHEAD
+                or sum(sizes.values()) + len(entry.text) > _MOST_CHARACTERS
             ):
                 yield take()
+            sizes[entry.number] = len(entry.text)
             running[entry.number] = threading.Thread(target=answer, args=[entry])
             running[entry.number].start()
         while running:

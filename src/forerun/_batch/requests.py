@@ -13,6 +13,7 @@ from forerun._batch.reading import Entry
 from forerun._batch.splitting import LONGEST
 from forerun._settings.generation import check_settings
 from forerun._settings.options import resolve_options
+from forerun._settings.sizes import json_excess
 
 _KEYS = ("id", "prompt", "messages", *Settings.__annotations__)
 _SAMPLE_COUNTS = ("n", "num_samples")
@@ -67,7 +68,7 @@ class Recipe:
                     "own seed"
                 )
             if key not in _KEYS and key not in _SAMPLE_COUNTS:
-                close = difflib.get_close_matches(key, _KEYS, 1)
+                close = difflib.get_close_matches(key[:100], _KEYS, 1)
                 hint = (
                     "keep your own data in id"
                     if {"prompt", "messages"} & {*fields}
@@ -92,7 +93,9 @@ def parse(entry: Entry) -> dict[str, Any]:
     """A request's keys, always with an id."""
     if len(entry.text) > LONGEST:
         raise SettingError(f"the request has over {LONGEST:,} characters")
-    if _SURROGATE.search(entry.text):
+    if excess := json_excess(entry.text):
+        raise SettingError(f"the request has {excess}")
+    if not entry.text.isascii() and _SURROGATE.search(entry.text):
         raise SettingError("the request is not valid text; save the file as UTF-8")
     try:
         fields = _decoder.decode(entry.text)

@@ -17,6 +17,8 @@ from forerun._cli.terminal import printable, say, write_text
 from forerun._events import Event, chunk_of, result_of
 from forerun._settings.fields import whole
 
+_PROMPT_BYTES = 2**26  # many times what the longest context of any model holds
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [PROMPT] [options]"
@@ -70,7 +72,7 @@ def _prompt(arguments: argparse.Namespace) -> Prompt:
         raise SettingError("there is no prompt; give it as an argument, --prompt-file or a pipe")
     if text in (None, "-"):
         # The newline that ends a file's last line is not part of what it says.
-        text = read_input(file or "-").removesuffix("\n")
+        text = read_input(file or "-", _PROMPT_BYTES).removesuffix("\n")
     if not (text if arguments.raw else text.strip()):
         raise SettingError("the prompt is empty; give some text")
     if arguments.raw:

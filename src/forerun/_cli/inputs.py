@@ -1,5 +1,6 @@
 """Text from a file or a pipe."""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -7,13 +8,18 @@ from forerun import ForerunError
 from forerun._formats.files import decode_text
 
 
-def read_input(name: str) -> str:
+def read_input(name: str, most_bytes: int | None = None) -> str:
     """The name - stands for standard input."""
     shown = "standard input" if name == "-" else name
     if name == "-" and sys.stdin is None:
         raise ForerunError("standard input is closed; give the text in a file")
     try:
-        return decode_text(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
+        with contextlib.ExitStack() as stack:
+            file = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
+            data = file.read(-1 if most_bytes is None else most_bytes + 1)
+        if most_bytes is not None and len(data) > most_bytes:
+            raise ForerunError(f"{shown} has over {most_bytes:,} bytes; give a shorter text")
+        return decode_text(data)
     except OSError as error:
         raise ForerunError(f"cannot read {shown}: {error.strerror}") from None
     except UnicodeError:

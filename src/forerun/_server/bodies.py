@@ -2,19 +2,42 @@
 
 import asyncio
 import difflib
+import itertools
 import json
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
 from forerun._errors import ContextLengthError, ForerunError, setting_at_fault
 from forerun._server import limits
 from forerun._server.errors import ApiError
+from forerun._settings.sizes import json_excess
+
+_CONTAINERS = (dict, list)
 
 
 class RequestBody(BaseModel):
-    """The base of every dialect's request schemas."""
+    """The base of every dialect's request schemas.
+
+    Pydantic makes an error for every wrong item, so a schema's lists need `fail_fast`.
+    """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _up_to_a_few_unknown_fields(cls, given: object) -> object:
+        """Only the first is reported, and the others would each cost an error."""
+        if cls.model_config.get("extra") != "forbid" or not isinstance(given, dict):
+            return given
+        if len(given) <= (enough := 2 * len(cls.model_fields) + 8):  # a field may have aliases
+            return given
+        known = {name: given[name] for name in cls._names() if name in given}
+        return dict(itertools.islice(given.items(), enough)) | known
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
     def field_for(cls, setting: str) -> str | None:
@@ -25,7 +48,8 @@ class RequestBody(BaseModel):
 Body = TypeVar("Body", bound=RequestBody)
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
+    """`hold` is told the size so far, and may refuse it."""
     _require_small(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
@@ -33,6 +57,7 @@ async def read_body(request: Request) -> bytes:
             async for piece in request.stream():
                 body += piece
                 _require_small(len(body))
+                hold(len(body))
     except (TimeoutError, ClientDisconnect):
         message = f"the body did not arrive whole within {limits.BODY_SECONDS:g} s; send it again"
         raise ApiError(message, status=408, headers={"Connection": "close"}) from None
@@ -41,7 +66,7 @@ async def read_body(request: Request) -> bytes:
 
 def parse_body(data: bytes, schema: type[Body]) -> Body:
     try:
-        given = json.loads(data, parse_constant=_no_constant)
+        given = _parsed(data)
         if not isinstance(given, dict):
             raise ApiError("the body must be a JSON object")
         _check_contents(given)
@@ -71,6 +96,13 @@ def _require_small(size: int) -> None:
         raise ApiError(message, status=413, code="request_too_large")
 
 
+def _parsed(data: bytes) -> Any:
+    text = data.decode(json.detect_encoding(data), "surrogatepass")
+    if excess := json_excess(text):
+        raise ApiError(f"the body has {excess}; send less", code="request_too_large")
+    return json.loads(text, parse_constant=_no_constant)
+
+
 def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
 
@@ -81,22 +113,23 @@ def _too_deep() -> ApiError:
 
 def _check_contents(given: dict[str, Any]) -> None:
     """Half a character is refused, except in a chat, where clients cut text at any place."""
-    for key, value in given.items():
-        _check_field([key, value], is_chat=key in ("messages", "tools"))
+    others = dict(given)
+    _check_fields([others.pop(key, None) for key in ("messages", "tools")], is_chat=True)
+    _check_fields(others, is_chat=False)
 
 
-def _check_field(field: list[Any], *, is_chat: bool) -> None:
-    level: list[Any] = [field]
+def _check_fields(fields: list[Any] | dict[str, Any], *, is_chat: bool) -> None:
+    """Goes a level at a time, so that a list of one kind of item needs no loop in Python."""
+    level: list[Any] = [fields]
     for _ in range(limits.JSON_DEPTH):
-        items = [
-            item
-            for value in level
-            for item in ([*value, *value.values()] if isinstance(value, dict) else value)
-        ]
-        if not is_chat:  # encoding fails on a lone surrogate
-            "".join(item for item in items if isinstance(item, str)).encode()
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
+        values = (value.values() for value in level if type(value) is dict)
+        items = list(itertools.chain.from_iterable(itertools.chain(level, values)))
+        kinds = set(map(type, items))
+        if str in kinds and not is_chat:  # encoding fails on a lone surrogate
+            "".join([item for item in items if type(item) is str]).encode()
+        if kinds.isdisjoint(_CONTAINERS):
             return
+        level = [item for item in items if type(item) in _CONTAINERS]
     raise _too_deep()
 
 

@@ -2,12 +2,18 @@
 
 BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 30.0  # for a request's body to arrive
+HELD_BYTES = 2**28  # of all the bodies that are arriving or waiting to be checked
+SMALL_BODY_BYTES = 2**16  # such a body is taken even beyond that limit
 JSON_DEPTH = 64
 CHOICES = 128  # in one request: prompts times n
 STOP_STRINGS = 32
 STOP_LENGTH = 256  # characters
 TOP_LOGPROBS = 20
 SCORED_TOKENS = 2**18  # prompt tokens that one request may get logprobs for
+LOGPROBS = 2**20  # held for one request: choices times tokens times (1 + top logprobs)
+# /tokenize counts a text of this many characters and tokens, however small the context is.
+COUNTED = (2**20, 2**18)
+DECODED_TOKENS = 2**19  # for /detokenize, or the context if that is more
 LOOKAHEAD_ROWS = 256  # guesses in a pass, each with a row of logits
 QUEUE = 256  # answers running or waiting, of all requests
 RETRY_SECONDS = 1

@@ -44,6 +44,7 @@ class Service:
         self.out_of_time = asyncio.Event()  # set when a shutdown can wait no longer
         self.requests: set[PreparedRequest] = set()
         self._preparing = 0
+        self._held_bytes = 0
         # Not asyncio's own threads, where a finished answer could wait behind a slow grammar.
         self._preparers = ThreadPoolExecutor(4, "forerun-prepare")
 
@@ -54,18 +55,30 @@ class Service:
 
         If `work` raises one of Forerun's errors, the request is at fault and gets a 400.
         """
-        data = await read_body(request)
-        called = time.perf_counter()
-        self._require_room(1)
-        self._preparing += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._preparers, lambda: work(self.model, parse_body(data, schema), called)
-            )
-        except ForerunError as error:
-            raise blame_body(error, schema) from None
-        finally:
-            self._preparing -= 1
+        with self._holding() as hold:
+            data = await read_body(request, hold)
+            called = time.perf_counter()
+            self._require_room(1)
+            self._preparing += 1
+
+            def prepared() -> T | ApiError:
+                # An error is returned bare: its traceback would keep all that was parsed alive.
+                try:
+                    return work(self.model, parse_body(data, schema), called)
+                except ForerunError as error:
+                    return blame_body(error, schema)
+                except ApiError as error:
+                    error.__context__ = None
+                    return error.with_traceback(None)
+
+            try:
+                result = await asyncio.get_running_loop().run_in_executor(self._preparers, prepared)
+            finally:
+                self._preparing -= 1
+                data = b""
+        if isinstance(result, ApiError):
+            raise result
+        return result
 
     @contextlib.contextmanager
     def running(self, request: PreparedRequest) -> Iterator[None]:
@@ -101,12 +114,29 @@ class Service:
         # An answer that is computed and only waits to be read takes no place.
         taken = sum(max(r.generation.unfinished, r.scoring.unfinished) for r in self.requests)
         if self._preparing + taken + answers > limits.QUEUE:
-            raise ApiError(
-                f"the queue is full (it holds {limits.QUEUE} answers); try again shortly",
-                status=429,
-                code="queue_full",
-                headers={"Retry-After": str(limits.RETRY_SECONDS)},
-            )
+            raise _busy(f"the queue is full (it holds {limits.QUEUE} answers)")
+
+    @contextlib.contextmanager
+    def _holding(self) -> Iterator[Callable[[int], None]]:
+        """Counts one body, as it grows, among all those in memory."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            self._held_bytes += size - held
+            held = size
+            if self._held_bytes > limits.HELD_BYTES and size > limits.SMALL_BODY_BYTES:
+                raise _busy(f"over {limits.HELD_BYTES:,} bytes of requests are waiting")
+
+        try:
+            yield hold
+        finally:
+            self._held_bytes -= held
+
+
+def _busy(problem: str) -> ApiError:
+    headers = {"Retry-After": str(limits.RETRY_SECONDS)}
+    return ApiError(f"{problem}; try again shortly", status=429, code="queue_full", headers=headers)
 
 
 def _public_name(source: str) -> str:

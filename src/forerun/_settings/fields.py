@@ -45,7 +45,8 @@ def checked(table: type[Any], given: Mapping[str, object], noun: str) -> dict[st
         if name not in kinds:
             import difflib
 
-            close = difflib.get_close_matches(str(name), kinds, 1)
+            name = str(name)[:100]
+            close = difflib.get_close_matches(name, kinds, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(kinds)}"
             raise SettingError(f"unknown {noun} {name!r}; {hint}")
     return {
@@ -60,7 +61,7 @@ def need(holds: object) -> None:
 
 def whole(lowest: int, highest: int | None = None) -> Kind:
     def convert(value: Any) -> int:
-        need(isinstance(value, numbers.Integral) and not isinstance(value, bool))
+        need(isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool))
         need(value >= lowest and (highest is None or value <= highest))
         return int(value)
 
@@ -70,7 +71,7 @@ def whole(lowest: int, highest: int | None = None) -> Kind:
 
 def number(lowest: float, highest: float) -> Kind:
     def convert(value: Any) -> float:
-        need(isinstance(value, numbers.Real) and not isinstance(value, bool))
+        need(isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool))
         need(math.isfinite(value) and lowest <= value <= highest)
         return float(value)
 

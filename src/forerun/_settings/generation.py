@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, get_args
 
 from forerun._errors import setting_error
+from forerun._settings import sizes
 from forerun._settings.fields import SWITCH, Kind, checked, declare, need, number, one_of, whole
 from forerun._settings.structure import CONSTRAINTS, GRAMMAR, REGEX, SCHEMA, TOOL_CHOICE, TOOLS
 
@@ -54,12 +55,17 @@ def _logit_bias(value: Any) -> dict[int, float]:
 
 def _stop(value: Any) -> tuple[str, ...]:
     stops = (value,) if isinstance(value, str) else value
-    need(isinstance(stops, Sequence) and all(isinstance(stop, str) and stop for stop in stops))
+    need(isinstance(stops, Sequence))
+    sizes.require_at_most("stop", len(stops), sizes.STOP_COUNT, "strings")
+    need(all(isinstance(stop, str) and stop for stop in stops))
+    sizes.require_at_most("stop", sum(map(len, stops)), sizes.CHARACTERS, "characters")
     return tuple(stops)
 
 
 def _keywords(value: Any) -> dict[str, Any]:
-    need(isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+    need(isinstance(value, Mapping))
+    sizes.require_few_values("chat_template_kwargs", value)
+    need(all(isinstance(key, str) for key in value))
     if value.get("continue_final_message"):  # to transformers too it is an option, not a variable
         message = "continue_final_message is a setting of its own, not one of chat_template_kwargs"
         raise setting_error("chat_template_kwargs", message)

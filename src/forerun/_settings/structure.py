@@ -1,5 +1,6 @@
 """The values of the settings that constrain an answer: schemas, grammars and tools."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun._errors import SettingError, setting_error
+from forerun._settings import sizes
 from forerun._settings.fields import Kind, need
 
 CONSTRAINTS = ("json_schema", "regex", "grammar")  # a request takes at most one of these settings
@@ -31,13 +33,23 @@ def _json_object(value: Any) -> dict[str, Any]:
     return dict(json.loads(_json_text(value).encode()))
 
 
+def _schema(value: Any) -> dict[str, Any]:
+    need(isinstance(value, Mapping))
+    sizes.require_few_values("json_schema", value)
+    text = _json_text(value)
+    sizes.require_at_most("json_schema", len(text), sizes.CHARACTERS, "characters")
+    return dict(json.loads(text.encode()))
+
+
 def _as_dict(value: Any) -> dict[Any, Any]:
     need(isinstance(value, Mapping))
     return dict(value)
 
 
-def _pattern(value: Any) -> str:
-    need(isinstance(value, str) and value.encode())
+def _pattern(setting: str, value: Any) -> str:
+    need(isinstance(value, str))
+    sizes.require_at_most(setting, len(value), sizes.CHARACTERS, "characters")
+    need(value.encode())
     return str(value)
 
 
@@ -51,6 +63,8 @@ def _function(value: Any) -> dict[str, Any]:
 
 def _tools(value: Any) -> list[dict[str, Any]]:
     need(isinstance(value, list | tuple))
+    sizes.require_at_most("tools", len(value), sizes.TOOL_COUNT, "tools")
+    sizes.require_few_values("tools", value)
     texts = (_json_text(tool, allow_nan=True) for tool in value)  # a bound may be infinite
     tools, names = [json.loads(without_lone_surrogates(text)) for text in texts], set()
     for function in map(_function, tools):
@@ -83,6 +97,7 @@ def _read_choice(value: Any) -> tuple[str, list[str] | None]:
 
 
 def _tool_choice(value: Any) -> str | dict[str, Any]:
+    sizes.require_few_values("tool_choice", value)
     _read_choice(value)
     return value if isinstance(value, str) else _json_object(value)
 
@@ -93,9 +108,15 @@ def _parse_choice(text: str) -> Any:
     return text if text in _MODES else {"type": "function", "function": {"name": text}}
 
 
-SCHEMA = Kind("a JSON schema, as a mapping", _json_object, json.loads, "JSON|FILE", in_file=True)
-REGEX = Kind("a non-empty regular expression", _pattern, str, "REGEX")
-GRAMMAR = Kind("a grammar in Lark or GBNF", _pattern, str, "TEXT|FILE", in_file=True)
+SCHEMA = Kind("a JSON schema, as a mapping", _schema, json.loads, "JSON|FILE", in_file=True)
+REGEX = Kind("a non-empty regular expression", functools.partial(_pattern, "regex"), str, "REGEX")
+GRAMMAR = Kind(
+    "a grammar in Lark or GBNF",
+    functools.partial(_pattern, "grammar"),
+    str,
+    "TEXT|FILE",
+    in_file=True,
+)
 TOOLS = Kind(
     'a list of tools like {"type": "function", "function": {"name": ..., "parameters": ...}}',
     _tools,
@@ -138,5 +159,6 @@ def tool_use(
             )
     if not functions or mode == "none":
         return None
-    allowed = [function for name, function in functions.items() if not names or name in names]
+    named = set(names or functions)
+    allowed = [function for name, function in functions.items() if name in named]
     return ToolUse(allowed, required=mode != "auto", parallel=parallel and mode != "named")

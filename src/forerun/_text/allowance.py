@@ -24,6 +24,10 @@ _REPEATS = {"expandtabs", "translate", "urlize", "wordwrap"}
 _PERCENT_FIELD = re.compile(r"%%|%(?:\([^%]*\))?([^%A-Za-z]*)")
 
 
+class Exhausted(SettingError):
+    """A rendering has used up its allowance."""
+
+
 class Allowance:
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._deadline = time.thread_time() + _SECONDS
@@ -40,6 +44,8 @@ class Allowance:
 
     def weight(self, value: Any) -> int:
         """Roughly len(str(value)). An item that appears several times counts each time."""
+        if type(value) is str:
+            return len(value)
         if isinstance(value, _PLAIN):
             return len(value) * (_ITEM if isinstance(value, range) else 1)
         if isinstance(value, int):
@@ -133,4 +139,6 @@ def _require_short(bits: int) -> None:
 
 
 def _exceeded(what: str) -> SettingError:
-    return SettingError(f"the model's chat template {what}; give a plain prompt (--raw) instead")
+    return Exhausted(
+        f"the model's chat template {what}; shorten the chat, or give a plain prompt (--raw)"
+    )

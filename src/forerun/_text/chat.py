@@ -1,18 +1,20 @@
 """From OpenAI-style messages to the ids of a prompt."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from forerun._cache.prefix_index import common_length
 from forerun._errors import ForerunError, ModelError, SettingError
 from forerun._settings.generation import KEYWORDS
 from forerun._settings.structure import TOOLS
+from forerun._text.allowance import Exhausted
 from forerun._text.call_formats import CallFormat
 from forerun._text.efforts import effort_variables
 from forerun._text.history import adapted
 from forerun._text.messages import Message, checked_chat, joined
 from forerun._text.prompt_ends import continued, new_turn
+from forerun._text.room import Room
 from forerun._text.splices import Splices
 from forerun._text.template_probe import TemplateProbe, probe_of
 from forerun._text.thought_formats import Thinking
@@ -26,6 +28,8 @@ from forerun._text.tool_prompts import (
 from forerun._text.vocabulary import Vocabulary
 
 Mappings = Sequence[Mapping[str, Any]]
+
+_MANY_MESSAGES = 2**10  # take longer to render than their text takes to check
 
 
 class ChatPrompt(NamedTuple):
@@ -42,10 +46,11 @@ def chat_prompt(
     *,
     continue_final: bool = False,
     effort: str | None = None,
+    room: Room | None = None,
 ) -> ChatPrompt:
     from forerun._text.template import unread  # Jinja is slow to import
 
-    ids, thinking = _encoded(vocabulary, messages, tools, keywords, continue_final, effort)
+    ids, thinking = _encoded(vocabulary, messages, tools, keywords, continue_final, effort, room)
     source = chat_template(vocabulary, with_tools=bool(tools))
     return ChatPrompt(ids, thinking, unread(source, keywords))
 
@@ -58,8 +63,9 @@ def encode_chat(
     *,
     continue_final: bool = False,
     effort: str | None = None,
+    room: Room | None = None,
 ) -> list[int]:
-    return _encoded(vocabulary, messages, tools, keywords, continue_final, effort)[0]
+    return _encoded(vocabulary, messages, tools, keywords, continue_final, effort, room)[0]
 
 
 def turn_starts(
@@ -71,6 +77,7 @@ def turn_starts(
     *,
     continue_final: bool = False,
     effort: str | None = None,
+    room: Room | None = None,
 ) -> list[int]:
     """Where the first user message, the last one, and a final tool result begin in `ids`.
 
@@ -85,14 +92,14 @@ def turn_starts(
         other = [*messages[:index], {**messages[index], "content": "?"}]
         goes_on = continue_final and index == last
         with contextlib.suppress(ForerunError):  # the template may refuse the shorter chat
-            theirs, _ = _encoded(vocabulary, other, tools, keywords, goes_on, effort)
+            theirs, _ = _encoded(vocabulary, other, tools, keywords, goes_on, effort, room)
             starts.append(common_length(ids, theirs))
     return starts
 
 
-def with_instruction(messages: Mappings, text: str) -> list[Message]:
+def with_instruction(messages: Mappings, text: str, room: Room | None = None) -> list[Message]:
     """Adds text to the first system message, making one if the chat has none."""
-    return _instructed(checked_chat(messages), text)
+    return _instructed(checked_chat(messages, room), text)
 
 
 def chat_template(vocabulary: Vocabulary, *, with_tools: bool) -> str:
@@ -116,8 +123,11 @@ def _encoded(
     keywords: Mapping[str, Any],
     continue_final: bool,
     effort: str | None,
+    room: Room | None,
 ) -> tuple[list[int], Thinking]:
-    checked, keywords = checked_chat(messages), KEYWORDS.check("chat_template_kwargs", keywords)
+    """With `room`, a chat that is far too long for it is refused before it is tokenized."""
+    checked = checked_chat(messages, room)
+    keywords = KEYWORDS.check("chat_template_kwargs", keywords)
     offered = [] if tools is None else TOOLS.check("tools", tools)
     source = chat_template(vocabulary, with_tools=bool(offered))
     if effort is not None:
@@ -127,10 +137,16 @@ def _encoded(
 
     # All that is added in here comes after markers in the data have been made harmless, so the
     # tags that Forerun writes are control tokens and nothing of the caller's is.
-    def text(data: tuple[list[Message], list[Tool], dict[str, Any]]) -> str:
+    def text(
+        data: tuple[list[Message], list[Tool], dict[str, Any]], check: Callable[[str], object]
+    ) -> str:
         nonlocal thinking
         chat, tools, variables = data
-        render = _Renderer(vocabulary, source, tools, variables).render
+        # With tools, or a message to go on with, a rendering may be given up for another.
+        is_watched = room and len(chat) > _MANY_MESSAGES and not (tools or continue_final)
+        render = _Renderer(
+            vocabulary, source, tools, variables, check if is_watched else None
+        ).render
         format, may_think = vocabulary.thought_format, effort != "none"
         if continue_final:
             prompt, thinking = continued(chat, render, format, may_think)
@@ -138,7 +154,7 @@ def _encoded(
             prompt, thinking = new_turn(render(chat, True), format, may_think)
         return prompt
 
-    return vocabulary.encode_rendered(text, (checked, offered, keywords)), thinking
+    return vocabulary.encode_rendered(text, (checked, offered, keywords), room), thinking
 
 
 class _Renderer(NamedTuple):
@@ -146,6 +162,7 @@ class _Renderer(NamedTuple):
     source: str
     tools: list[Tool]
     variables: dict[str, Any]
+    check: Callable[[str], object] | None  # of the start of the text, while it is rendered
 
     def render(self, messages: list[Message], opens_turn: bool) -> str:
         probe = self._probe(bool(self.tools))
@@ -153,6 +170,8 @@ class _Renderer(NamedTuple):
         listed = with_references_shown(self.tools, probe) if is_listed else None
         try:
             return self._render(messages, listed, opens_turn)
+        except Exhausted:
+            raise
         except SettingError:  # only now is it worth finding out whether the tools are at fault
             others = (listed and repaired_tools(listed, probe)) or probe.no_tools
             if others == listed:
@@ -173,7 +192,9 @@ class _Renderer(NamedTuple):
         fixed = {"add_generation_prompt": opens_turn, "documents": None}
         chat = {"messages": adapted(messages, probe, format, splices), "tools": listed}
         variables = {**fixed, **self.vocabulary.named_tokens, **self.variables, **chat}
-        return splices.fill(render(self.source, variables))
+        check = self.check
+        watch = (lambda start: check(splices.fill(start))) if check else None
+        return splices.fill(render(self.source, variables, watch))
 
     def _probe(self, with_tools: bool) -> TemplateProbe:
         return probe_of(self.source, self.vocabulary.named_tokens, with_tools)

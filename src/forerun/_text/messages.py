@@ -6,19 +6,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun._errors import SettingError
+from forerun._settings.sizes import count_json, count_values
 from forerun._settings.structure import without_lone_surrogates
+from forerun._text.room import Room
 from forerun._text.vocabulary import map_strings
 
 Message = dict[str, Any]
 
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # the first wins, as in transformers
+_PLAIN_ROLES = ("user", "assistant", "system")
 _ROLES = {"developer": "system", "function": "tool"}  # OpenAI's later and earlier names
 
 
-def checked_chat(messages: object) -> list[Message]:
+def checked_chat(messages: object, room: Room | None = None) -> list[Message]:
     """Copies, in which content is text and any `tool_calls` are a list that is not empty."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise SettingError("a chat must be a list of at least one message")
+    if room:
+        _require_small(messages, room)
     return [_checked(message, index) for index, message in enumerate(messages)]
 
 
@@ -31,8 +36,40 @@ def joined(*texts: str, gap: str = "\n\n") -> str:
     return gap.join(filter(None, texts))
 
 
+def _require_small(messages: Sequence[Any], room: Room) -> None:
+    """Checking and rendering take time for each message and value, so these are counted first."""
+    if len(messages) > room.messages:
+        _checked(messages[0], 0)  # a list of something else is told so
+        raise room.chat_refusal(room.messages, "messages")
+    left = room.values
+    for message in messages:
+        if not isinstance(message, dict | Mapping):
+            return
+        for key, value in message.items():
+            if key not in ("role", "content"):
+                left -= 1 + count_values(value, left)
+                if left >= 0 and key in ("tool_calls", "function_call"):
+                    left -= _values_in_arguments(value)
+                if left < 0:
+                    raise room.chat_refusal(room.values, "values beside its roles and contents")
+
+
+def _values_in_arguments(calls: object) -> int:
+    """Of the arguments that are still JSON text."""
+    count = 0
+    for call in calls if isinstance(calls, list | tuple) else [{"function": calls}]:
+        match call:
+            case {"function": {"arguments": str(text)}}:
+                count += count_json(text)[0]
+    return count
+
+
 def _checked(message: object, index: int) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+    if type(message) is dict and len(message) == 2:  # the usual form needs little
+        role, content = message.get("role"), message.get("content")
+        if role in _PLAIN_ROLES and type(content) is str:
+            return message | {"content": without_lone_surrogates(content)}
+    if not isinstance(message, dict | Mapping) or not isinstance(message.get("role"), str):
         raise SettingError(f'message {index} must be like {{"role": "user", "content": "Hello"}}')
     checked = {key: value for key, value in message.items() if value is not None}
     role = checked["role"] = _ROLES.get(checked["role"], checked["role"])

@@ -14,6 +14,9 @@ from jinja2 import nodes
 
 from forerun._text.allowance import Allowance
 
+Watch = Callable[[str], object]
+
+_FIRST_WATCHED = 2**18  # characters
 # It is unset during compilation, which also stops Jinja from evaluating constant expressions.
 _allowance: contextvars.ContextVar[Allowance] = contextvars.ContextVar("allowance")
 _SCOPES = ("_loop_vars", "_block_vars")  # Jinja's own additions to a call's keywords
@@ -60,10 +63,19 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return allowance().admit(super().call(context, function, *args, **keywords))
 
 
-def run(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+def run(template: jinja2.Template, variables: Mapping[str, Any], watch: Watch | None = None) -> str:
+    """`watch` is shown the output so far whenever it has doubled, and may raise to end the work."""
     token = _allowance.set(Allowance(variables))
     try:
-        return template.render(variables)
+        if watch is None:
+            return template.render(variables)
+        pieces, size, due = [], 0, _FIRST_WATCHED
+        for piece in template.generate(variables):
+            pieces.append(piece)
+            if (size := size + len(piece)) >= due:
+                pieces, due = ["".join(pieces)], 2 * size
+                watch(pieces[0])
+        return "".join(pieces)
     finally:
         _allowance.reset(token)
 

@@ -13,7 +13,7 @@ import jinja2.nodes
 import jinja2.parser
 
 from forerun._errors import ForerunError, ModelError, SettingError
-from forerun._text.sandbox import Sandbox, allowance, run
+from forerun._text.sandbox import Sandbox, Watch, allowance, run
 from forerun._text.vocabulary import BrokenTemplate
 
 _LONGEST_SOURCE = 1 << 18  # characters; several times the longest known
@@ -89,11 +89,11 @@ def _compile(source: str) -> jinja2.Template:
         raise _broken(error) from None
 
 
-def render(source: str, variables: Mapping[str, Any]) -> str:
+def render(source: str, variables: Mapping[str, Any], watch: Watch | None = None) -> str:
     if isinstance(source, BrokenTemplate):
         raise _broken(source)
     try:
-        return run(_compile(source), variables)
+        return run(_compile(source), variables, watch)
     except ForerunError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way

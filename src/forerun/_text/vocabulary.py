@@ -1,25 +1,26 @@
 """A tokenizer, with what generation needs beyond encoding and decoding."""
 
+import contextlib
 import functools
 import re
 import secrets
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, processors
 
 from forerun._errors import ModelError, SettingError
+from forerun._text.literals import any_of, byte_of_symbol
+from forerun._text.room import Room
 from forerun._text.thought_formats import ThoughtFormat, thought_format
 
+if TYPE_CHECKING:
+    from forerun._text.token_bound import TokenBound
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-@functools.cache
-def _byte_of_symbol() -> dict[str, int]:
-    """Byte-level BPE writes a visible byte as itself, and the others as characters from 256 on."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in visible]
-    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
+_SHORT_BYTES = 2**17  # a text this short is cheap to tokenize, whether it fits or not
+_LONG_CHARACTERS = 2**19  # the tokenizer takes hundreds of bytes for each token of a text
 
 
 class BrokenTemplate(str):
@@ -62,9 +63,19 @@ class Vocabulary:
         self._bytes: dict[int, bytes] = {}
         # A random string that no input will contain. It marks placeholders in rendered text.
         self._nonce = "Z" + secrets.token_hex(12)
+        self._long_text_lock = threading.Lock()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return _encode(self.tokenizer, text, add_special_tokens)
+        return self._encode(self.tokenizer, text, add_special_tokens)
+
+    def refuse_if_far_too_long(self, text: str, room: Room, *, aliased: bool = False) -> None:
+        """Does not tokenize the text, so one that passes may still be too long."""
+        most = room.most_counted(text)
+        if _utf8_size(text) <= max(most, _SHORT_BYTES):
+            return
+        aliases = {self._alias(m): t for m, (_, t) in self._markers.items()} if aliased else None
+        if self._bound and self._bound.exceeds(text, most, aliases):
+            raise room.early_refusal(most)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Ids that add exactly `text`, even if the tokenizer starts every text with a space."""
@@ -83,26 +94,44 @@ class Vocabulary:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]
 
-    def encode_rendered(self, render: Callable[[Any], str], data: Any) -> list[int]:
+    def encode_rendered(
+        self,
+        render: Callable[[Any, Callable[[str], object]], str],
+        data: Any,
+        room: Room | None = None,
+    ) -> list[int]:
         """The ids of render(data). Control markers count only if they do not come from `data`.
 
         `render` gets a copy with placeholders for those, so any marker that it writes is trusted.
+        It also gets a function that refuses the start of its text, if that is far too long already.
         """
-        markers = list(self._markers)
-        escaped = False
+        escaped = 0
+        markers: dict[str, str] = {}  # by the id in their placeholders
 
         def escape(match: re.Match[str]) -> str:
             nonlocal escaped
-            escaped = True
-            return f"{self._nonce}t{markers.index(match[0])}Z"
+            escaped += 1
+            if room and escaped > room.values:
+                raise room.chat_refusal(room.values, "control markers in its text")
+            id = str(self._markers[match[0]][0])
+            markers[id] = match[0]
+            return f"{self._nonce}t{id}Z"
 
-        text = render(map_strings(data, lambda text: self._marker_pattern.sub(escape, text)))
+        def checked(text: str) -> str:
+            if escaped:
+                text = self._marker_pattern.sub(lambda match: self._alias(match[0]), text)
+                text = re.sub(rf"{self._nonce}t(\d+)Z", lambda match: markers[match[1]], text)
+            if room:
+                self.refuse_if_far_too_long(text, room, aliased=bool(escaped))
+            return text
+
+        harmless = map_strings(data, functools.partial(self._marker_pattern.sub, escape))
+        # A marker that is still to come may take the white space before it.
+        text = checked(render(harmless, lambda start: checked(start.rstrip())))
         if not escaped:
             return self.encode(text, False)
-        text = self._marker_pattern.sub(lambda match: self._alias(match[0]), text)
-        text = re.sub(rf"{self._nonce}t(\d+)Z", lambda match: markers[int(match[1])], text)
         tokenizer, real_ids = self._alias_tokenizer
-        return [real_ids.get(token, token) for token in _encode(tokenizer, text, False)]
+        return [real_ids.get(token, token) for token in self._encode(tokenizer, text, False)]
 
     @functools.cached_property
     def added_tokens(self) -> frozenset[str]:
@@ -111,6 +140,17 @@ class Vocabulary:
     @functools.cached_property
     def thought_format(self) -> ThoughtFormat | None:
         return thought_format(self.templates.values(), sorted(self.added_tokens))
+
+    def _encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+        """Long texts take turns, so that their memory does not add up."""
+        with self._long_text_lock if len(text) > _LONG_CHARACTERS else contextlib.nullcontext():
+            return list(_encoding(tokenizer, text, add_special_tokens).ids)
+
+    @functools.cached_property
+    def _bound(self) -> "TokenBound | None":
+        from forerun._text.token_bound import token_bound  # NumPy is slow to import
+
+        return token_bound(self.tokenizer)
 
     def _find_bytes(self, token: int) -> bytes:
         piece = self.tokenizer.id_to_token(token)
@@ -122,8 +162,8 @@ class Vocabulary:
         if "\ufffd" in text and "\ufffd" not in piece:
             if byte := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(byte[1])
-            if all(symbol in _byte_of_symbol() for symbol in piece):
-                return bytes(_byte_of_symbol()[symbol] for symbol in piece)
+            if all(symbol in byte_of_symbol() for symbol in piece):
+                return bytes(byte_of_symbol()[symbol] for symbol in piece)
         return text.encode()
 
     @functools.cached_property
@@ -138,8 +178,7 @@ class Vocabulary:
 
     @functools.cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self._markers, key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        return any_of(frozenset(self._markers))
 
     def _alias(self, marker: str) -> str:
         return f"{self._nonce}c{self._markers[marker][0]}Z"
@@ -168,18 +207,18 @@ class Vocabulary:
         return copy, {id: aliases[token.content] for id, token in added if token.content in aliases}
 
 
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    return list(_encoding(tokenizer, text, add_special_tokens).ids)
+def _utf8_size(text: str) -> int:
+    try:
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeError as error:
+        raise SettingError(f"the text is not valid Unicode ({error}); use UTF-8") from None
 
 
 def _encoding(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise SettingError(f"the text is not valid Unicode ({error}); use UTF-8") from None
+    _utf8_size(text)
     try:
         if len(text) > 10_000:  # unlike encode, this lets other threads run meanwhile
-            return tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+            return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
     except Exception as error:  # the library raises nothing more specific
         raise ModelError(
@@ -191,7 +230,7 @@ def _encoding(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Enco
 def map_strings(data: Any, change: Callable[[str], str]) -> Any:
     if isinstance(data, str):
         return change(data)
-    if isinstance(data, Mapping):
+    if isinstance(data, dict | Mapping):  # the first is much quicker to test
         return {map_strings(k, change): map_strings(v, change) for k, v in data.items()}
     if isinstance(data, list | tuple):
         return [map_strings(item, change) for item in data]

@@ -135,7 +135,11 @@ class Session:
         settings = self._settings | {"continue_final_message": continues}
 
         def count(messages: list[Message]) -> int:
-            return len(chat_ids(self._runtime.vocabulary, messages, settings))
+            runtime = self._runtime
+            try:
+                return len(chat_ids(runtime.vocabulary, messages, settings, runtime.room))
+            except ContextLengthError:  # far too long to be worth counting
+                return self._room + 1
 
         while True:
             asked.fit(count, self._room, self._settings.get("max_tokens"))

@@ -1,9 +1,11 @@
 """/v1/chat/completions"""
 
+import functools
+
 from forerun._results import Chunk, Logprob, Result
 from forerun._server.errors import ApiError
 from forerun._server.openai.generation import PreparedChoices, finite, settings_of
-from forerun._server.openai.schemas import ChatRequest, Object
+from forerun._server.openai.schemas import ChatRequest, Object, for_template
 from forerun._server.protocol import ServedModel
 from forerun._text.chat import with_instruction
 
@@ -20,10 +22,10 @@ class PreparedChat(PreparedChoices):
             settings["logprobs"] = body.top_logprobs or 0
         elif body.top_logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-        messages = [message.for_template() for message in body.messages]
+        messages = for_template(body.messages)
         if body.response_format and (description := body.response_format.description):
-            messages = with_instruction(messages, description)
-        self.generation = model.runtime.generation([messages], settings, n=self.n, called=called)
+            messages = with_instruction(messages, description, model.runtime.room)
+        self.generate([messages], settings, min(bounds, default=None), called)
         self._begun: set[int] = set()
 
     def choice(self, index: int, result: Result | None) -> Object:
@@ -61,12 +63,12 @@ class PreparedChat(PreparedChoices):
     def _logprobs(self, entries: list[Logprob] | None) -> Object | None:
         if entries is None:
             return None
-        content = [
-            self._token(entry.token, entry.logprob)
-            | {"top_logprobs": [self._token(*pair) for pair in entry.top]}
-            for entry in entries
-        ]
+        content = [functools.partial(self._entry, entry) for entry in entries]  # see `to_json`
         return {"content": content, "refusal": None}
+
+    def _entry(self, entry: Logprob) -> Object:
+        top = [self._token(*pair) for pair in entry.top]
+        return self._token(entry.token, entry.logprob) | {"top_logprobs": top}
 
     def _token(self, token: int, logprob: float) -> Object:
         added = list(self.added_bytes(token))

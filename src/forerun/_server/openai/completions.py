@@ -1,6 +1,7 @@
 """/v1/completions"""
 
 import codecs
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,15 +58,16 @@ class PreparedCompletion(PreparedChoices):
             self._ids = [model.runtime.fitting_ids(prompt) for prompt in prompts]
         self._echoes = [self._text_of(prompt) if self._echo else "" for prompt in prompts]
         if self._echo and body.logprobs is not None:
-            if sum(map(len, self._ids)) * self.n > limits.SCORED_TOKENS:
+            most = min(limits.SCORED_TOKENS, limits.LOGPROBS // (1 + body.logprobs))
+            if sum(map(len, self._ids)) * self.n > most:
                 raise ApiError(
-                    f"echo gives logprobs for at most {limits.SCORED_TOKENS:,} tokens; split the "
+                    f"echo gives logprobs={body.logprobs} for at most {most:,} tokens; split the "
                     "request",
                     "prompt",
                 )
             self.scoring = model.runtime.scoring(self._ids, 1, body.logprobs)
         if self._generates:
-            self.generation = model.runtime.generation(prompts, settings, n=self.n, called=called)
+            self.generate(prompts, settings, body.max_tokens, called)
         else:
             check_settings(settings | {"max_tokens": None})
         self._counters = [
@@ -134,7 +136,7 @@ class PreparedCompletion(PreparedChoices):
         return {
             "tokens": [self.token_name(token) for token in ids],
             "token_logprobs": [entry and finite(entry.logprob) for entry in entries],
-            "top_logprobs": [entry and self._top(entry) for entry in entries],
+            "top_logprobs": [entry and functools.partial(self._top, entry) for entry in entries],
             "text_offset": offsets,
         }
 

@@ -1,14 +1,17 @@
 """What the two generating routes share: reading settings, and the layout of answers and streams."""
 
+import math
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from forerun._api.handle import Update
+from forerun._api.runtime import Prompt
 from forerun._events import Event, chunk_of, result_of
 from forerun._results import Chunk, Result, Stats
+from forerun._server import limits
 from forerun._server.errors import ApiError
 from forerun._server.openai.errors import error_body
 from forerun._server.openai.schemas import GenerationRequest, Object, TokenizeRequest
@@ -44,6 +47,29 @@ class PreparedChoices(PreparedRequest):
     @abstractmethod
     def delta(self, index: int, chunk: Chunk) -> Object:
         """What a chunk adds to a streamed choice."""
+
+    def generate(
+        self, prompts: Sequence[Prompt], settings: Object, asked: int | None, called: float
+    ) -> None:
+        """Sets `generation`. `asked` is the request's own `max_tokens`.
+
+        Unless it is streamed, an answer holds all its logprobs until it ends, so they are limited.
+        """
+        runtime, note = self.model.runtime, None
+        if (top := settings.get("logprobs")) is not None and not self.stream:
+            share = limits.LOGPROBS // (self.answers * (1 + top))
+            if share < min(settings.get("max_tokens") or math.inf, runtime.room.tokens):
+                limit = f"an answer that is not streamed holds at most {limits.LOGPROBS:,} logprobs"
+                if asked and self.answers > 1:
+                    raise ApiError(
+                        f"{limit}, which is {share:,} tokens for each of these {self.answers} "
+                        "choices; lower max_tokens, n or the top logprobs, or set stream",
+                        "max_tokens",
+                    )
+                settings = settings | {"max_tokens": share}
+                note = f"{limit}, so each choice ends by {share:,} tokens"
+        self.generation = runtime.generation(prompts, settings, n=self.n, called=called)
+        self.generation.notes += filter(None, [note])
 
     def usage(self, stats: Mapping[int, Stats]) -> Object:
         """From each choice's stats. A prompt counts once, however many samples it has."""
@@ -137,7 +163,7 @@ def settings_of(body: GenerationRequest | TokenizeRequest, defaults: Mapping[str
         given["json_schema"] = schema
     if format or given.keys() & CONSTRAINTS:
         names -= {*CONSTRAINTS}  # the request's constraint replaces the server's, of any kind
-    if (messages := getattr(body, "messages", None)) and messages[-1].role != "assistant":
+    if (messages := getattr(body, "messages", None)) and messages[-1]["role"] != "assistant":
         names -= {"continue_final_message"}  # as a default, it is for the chats that it suits
     kept = {name: value for name, value in defaults.items() if name in names}
     if variables := kept.get("chat_template_kwargs"):

@@ -1,8 +1,12 @@
 """The dialect's routes. Their names and docstrings appear in /openapi.json."""
 
+import dataclasses
+
 from fastapi import APIRouter, Request, Response
 
 from forerun._api.runtime import chat_ids
+from forerun._errors import ContextLengthError
+from forerun._server import limits
 from forerun._server.abilities import abilities
 from forerun._server.description import takes
 from forerun._server.errors import ApiError
@@ -15,6 +19,7 @@ from forerun._server.openai.schemas import (
     DetokenizeRequest,
     Object,
     TokenizeRequest,
+    for_template,
 )
 from forerun._server.protocol import ServedModel
 from forerun._server.replies import Reply
@@ -64,16 +69,26 @@ def _add_tokens(router: APIRouter, service: Service) -> None:
 
 
 def _encode(model: ServedModel, body: TokenizeRequest, called: float) -> Response:
-    if body.prompt is not None:
-        ids = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
-    else:
-        messages = [message.for_template() for message in body.messages or ()]
-        ids = chat_ids(model.runtime.vocabulary, messages, settings_of(body, model.defaults))
+    vocabulary = model.runtime.vocabulary
+    # Clients count a chat to see how much of it to drop, so more than fits is counted.
+    room = dataclasses.replace(model.runtime.room, counted=limits.COUNTED)
+    try:
+        if body.prompt is not None:
+            vocabulary.refuse_if_far_too_long(body.prompt, room)
+            ids = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        else:
+            messages = for_template(body.messages or [])
+            ids = chat_ids(vocabulary, messages, settings_of(body, model.defaults), room)
+    except ContextLengthError as error:
+        param = "messages" if body.prompt is None else "prompt"
+        raise ApiError(str(error), param, code="context_length_exceeded") from None
     context = model.runtime.info.context
     return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
 
 
 def _decode(model: ServedModel, body: DetokenizeRequest, called: float) -> Response:
+    if len(body.tokens) > (most := max(limits.DECODED_TOKENS, model.runtime.info.context)):
+        raise ApiError(f"there are over {most:,} tokens; split the request", "tokens")
     return json_response({"prompt": model.tokenizer.decode(body.tokens)})
 
 

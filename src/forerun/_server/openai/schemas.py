@@ -3,23 +3,27 @@
 The names and docstrings of these classes appear in /openapi.json.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NotRequired, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
     AliasChoices,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     model_validator,
+    with_config,
 )
+from typing_extensions import TypedDict  # before Python 3.12, Pydantic takes no other
 
 from forerun._server import limits
 from forerun._server.bodies import RequestBody
 from forerun._settings.generation import ReasoningEffort, Speculate
 
+T = TypeVar("T")
+
 Object = dict[str, Any]
+_List = Annotated[list[T], Field(fail_fast=True)]  # only the first wrong item gets an error
 
 
 def _refused(remedy: str) -> BeforeValidator:
@@ -39,12 +43,27 @@ def _few_guesses(value: list[int]) -> list[int]:
     return value
 
 
+def _first_wrong_bias(given: object) -> object:
+    """Leaves only the first entry that is no number, if there is one, to be reported."""
+    if isinstance(given, dict):
+        for token, bias in given.items():
+            if type(bias) is not float and (type(bias) is not int or abs(bias) > 1e300):
+                return {token: bias}
+    return given
+
+
+def _refusal_as_text(part: object) -> object:
+    if isinstance(part, dict) and part.get("type") == "refusal" and "refusal" in part:
+        return {"type": "text", "text": part["refusal"]}
+    return part
+
+
 _Unsupported = Annotated[None, _refused("leave it out")]
 _Legacy = Annotated[None, _refused("use tools and tool_choice")]
 _Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 _Top = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _Positive = Annotated[int, Field(ge=1)]
-_Lookahead = Annotated[list[int], Field(min_length=3, max_length=3), AfterValidator(_few_guesses)]
+_Lookahead = Annotated[_List[int], Field(min_length=3, max_length=3), AfterValidator(_few_guesses)]
 
 
 class _Strict(RequestBody):
@@ -53,35 +72,30 @@ class _Strict(RequestBody):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-class TextPart(BaseModel):
+# A chat may have very many of these two, and a dict costs a small part of what a model does.
+@with_config(ConfigDict(extra="ignore"))
+class TextPart(TypedDict):
     """A part of the form {"type": "refusal", "refusal": ...} counts as its text."""
 
     type: Literal["text"]
     text: str
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refusal_is_text(cls, part: object) -> object:
-        if isinstance(part, dict) and part.get("type") == "refusal" and "refusal" in part:
-            return {"type": "text", "text": part["refusal"]}
-        return part
 
-
-class Message(BaseModel):
+@with_config(ConfigDict(strict=True, extra="allow"))
+class Message(TypedDict):
     """Other fields, such as name and reasoning_content, go to the chat template as they are."""
 
-    model_config = ConfigDict(strict=True, extra="allow")
-
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] | None = None
-    tool_calls: list[Object] | None = None
-    tool_call_id: str | None = None
-    audio: _Unsupported = None
-    function_call: Object | None = None
+    content: NotRequired[str | _List[Annotated[TextPart, BeforeValidator(_refusal_as_text)]] | None]
+    tool_calls: NotRequired[_List[Object] | None]
+    tool_call_id: NotRequired[str | None]
+    audio: NotRequired[_Unsupported]
+    function_call: NotRequired[Object | None]
 
-    def for_template(self) -> Object:
-        null = {"content": None} if "content" in self.model_fields_set else {}
-        return null | self.model_dump(exclude_none=True)
+
+def for_template(messages: list[Message]) -> list[Object]:
+    """With the content first, which shows in a template that writes a message as JSON."""
+    return [{"content": None, **m} if "content" in m else dict(m) for m in messages]
 
 
 class NamedSchema(_Strict):
@@ -132,9 +146,9 @@ class GenerationRequest(_Strict):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_first_wrong_bias)] | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS)] | None = None
+    stop: _Stop | Annotated[_List[_Stop], Field(max_length=limits.STOP_STRINGS)] | None = None
     ignore_eos: bool | None = None
     json_schema: Object | None = None
     regex: str | None = None
@@ -147,7 +161,7 @@ class GenerationRequest(_Strict):
 class _TemplateFields(_Strict):
     """What decides a chat's prompt, besides its messages."""
 
-    tools: list[Object] | None = None
+    tools: _List[Object] | None = None
     tool_choice: Literal["none", "auto", "required"] | Object | None = None
     chat_template_kwargs: Object | None = None
     reasoning_effort: ReasoningEffort | None = None
@@ -164,14 +178,14 @@ class _TemplateFields(_Strict):
 
 
 class ChatRequest(GenerationRequest, _TemplateFields):
-    messages: list[Message] = Field(min_length=1)
+    messages: _List[Message] = Field(min_length=1)
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
     logprobs: bool | None = None
     top_logprobs: _Top | None = None
     parallel_tool_calls: bool | None = None
     max_reasoning_tokens: int | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: _List[Literal["text"]] | None = None
 
     # These concern billing, records and caching at OpenAI, and never change an answer.
     metadata: Object | None = None
@@ -202,7 +216,7 @@ class ChatRequest(GenerationRequest, _TemplateFields):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: _Top | None = None
     echo: bool | None = None
@@ -216,7 +230,7 @@ class TokenizeRequest(_TemplateFields):
     model: str | None = None
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content", "text"))
     add_special_tokens: bool | None = None
-    messages: list[Message] | None = None
+    messages: _List[Message] | None = None
 
     @model_validator(mode="after")
     def _is_text_or_chat(self) -> Self:
@@ -233,4 +247,4 @@ class TokenizeRequest(_TemplateFields):
 
 class DetokenizeRequest(_Strict):
     model: str | None = None
-    tokens: list[int]
+    tokens: _List[int]

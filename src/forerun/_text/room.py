@@ -1,0 +1,52 @@
+"""The room that a prompt has, and the errors for one that needs more.
+
+docs/api.md states each figure.
+"""
+
+from dataclasses import dataclass
+
+from forerun._errors import ContextLengthError
+from forerun._settings.sizes import VALUES
+
+_COUNTED_BEYOND = 2**15  # a prompt that is too long by this many tokens is still counted exactly
+_MESSAGES = 2**14
+
+
+@dataclass(frozen=True)
+class Room:
+    tokens: int
+    limit: str  # such as "the context is 4096"
+    remedy: str
+    # For a caller that only counts: a text of this many characters may have this many tokens.
+    counted: tuple[int, int] = (0, 0)
+
+    def most_counted(self, text: str) -> int:
+        """The text is not worth tokenizing if it surely has more tokens than this."""
+        characters, tokens = self.counted
+        return max(self.tokens + _COUNTED_BEYOND, tokens if len(text) <= characters else 0)
+
+    @property
+    def messages(self) -> int:
+        """A message takes a token for its text, and at least one to set it apart."""
+        return max(_MESSAGES, self.tokens // 2)
+
+    @property
+    def values(self) -> int:
+        """Of tool calls and the like in a chat. Each that is written takes at least a token."""
+        return max(VALUES, self.tokens)
+
+    def refusal(self, tokens: int) -> ContextLengthError:
+        full = ", which leaves no room for an answer" if tokens == self.tokens else ""
+        return self._error(f"the prompt has {tokens} tokens and {self.limit}{full}", tokens)
+
+    def early_refusal(self, more_than: int) -> ContextLengthError:
+        problem = f"the prompt has more than {more_than} tokens and {self.limit}"
+        return self._error(problem, more_than + 1)
+
+    def chat_refusal(self, most: int, what: str) -> ContextLengthError:
+        return self._error(
+            f"the chat has more than {most} {what} and {self.limit}", self.tokens + 1
+        )
+
+    def _error(self, problem: str, tokens: int) -> ContextLengthError:
+        return ContextLengthError(f"{problem}; shorten it, or {self.remedy}", tokens, self.tokens)
