@@ -32,6 +32,7 @@ def open_backends(
         return [TorchBackend(each, options, open_device(device, threads)) for each in networks]
     team = start_threads(options.threads)
     backends = [NativeBackend(network, options, team, prompts) for network in networks]
+    notes += [note for backend in backends for note in backend.packing_notes]
     capabilities = backends[0].capabilities
     backends[0].capabilities = dataclasses.replace(capabilities, notes=capabilities.notes + notes)
     return list(backends)

@@ -1,6 +1,5 @@
 """Runs each step as one call into C++."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -105,8 +104,7 @@ class NativeBackend:
                 + smaller_cache(options, layout.budget)
             ) from None
         weights = pack_weights(network, options, team, prompts)
-        notes = self.capabilities.notes + weights.notes
-        self.capabilities = dataclasses.replace(self.capabilities, notes=notes)
+        self.packing_notes = weights.notes
         self._plan = _native.Plan(choose_instruction_set(), team, self._caches)
         record_forward(self._plan, network, weights)
 
