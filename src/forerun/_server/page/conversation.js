@@ -73,7 +73,7 @@ async function ask(model, { system, speculate, ...settings }, turns, signal, pro
 
 function explained(error, model) {
   if (!isTooLong(error)) return error.message;
-  const flag = roomOf(model) < model.max_model_len ? "--cache-bytes" : "--context";
+  const flag = roomOf(model) < model.max_model_len ? "--cache-bytes" : "--context, if the model has one";
   const remedy = error.status === 413 ? "" : `, or start forerun serve with a larger ${flag}`;
   return `This message is too long. Edit it${remedy}. The server said: ${error.message}`;
 }

@@ -3,7 +3,7 @@
 import { element } from "./dom.js";
 import { draft, dropDraft, keepDraft } from "./drafts.js";
 import { fitHeight, submitOnEnter } from "./input.js";
-import { notify } from "./notice.js";
+import { notify, withdraw } from "./notice.js";
 
 export class Editor {
   #area = element("textarea", { rows: 1, dir: "auto" });
@@ -59,11 +59,13 @@ export class Editor {
   }
 
   #open() {
+    withdraw("edit"); // its Undo would replace what is typed now
     keepDraft(this.#target.chat, this.#target.slot, this.#target.text);
     this.#area.setCustomValidity("");
     this.#redraw();
     fitHeight(this.#area);
     this.#area.focus();
+    this.node.scrollIntoView({ block: "nearest" });
   }
 
   #close() {

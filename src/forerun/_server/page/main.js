@@ -19,6 +19,7 @@ import { follow, showThread } from "./thread.js";
 
 let current = NEW; // the id of the conversation on the page
 let through = null; // the id of a turn on the page. It fixes the versions, whatever other tabs add
+const seen = new Set(); // the ids of the turns that have ended the page, the most recent last
 let settings = {}; // those last shown, which outlast their conversation's deletion
 let deleted = []; // the ids that Undo can bring back, oldest first
 
@@ -30,6 +31,8 @@ function show() {
   if (current !== NEW && !chat) return; // it is about to be left
   [through, settings] = [turns.at(-1)?.id, chats.settingsOf(current)];
   remember("shown", { current, through });
+  seen.delete(through);
+  if (through) seen.add(through);
   showThread(chat, turns, { ask, rewrite, choose, redraw: show });
   showList(chats.newestFirst(), current, { open, remove });
   showComposer(current, isAnswering(current));
@@ -145,9 +148,10 @@ function rewrite({ parent, user, answer: old }, content, continues) {
   through = turn.id;
 }
 
-function choose(turn) {
-  through = turn.id;
-  chats.chooseTurn(current, turn.id);
+/** Shows one of these turns: the one last seen, with what followed it then, or else the newest. */
+function choose(turns) {
+  through = chatOf(current).tree.resume(turns, [...seen]);
+  chats.chooseTurn(current, through);
   show();
 }
 

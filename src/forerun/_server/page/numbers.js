@@ -18,10 +18,9 @@ export function numberIn(field) {
 
 /** What the field takes, as a sentence. */
 export function demandOf(field) {
-  const kind = field.step === "any" ? "a number" : "a whole number, in digits alone,";
-  const bound = (text) => Math.abs(text) < Number.MAX_SAFE_INTEGER;
-  if (bound(field.max)) return `Enter ${kind} from ${field.min} to ${field.max}.`;
-  return `Enter ${kind} ${bound(field.min) ? `from ${field.min} up, ` : ""}of at most 15 digits.`;
+  if (field.step === "any") return `Enter a number from ${field.min} to ${field.max}.`;
+  const least = field.min >= 0 ? ` from ${field.min} up` : "";
+  return `Enter a whole number${least}, as at most 15 digits.`;
 }
 
 /** Gives a field the arrow keys and the range that the role of a spin button promises. */

@@ -49,10 +49,15 @@ export class Tree {
     return this.#siblings(turn).filter((other) => other.user === turn.user);
   }
 
-  /** The versions of this turn's message, oldest first, each as its most recent turn. */
+  /** The versions of this turn's message, oldest first, each as the list of its answers. */
   messages(turn) {
-    const firsts = this.#siblings(turn).filter((other) => this.answers(other)[0] === other);
-    return firsts.map((one) => (one.user === turn.user ? turn : this.#newest(this.answers(one))));
+    return [...Map.groupBy(this.#siblings(turn), (other) => other.user).values()];
+  }
+
+  /** The last of the ids `seen` that lies at or after one of these turns, or else the newest's. */
+  resume(turns, seen) {
+    const passes = (id) => this.#latest.has(id) && this.path(id).some((on) => turns.includes(on));
+    return seen.findLast(passes) ?? this.#newest(turns).id;
   }
 
   /** The turns from the start to an end: through `id`, and otherwise by the most recent way. */

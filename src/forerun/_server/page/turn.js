@@ -87,7 +87,7 @@ class AnswerView {
     this.#drawText(answer, running && !answer.content);
     this.node.ariaBusy = running;
 
-    const versions = this.#versions.update(chat.tree.answers(turn), turn);
+    const versions = this.#versions.update(chat.tree.answers(turn).map((one) => [one]), turn);
     const target = { chat: chat.id, slot: `answer.${turn.id}`, text: answer.content };
     const remarks = this.#drawRemark(running, last) && this.#remark;
     if (this.#editor.update(target)) {
@@ -143,7 +143,7 @@ class AnswerView {
 export class TurnView {
   #views;
 
-  /** `actions` is { ask(parent, text), rewrite(turn, text, continues), choose(turn), redraw() }. */
+  /** `actions` is { ask(parent, text), rewrite(turn, text, continues), choose(turns), redraw() }. */
   constructor(actions) {
     this.#views = [new MessageView(actions), new AnswerView(actions)];
     this.node = element("article", {}, this.#views.map((view) => view.node));

@@ -6,16 +6,16 @@ import { say } from "./notice.js";
 export class Versions {
   #place = element("span");
   #buttons;
-  #turns = [];
+  #versions = []; // each is a list of turns
   #index = 0;
 
-  /** `choose(turn)` shows a version. */
+  /** `choose(turns)` shows a version. */
   constructor(noun, choose) {
     const button = (label, sign, step) => {
       const onclick = () => {
-        const [index, { length }] = [this.#index + step, this.#turns];
-        if (!this.#turns[index]) return;
-        choose(this.#turns[index]);
+        const [index, { length }] = [this.#index + step, this.#versions];
+        if (!this.#versions[index]) return;
+        choose(this.#versions[index]);
         say(`Showing ${noun} ${index + 1} of ${length}.`);
       };
       return element("button", { className: "steps", ariaLabel: label, title: label, onclick }, [sign]);
@@ -26,12 +26,12 @@ export class Versions {
   }
 
   /** Returns the node, or null if there is only one version. */
-  update(turns, shown) {
-    [this.#turns, this.#index] = [turns, turns.indexOf(shown)];
-    setText(this.#place, `${this.#index + 1} / ${turns.length}`);
+  update(versions, shown) {
+    [this.#versions, this.#index] = [versions, versions.findIndex((turns) => turns.includes(shown))];
+    setText(this.#place, `${this.#index + 1} / ${versions.length}`);
     // Not `disabled`, which would drop the focus at the last step.
     this.#buttons[0].ariaDisabled = this.#index === 0;
-    this.#buttons[1].ariaDisabled = this.#index === turns.length - 1;
-    return turns.length > 1 ? this.node : null;
+    this.#buttons[1].ariaDisabled = this.#index === versions.length - 1;
+    return versions.length > 1 ? this.node : null;
   }
 }
