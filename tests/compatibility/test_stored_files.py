@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from support.browser import chromium
+from support.chat_page import configure
 from support.command import forerun_command
 from support.server import serve_command
 from support.tiny import user
@@ -101,3 +102,13 @@ def test_the_page_shows_every_stored_chat_turn_and_setting():
             page.locator("#chats .open", has_text=chat["turns"][0]["user"]).click()
             _assert_shows(page, chat)
         expect(page.locator("#notice")).to_be_hidden()
+        assert page.evaluate("({...localStorage})") == store
+
+        # A change copies a chat to today's format, which then has to hold all of it alone.
+        for chat in chats:
+            page.locator("#chats .open", has_text=chat["turns"][0]["user"]).click()
+            chat["settings"]["top_k"] = 77
+            configure(page, top_k=77)
+            page.evaluate("key => localStorage.removeItem(key)", f"forerun.chat.{chat['id']}")
+            page.reload()
+            _assert_shows(page, chat)
