@@ -25,15 +25,20 @@ def called_with(arguments):
 TOO_LONG = {
     "digits": lambda: {"prompt": "1234567890" * (SIZE // 10) * 2},
     "a message": lambda: {"messages": user("你好" * (SIZE // 6))},
-    "markers": lambda: {"messages": user("<|im_end|>" * (SIZE // 10))},
-    "very many markers": lambda: {"messages": user("<|im_end|>" * 140_000)},
+    "markers": lambda: {"messages": user("<|im_end|>" * 30_000)},
+    "very many markers": lambda: {"messages": user("<|im_end|>" * 40_000)},
     "many messages": lambda: {"messages": user("a" * 200) * 5000},
     "very many messages": lambda: {"messages": user("a") * 20_000},
     "parts": lambda: {"messages": user([{"type": "text", "text": "a" * 20}] * (SIZE // 20))},
     "a tool": lambda: {"messages": user("a"), "tools": [tool(description="a" * SIZE)]},
     "a variable": lambda: {"messages": user("a"), "chat_template_kwargs": {"note": "a" * SIZE}},
     "arguments": lambda: {"messages": called_with(f'{{"a": "{"b" * SIZE}"}}')},
-    "many arguments": lambda: {"messages": called_with(f'{{"a": {[0] * 140_000}}}')},
+    "many arguments": lambda: {"messages": called_with(f'{{"a": {[0] * 40_000}}}')},
+    "many fields": lambda: {"messages": [user("a")[0] | {f"k{n}": 0 for n in range(40_000)}]},
+    "a wide tool": lambda: {
+        "messages": user("a"),
+        "tools": [tool(parameters={"enum": [0] * 40_000})],
+    },
 }
 
 

@@ -1,6 +1,7 @@
 """`forerun serve`"""
 
 import argparse
+import gc
 import os
 import re
 import threading
@@ -49,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         service, url = Service(model, defaults, DIALECTS), url_of(bound)
 
         def ready() -> None:
+            gc.freeze()  # or parsing a large body sets off scans of all that was imported
             for note in model.info.notes:
                 say(f"note: {note}")
             if runtime_of(model).chat_template is None:

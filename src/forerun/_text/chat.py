@@ -126,7 +126,7 @@ def _encoded(
     room: Room | None,
 ) -> tuple[list[int], Thinking]:
     """With `room`, a chat that is far too long for it is refused before it is tokenized."""
-    checked = checked_chat(messages, room)
+    checked = checked_chat(messages, room, tools)
     keywords = KEYWORDS.check("chat_template_kwargs", keywords)
     offered = [] if tools is None else TOOLS.check("tools", tools)
     source = chat_template(vocabulary, with_tools=bool(offered))

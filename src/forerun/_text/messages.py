@@ -18,12 +18,15 @@ _PLAIN_ROLES = ("user", "assistant", "system")
 _ROLES = {"developer": "system", "function": "tool"}  # OpenAI's later and earlier names
 
 
-def checked_chat(messages: object, room: Room | None = None) -> list[Message]:
-    """Copies, in which content is text and any `tool_calls` are a list that is not empty."""
+def checked_chat(messages: object, room: Room | None = None, tools: object = None) -> list[Message]:
+    """Copies, in which content is text and any `tool_calls` are a list that is not empty.
+
+    With `room`, the chat and the tools that go with it are first held to its limits.
+    """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise SettingError("a chat must be a list of at least one message")
     if room:
-        _require_small(messages, room)
+        _require_small(messages, tools, room)
     return [_checked(message, index) for index, message in enumerate(messages)]
 
 
@@ -36,22 +39,23 @@ def joined(*texts: str, gap: str = "\n\n") -> str:
     return gap.join(filter(None, texts))
 
 
-def _require_small(messages: Sequence[Any], room: Room) -> None:
+def _require_small(messages: Sequence[Any], tools: object, room: Room) -> None:
     """Checking and rendering take time for each message and value, so these are counted first."""
     if len(messages) > room.messages:
         _checked(messages[0], 0)  # a list of something else is told so
         raise room.chat_refusal(room.messages, "messages")
-    left = room.values
+    left = room.values - count_values(tools, room.values)
     for message in messages:
-        if not isinstance(message, dict | Mapping):
-            return
-        for key, value in message.items():
+        if left < 0 or not isinstance(message, dict | Mapping):
+            break
+        left -= len(message) - ("role" in message) - ("content" in message)
+        for key, value in message.items() if left >= 0 else ():
             if key not in ("role", "content"):
-                left -= 1 + count_values(value, left)
-                if left >= 0 and key in ("tool_calls", "function_call"):
-                    left -= _values_in_arguments(value)
-                if left < 0:
-                    raise room.chat_refusal(room.values, "values beside its roles and contents")
+                left -= count_values(value, left)
+            if left >= 0 and key in ("tool_calls", "function_call"):
+                left -= _values_in_arguments(value)
+    if left < 0:
+        raise room.chat_refusal(room.values, "values in its tools, calls and other fields")
 
 
 def _values_in_arguments(calls: object) -> int:

@@ -6,10 +6,10 @@ docs/api.md states each figure.
 from dataclasses import dataclass
 
 from forerun._errors import ContextLengthError
-from forerun._settings.sizes import VALUES
 
 _COUNTED_BEYOND = 2**15  # a prompt that is too long by this many tokens is still counted exactly
 _MESSAGES = 2**14
+_VALUES = 2**15
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Room:
 
     @property
     def values(self) -> int:
-        """Of tool calls and the like in a chat. Each that is written takes at least a token."""
-        return max(VALUES, self.tokens)
+        """Of tools, calls and the like in a chat. Each that is written takes at least a token."""
+        return max(_VALUES, self.tokens)
 
     def refusal(self, tokens: int) -> ContextLengthError:
         full = ", which leaves no room for an answer" if tokens == self.tokens else ""

@@ -19,6 +19,7 @@ from typing_extensions import TypedDict  # before Python 3.12, Pydantic takes no
 from forerun._server import limits
 from forerun._server.bodies import RequestBody
 from forerun._settings.generation import ReasoningEffort, Speculate
+from forerun._settings.sizes import TOOL_COUNT
 
 T = TypeVar("T")
 
@@ -161,7 +162,7 @@ class GenerationRequest(_Strict):
 class _TemplateFields(_Strict):
     """What decides a chat's prompt, besides its messages."""
 
-    tools: _List[Object] | None = None
+    tools: Annotated[_List[Object], Field(max_length=TOOL_COUNT)] | None = None
     tool_choice: Literal["none", "auto", "required"] | Object | None = None
     chat_template_kwargs: Object | None = None
     reasoning_effort: ReasoningEffort | None = None
