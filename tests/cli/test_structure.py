@@ -32,7 +32,7 @@ def run(tiny_folder, capsys):
 def test_a_value_or_a_file(run, tmp_path, flag, value, answer, encoding):
     if encoding:
         (path := tmp_path / "a file").write_text(value, encoding=encoding, newline="\r\n")
-    assert run("-q", flag, path if encoding else value) == (0, answer, "")
+    assert run("-q", "--temperature=0", flag, path if encoding else value) == (0, answer, "")
 
 
 def test_a_named_tool(run):
