@@ -22,6 +22,7 @@ from support.server import serve_command
 from support.tiny import edit_json
 
 import forerun
+from forerun._server import limits
 
 pytestmark = pytest.mark.slow
 
@@ -153,6 +154,16 @@ def test_a_message_that_is_too_long_can_be_edited_or_left_out(page):
     expect(page.locator(".answer").nth(1)).to_contain_text("Left out")
     edit(page, "message", 1, "short", "Send edit")
     expect_thread(page, ["one", "short"])
+
+
+def test_a_turn_too_long_even_to_count_is_dropped(page, restartable, parrot, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_BYTES", 10_000)
+    restartable.kill()
+    ask(page, "word " * 4000)
+    restartable.start(parrot)
+    ask(page, "next")
+    assert said(page) == ["next"]
+    expect(page.locator(".dropped")).to_contain_text("1 turn above")
 
 
 def test_a_way_of_guessing_that_the_server_lost_is_kept_and_not_sent(

@@ -18,6 +18,11 @@ _OFFLINE = [
     "--disable-sync",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    # This replaces Playwright's list, so it repeats those that use the network. The last two would
+    # load pages for the address bar in every context.
+    "--disable-features=AimEnabled,HttpsUpgrades,LensOverlay,MediaRouter,OptimizationHints,"
+    "NetworkTimeServiceQuerying,PreconnectToSearch,AvoidUnnecessaryBeforeUnloadCheckSync,"
+    "PaintHolding,DestroyProfileOnBrowserClose,WebUIOmniboxPopup,WebUIOmniboxAimPopup",
 ]
 
 
