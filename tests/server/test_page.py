@@ -10,8 +10,6 @@ from support.tiny import user
 
 pytestmark = pytest.mark.slow
 
-SHORT = {"width": 900, "height": 500}
-
 
 def test_a_real_model_says_what_it_says_through_the_api(visit, smollm2):
     settings = {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "max_tokens": 10}
@@ -95,7 +93,7 @@ def test_the_servers_guesses_are_tinted(page):
 
 @pytest.mark.parametrize("opening", ["", "1. ", "> "])
 def test_code_is_copied_while_it_streams(visit, gate, opening):
-    page = visit(permissions=["clipboard-read", "clipboard-write"], viewport=SHORT)
+    page = visit(permissions=["clipboard-read", "clipboard-write"])
     indent = opening.replace("1.", "  ")
     lines = [f"x{number}" for number in range(40)]
     source = f"{opening}```\n" + "".join(f"{indent}{line}\n" for line in [*lines, "```"])
@@ -168,6 +166,8 @@ def test_nothing_overflows_a_phone(visit):
         assert page.locator(selector).evaluate("node => node.scrollWidth") == 320
     expect(button(page, "Retry")).to_be_in_viewport()
     button(page, "Edit answer").tap()
+    page.keyboard.type("a")
+    expect(button(page, "Save")).to_be_in_viewport()
     assert page.locator("#scroller").evaluate("node => node.scrollWidth") == 320
     button(page, "Chats").tap()
     button(page, "New chat").tap()

@@ -15,8 +15,11 @@ export function submitOnEnter(area) {
 }
 
 export function fitHeight(area) {
+  // The form keeps its height meanwhile, or the thread would shrink and lose its place.
+  area.form.style.minHeight = `${area.form.offsetHeight}px`;
   area.style.height = "auto";
   area.style.height = `${area.scrollHeight}px`;
+  area.form.style.minHeight = "";
 }
 
 /**
