@@ -25,7 +25,7 @@ from typing import Any
 import forerun
 from benchmarks.ggufs import smollm2
 from benchmarks.measure import Plan, table_head, table_row
-from forerun._batch.answering import Answerer
+from forerun._batch.answering import Answerer, answers
 from forerun._batch.reading import open_input
 from forerun._batch.requests import Recipe
 
@@ -101,7 +101,7 @@ def _batch(plan: Plan, body: Body) -> Cost:
 
     def refuse() -> None:
         with open_input(file.name) as source:
-            if not all(answerer.answer(entry).error for entry in source.entries()):
+            if not all(record.error for record in answers(answerer, source.entries())):
                 raise RuntimeError("it was not refused")
 
     with answerer.model, tempfile.NamedTemporaryFile(buffering=0) as file:

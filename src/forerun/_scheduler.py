@@ -17,7 +17,7 @@ from forerun._cache.prompt import SharedPrompt
 
 SHORT_PREFILL = 64  # the most prefill rows in a step that a running answer waits for
 _MOST_READ_ROWS = 64  # the most rows that a step scores, since each needs a row of logits
-_MOST_CONSIDERED = 256  # of the waiting sequences, in each step
+_OLDEST_CONSIDERED, _NEWEST_CONSIDERED = 224, 32  # of the waiting sequences, in each step
 
 _arrival = operator.attrgetter("arrival")
 
@@ -124,18 +124,17 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
-    def schedule(self, *, settled: bool) -> list[Work]:
+    def schedule(self, *, settled: bool, awaited: bool = False) -> list[Work]:
         """The work of the next step. That of the last one has been submitted, or else undone.
 
         `settled` says that every earlier step has been read. Until then nobody can be preempted,
-        so a step that would need that is empty.
+        so a step that would need that is empty. `awaited` says that another model's answers wait
+        for this step.
         """
         for sequence in self.running:
             self.cache.advance(sequence.cache, sequence.confirmed)
             if sequence.shared < sequence.prefill_end:
-                next_page = (sequence.shared // self._page + 1) * self._page
-                if sequence.confirmed >= min(next_page, sequence.prefill_end):
-                    self._share(sequence)
+                self._share_progress(sequence)
         for sequence in list(self.running):
             own = sequence.cache
             while (
@@ -151,7 +150,7 @@ class Scheduler:
         for sequence in decoding:
             sequence.computed += 1
         if prefilling or (self.waiting and self._has_room):
-            rows = min(self._chunk, SHORT_PREFILL) if decoding else self._chunk
+            rows = min(self._chunk, SHORT_PREFILL) if decoding or awaited else self._chunk
             starts |= self._prefill(self._lanes(prefilling), rows)
         return [self._work(sequence, start) for sequence, start in starts.items()]
 
@@ -159,10 +158,16 @@ class Scheduler:
     def _has_room(self) -> bool:
         return len(self.running) < self._most_running
 
+    def _considered(self) -> list[Sequence]:
+        """The newest too, so that one caller's large batch does not hide another's short prompt."""
+        oldest = list(itertools.islice(self.waiting, _OLDEST_CONSIDERED))
+        others = min(len(self.waiting) - len(oldest), _NEWEST_CONSIDERED)
+        return oldest + list(itertools.islice(reversed(self.waiting), others))[::-1]
+
     def _lanes(self, prefilling: list[Sequence]) -> list[_Lane]:
         """From the longest to the shortest. A waiting prompt that opens a lane is admitted."""
         lanes: list[_Lane] = []
-        waiting = list(itertools.islice(self.waiting, _MOST_CONSIDERED if self._has_room else 0))
+        waiting = self._considered() if self._has_room else []
         most = math.inf  # the most that a waiting prompt may have to read
         for sequence in heapq.merge(prefilling, waiting, key=_arrival):
             own, todo = sequence.cache, sequence.todo
@@ -236,6 +241,15 @@ class Scheduler:
         """Offers what it has computed to the sequences that start later."""
         sequence.shared = sequence.confirmed
         self.cache.keep(sequence.cache, sequence.tokens, sequence.shared)
+
+    def _share_progress(self, sequence: Sequence) -> None:
+        """Offers the full pages of a prompt that is being read, and all of it at its end."""
+        full = sequence.confirmed - sequence.confirmed % self._page
+        if sequence.confirmed >= sequence.prefill_end:
+            self._share(sequence)
+        elif full > sequence.shared:
+            self.cache.keep_chunk(sequence.cache, sequence.tokens, sequence.shared, full)
+            sequence.shared = full
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)

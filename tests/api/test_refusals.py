@@ -2,6 +2,8 @@
 
 import pickle
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from tokenizers import AddedToken, normalizers
 import forerun
 from forerun import ContextLengthError, SettingError
 from forerun._api.model import runtime_of
+from forerun._text import vocabulary
 from forerun._text.allowance import Allowance
 
 LONG_TOKEN = "=" * 500
@@ -97,7 +100,7 @@ def test_markers_in_a_message_count_as_the_text_that_they_are(roomy):
     model = roomy[0]
     ids = runtime_of(model).fitting_ids(user("<s>" * 20_000))
     assert len(ids) == 60_000 + len(model.tokenizer.encode_chat(user("")))
-    with pytest.raises(ContextLengthError, match="more than 163840 tokens"):
+    with pytest.raises(ContextLengthError, match="more than 131072 tokens"):
         model.generate(user("<s>" * 100_000))
 
 
@@ -121,6 +124,40 @@ def test_a_prompt_that_is_a_little_too_long_is_told_its_count(model, roomy):
         with pytest.raises(ContextLengthError, match=f"has {tokens} tokens") as raised:
             loaded.generate(text)
         assert raised.value.prompt_tokens == tokens
+
+
+def test_few_long_tokens_that_do_not_fit_are_not_counted(roomy, monkeypatch):
+    model, lengths = forerun.load(roomy[0].info.source, context=500), watch_tokenizer(monkeypatch)
+    with pytest.raises(ContextLengthError, match="more than 500 tokens"):
+        model.generate(LONG_TOKEN * 8000)
+    assert not lengths
+
+
+def test_only_two_texts_of_middling_length_are_tokenized_at_once(model, monkeypatch):
+    pair, inside, most = threading.Barrier(2, timeout=60), [], []
+    encoding = vocabulary._encoding
+
+    def counted(*arguments):
+        inside.append(None)
+        pair.wait()
+        result = encoding(*arguments)
+        most.append(len(inside))
+        inside.pop()
+        return result
+
+    monkeypatch.setattr(vocabulary, "_encoding", counted)
+    with ThreadPoolExecutor(8) as pool:
+        assert {len(ids) for ids in pool.map(model.tokenizer.encode, ["a" * 20_000] * 8)} == {
+            20_000
+        }
+    assert max(most) == 2
+
+
+def test_a_client_s_own_data_in_messages_takes_no_room(model):
+    chat = [message | {"embedding": [0.1] * 1536} for message in user("a") * 30]
+    assert runtime_of(model).fitting_ids(chat) == model.tokenizer.encode_chat(user("a") * 30)
+    with pytest.raises(SettingError, match="such as 'embedding', have over 2,097,152 values"):
+        model.generate(chat * 50)
 
 
 def test_the_tokenizer_itself_takes_any_length(model):

@@ -1,6 +1,5 @@
 """`forerun batch` on this machine: what it answers, and what it refuses."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -10,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import termios
-import threading
 import time
 import types
 
@@ -175,26 +173,28 @@ def test_a_failure_while_generating(batch, monkeypatch, error, lasts, is_the_lin
 
 
 def test_a_slow_request_holds_up_no_other_and_the_window_is_bounded():
-    slow_may_end, crowd = threading.Event(), threading.Barrier(63, timeout=60)
-    read = []
+    read, slow, crowd = [], [], []
 
     def entries():
         for number in range(1, 5001):
             read.append(number)
             yield Entry(number, number, "")
 
-    def answer(entry):
+    def begin(entry, ended):
         if entry.number == 1:
-            assert slow_may_end.wait(60)
-        elif 1000 <= entry.number < 1000 + crowd.parties:
-            crowd.wait()  # passes only if every other place is in use
-        return answering.Record(entry.number, "", None)
+            slow.append(ended)
+        elif 1000 <= entry.number < 1063:
+            crowd.append(ended)
+            for end in crowd if len(crowd) == 63 else ():  # only if every other place is in use
+                end()
+        else:
+            ended()
+        return lambda: answering.Record(entry.number, "", None)
 
-    answerer = types.SimpleNamespace(answer=answer, in_flight=64, model=contextlib.nullcontext())
-    finished = answering.answer_here(answerer, entries())
+    finished = answering.answers(types.SimpleNamespace(begin=begin, in_flight=64), entries())
     early = [record.number for record in itertools.islice(finished, 4095)]
     assert (sorted(early), len(read)) == (list(range(2, 4097)), 4097)
-    slow_may_end.set()
+    slow[0]()
     assert next(finished).number == 1
     assert sorted(record.number for record in finished) == list(range(4097, 5001))
 
@@ -204,11 +204,12 @@ def test_requests_share_passes_and_come_out_in_order(batch, monkeypatch, flags, 
     from forerun._backends.native.backend import NativeBackend
 
     submit, sizes = NativeBackend.submit, []
-    idle = threading.active_count()
+    begin, begun = answering.Answerer.begin, []
+    monkeypatch.setattr(answering.Answerer, "begin", lambda *a: begun.append(a) or begin(*a))
 
     def counted(backend, spans):
         # A tiny model would answer as fast as requests come. The first step is the try-out.
-        while len(sizes) == 1 and threading.active_count() < idle + most + 15:
+        while len(sizes) == 1 and len(begun) < most + 15:
             time.sleep(0.001)
         sizes.append(len(spans))
         return submit(backend, spans)

@@ -74,10 +74,11 @@ def test_a_text_that_was_used_twice_outlasts_newer_ones_used_once():
 
 
 def test_chats_in_use_are_not_given_up_for_a_long_text_that_has_gone_stale():
-    cache, memory = manager_of([None], 106)
-    run(cache, memory, text_of(100, 0))
-    known = [run(cache, memory, text_of(4 + turn, chat)) for turn in range(30) for chat in (1, 2)]
-    assert known[-40:] == [(3 + turn) * SIZE for turn in range(10, 30) for _ in (1, 2)]
+    cache, memory = manager_of([None], 150)
+    for _ in range(2):
+        run(cache, memory, text_of(130, 0))
+    turns = [[run(cache, memory, text_of(5 + n, chat)) for chat in range(1, 7)] for n in range(8)]
+    assert all(sum(turns[n]) > 0.9 * 6 * (4 + n) * SIZE for n in range(2, 8))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -89,6 +89,16 @@ def test_a_long_prompt_is_not_all_queued_on_the_backend_at_once(long_folder):
     assert reads == [4, 4, 2]
 
 
+def test_reading_a_cached_text_again_takes_no_more_pages(tiny_folder):
+    model = forerun.load(tiny_folder, prefill_chunk=50)
+    sizes, pool = [], loop_of(model).cache.pool
+    for _ in range(3):
+        model.score([5], [6, 7, 8] * 190)
+        assert_idle_without_leaks(model)
+        sizes.append(len(pool._groups[0].cached))
+    assert sizes == [18] * 3
+
+
 def test_scored_texts_share_steps_and_a_bound_on_logits(tiny):
     texts = [[5, 6, 7] * 150, [8, 9] * 20]
     expected = [tiny.score(text[:1], text[1:]) for text in texts]

@@ -93,6 +93,13 @@ def test_equal_prompts_are_read_in_turn_and_many_short_ones_fill_their_half():
     assert run.first_token(short[-1]) <= 2 * 32 * 8
 
 
+def test_a_short_prompt_behind_a_large_batch():
+    run = Run()
+    for _ in range(400):
+        run.add(200)
+    assert run.first_token(run.add(30)) <= 64
+
+
 def test_short_prompts_pass_one_that_waits_for_pages_but_cannot_keep_it_out():
     run = Run(pages=150)
     answering = run.add(3000, answer=100)

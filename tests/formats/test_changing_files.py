@@ -141,7 +141,7 @@ def test_replaced_while_packing(versions, during, layout, change):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("change", ["overwrite", "overwrite_with_old_dates", "truncate"])
+@pytest.mark.parametrize("change", ["overwrite", "truncate"])
 def test_written_to_while_packing(versions, during, tmp_path, layout, change):
     model = versions(layout)
     during(getattr(model, change))
@@ -215,6 +215,20 @@ def test_a_backup_by_hard_link_does_not_disturb_a_load(versions, during):
     model = versions()
     during(lambda: os.link(model.old / "model.safetensors", model.old / "backup"))
     model.assert_is("old", logits(model.source))
+
+
+@pytest.mark.parametrize("when", [(), (opening, "open_vocabulary", 1)], ids=["packing", "opening"])
+def test_a_load_starts_again_if_only_the_change_time_moved(versions, during, when):
+    model = versions()
+    during(lambda: (model.old / "model.safetensors").chmod(0o600), *when)
+    model.assert_is("old", logits(model.source))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_overwritten_with_the_old_dates_while_packing(versions, during, layout):
+    model = versions(layout)
+    during(model.overwrite_with_old_dates)
+    model.assert_is("new", logits(model.source))
 
 
 def test_the_torch_backend(versions, during):

@@ -35,12 +35,26 @@ def test_a_long_prompt_is_read_between_steps_and_once_for_all_samples(tiny, pair
         rows_by_step[len(steps)] = rows_by_step.get(len(steps), 0) + rows
 
     watch_draft_passes(paired, count)
-    results = paired.generate_batch([text(500)], n=3, speculate="draft", **FIXED)
+    batch = [Request(text(500), speculate="draft"), Request("a", speculate="off")]
+    results = paired.generate_batch(batch, n=3, **FIXED)[:3]
     expected = tiny.generate_batch([text(500)], n=3, speculate="off", **FIXED)
     assert [result.tokens for result in results] == [result.tokens for result in expected]
     assert all(r.stats.accepted_tokens == r.stats.drafted_tokens > 10 for r in results)
     assert max(rows_by_step.values()) == 64
     assert 500 <= sum(rows_by_step.values()) < 620
+
+
+def test_alone_it_reads_whole_chunks(paired):
+    passes = watch_draft_passes(paired)
+    paired.generate(text(520), speculate="draft", **FIXED)
+    assert [len(spans[0].tokens) for spans in passes[:2]] == [256, 256]
+
+
+def test_auto_does_not_have_it_read_a_long_prompt_for_a_short_answer(long_folder):
+    with forerun.load(long_folder, draft_model=long_folder) as model:
+        passes = watch_draft_passes(model)
+        model.generate(text(6000), **FIXED | {"max_tokens": 12})
+        assert not passes
 
 
 def test_the_guesses_of_several_requests_share_passes(paired):

@@ -34,7 +34,8 @@ def best_guesses(text):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_guess_follows_the_longest_match_in_any_block(seed, monkeypatch):
-    monkeypatch.setattr("forerun._speculate.prompt_index.BLOCK_TOKENS", 50)
+    monkeypatch.setattr("forerun._speculate.prompt_index.BLOCK_TOKENS", 100)
+    monkeypatch.setattr("forerun._speculate.prompt_index._SMALL_BLOCK_TOKENS", 40)
     rng, index = random.Random(seed), PromptIndex(0)
     text = rng.choices(range(2 + seed % 4), k=rng.randint(65, 400))
     blocks = index.blocks(SharedPrompt(text[:], b"", 32))
@@ -55,7 +56,7 @@ def test_samples_and_turns_share_one_index(long_folder, monkeypatch):
     prompt = random.Random(0).choices(range(3, 259), k=6500)
     with forerun.load(long_folder) as model:
         model.generate_batch([prompt], n=8, **FIXED)
-        assert 6500 < len(indexed) < 7000
+        assert 6500 < len(indexed) < 7100
         indexed.clear()
         model.generate_batch([[*prompt, *prompt[:100]]], n=8, **FIXED)
         assert len(indexed) < 1000
@@ -73,7 +74,7 @@ def test_no_step_waits_for_a_whole_prompt_to_be_indexed(long_folder, monkeypatch
             result = model.generate(prompt, speculate=mode, **FIXED | {"max_tokens": 60})
             assert result.tokens == plain.tokens
     assert len(indexed) > 6500 < len(pooled)
-    assert max(b - a for a, b in zip([0, *totals], totals, strict=False)) < 2200
+    assert max(b - a for a, b in zip([0, *totals], totals, strict=False)) < 2400
 
 
 def test_kept_blocks_are_bounded_and_a_private_prompt_leaves_none():
@@ -82,4 +83,27 @@ def test_kept_blocks_are_bounded_and_a_private_prompt_leaves_none():
     assert not index._blocks
     for number in range(10):
         index.blocks(SharedPrompt([number] * 5000, b"", 32))
-    assert len(index._blocks) == 4
+    assert 2 * 2048 < sum(block.size for block in index._blocks.values()) <= 4 * 2048
+
+
+def test_questions_about_one_text_are_all_soon_indexed():
+    index, text = PromptIndex(10_000), random.Random(0).choices(range(1000), k=1900)
+    held = [index.blocks(SharedPrompt([*text, *[n] * 20], b"", 32)) for n in range(16)]
+    for _ in range(8):
+        index.build(256)
+    blocks = {block for blocks in held for _, block in blocks}
+    assert all(block.ready for block in blocks)
+    assert sum(block.size for block in blocks) < 1900 + 16 * 512
+
+
+def test_a_failure_while_indexing_ends_only_that_prompt_s_requests(tiny, monkeypatch):
+    append = SuffixIndex.append
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            SuffixIndex, "append", lambda self, token: append(self, token + 1 // (token - 9))
+        )
+        failed, other = tiny.generate_batch(
+            [[9] + [20] * 200, [20] * 200], return_errors=True, **FIXED
+        )
+    assert "ZeroDivisionError" in str(failed)
+    assert len(other.tokens) == len(tiny.generate([9] + [20] * 200, **FIXED).tokens) == 4

@@ -89,8 +89,9 @@ class RequestHandle:
             warnings.warn(note, Note, stacklevel=3)
         return self
 
-    def start(self) -> None:
-        self._started = True
+    def start(self, ended: Callable[[], object] = _nobody_waits) -> None:
+        """Until it is first read, it calls `ended` when an output ends. That must not block."""
+        self._started, self._mailbox.wake = True, ended
         if not self.cancelled:
             self._engine.submit(self._jobs.values())
 

@@ -16,7 +16,7 @@ from forerun._backends.protocol import Backend, Capabilities
 from forerun._engine.engine import Engine
 from forerun._engine.loop import Loop
 from forerun._errors import ModelError, OutOfMemory, SettingError
-from forerun._formats.handles import ModelFiles, require_one_version
+from forerun._formats.handles import ModelFiles, Touched, require_one_version
 from forerun._formats.source import is_program, locate
 from forerun._machine import usable_memory
 from forerun._models.network import ModelInfo, Network
@@ -51,10 +51,10 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     name, chosen = SOURCE.check("source", source), resolve_options(options)
     chosen = dataclasses.replace(chosen, progress=wanted(chosen.progress))
     path = locate(name, progress=bool(chosen.progress))
-    with ModelFiles() as files:
-        parts = (program_parts if is_program(path) else _checkpoint_parts)(
-            name, path, chosen, files
-        )
+    try:
+        parts = _parts(name, path, chosen)
+    except Touched:
+        parts = _parts(name, path, chosen)
 
     model_info, backends, capabilities = (
         parts.model_info,
@@ -88,6 +88,12 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
             load_ms=1000 * (time.perf_counter() - began),
         )
     )
+
+
+def _parts(name: str, path: Path, options: LoadOptions) -> Parts:
+    read = program_parts if is_program(path) else _checkpoint_parts
+    with ModelFiles() as files:
+        return read(name, path, options, files)
 
 
 def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:

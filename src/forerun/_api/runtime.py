@@ -85,6 +85,9 @@ class Runtime:
         The times in its stats count from `called`, a reading of time.perf_counter(), or from now.
         """
         handle, called = RequestHandle(self.engine), called or time.perf_counter()
+        for prompt in prompts[1:]:  # before any work is done for the others
+            if isinstance(prompt, str):
+                self.vocabulary.refuse_if_far_too_long(prompt, self.room)
         for prompt in prompts:
             self.add_samples(handle, prompt, [settings], n, called)
         return handle

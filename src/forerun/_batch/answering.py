@@ -1,19 +1,24 @@
 """From requests to records, with one model."""
 
+import functools
 import json
+import math
 import queue
-import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import forerun
-from forerun import ContextLengthError, ModelError, Request, SettingError
+from forerun import ContextLengthError, ForerunError, ModelError, Request, SettingError
+from forerun._api.model import runtime_of
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe, parse
 from forerun._errors import OutOfMemory
+from forerun._events import result_of
 
 _MOST_AHEAD = 4096  # requests begun after the oldest unanswered one; their records stay in memory
 _MOST_CHARACTERS = 2**25  # of the requests in flight
+_MOST_LOGPROBS = 2**21  # in a record: tokens times (1 + top logprobs)
+_REQUEST_ERRORS = SettingError, ContextLengthError, ModelError
 
 
 class Record(NamedTuple):
@@ -23,7 +28,7 @@ class Record(NamedTuple):
 
 
 class Answerer:
-    """Threads may share it. It raises only when the job as a whole cannot go on."""
+    """It raises only when the job as a whole cannot go on."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self.in_flight = recipe, recipe.in_flight
@@ -34,27 +39,54 @@ class Answerer:
             self.model.close()
             raise
 
-    def answer(self, entry: Entry) -> Record:
+    def begin(self, entry: Entry, ended: Callable[[], object]) -> Callable[[], Record]:
+        """Starts a request, and returns the function that gives its record.
+
+        `ended` is called, on any thread, once that function would not have to wait.
+        """
         head: dict[str, Any] = {"id": None, "line": entry.line}
         try:
             fields = parse(entry)
             head["id"] = fields["id"]
-            result = self._generate(self._recipe.request(entry, fields))
-        except (SettingError, ContextLengthError) as error:
-            text = json.dumps(head | {"error": str(error)})
-            return Record(entry.number, text, f"line {entry.line}: {error}")
-        return Record(entry.number, json.dumps(head | result.to_dict()), None)
+            request = self._recipe.request(entry, fields)
+            settings, most = request.settings, self._most_tokens(request)
+            if most < (settings.get("max_tokens") or math.inf):
+                settings = settings | {"max_tokens": int(most) + 1}
+            handle = runtime_of(self.model).generation([request.prompt], settings).warn_of_notes()
+        except _REQUEST_ERRORS as error:
+            record = self._failure(entry, head, error)
+            ended()
+            return lambda: record
+        handle.start(ended)
 
-    def _generate(self, request: Request) -> forerun.Result:
-        try:
-            return self.model.generate_batch([request])[0]
-        except OutOfMemory:  # it fails every request in the step, so this one may be innocent
-            raise
-        except ModelError as error:
+        def finish() -> Record:
+            try:
+                result = result_of(next(handle.collect()))
+                if len(result.tokens) > most:
+                    raise SettingError(
+                        f"a record holds at most {_MOST_LOGPROBS:,} logprobs, which is {most:,} "
+                        "tokens of this answer; lower logprobs or max_tokens"
+                    )
+            except _REQUEST_ERRORS as error:
+                return self._failure(entry, head, error)
+            return Record(entry.number, json.dumps(head | result.to_dict()), None)
+
+        return finish
+
+    def _most_tokens(self, request: Request) -> float:
+        """With more, the answer's logprobs would be too many to hold and write."""
+        top = min(request.settings.get("logprobs") or 0, self.model.info.vocabulary)
+        return _MOST_LOGPROBS // (1 + top) if top else math.inf
+
+    def _failure(self, entry: Entry, head: dict[str, Any], error: ForerunError) -> Record:
+        if isinstance(error, OutOfMemory):  # it fails a whole step, so this one may be innocent
+            raise error
+        if isinstance(error, ModelError):
             # If the model still answers other prompts, record the error for this request alone.
             # Otherwise it would stop the job at every attempt.
             self._try_out()
-            raise SettingError(str(error)) from None
+        text = json.dumps(head | {"error": str(error)})
+        return Record(entry.number, text, f"line {entry.line}: {error}")
 
     def _try_out(self) -> None:
         """Raises if the flags or the model are at fault, so that no request gets the blame."""
@@ -68,36 +100,36 @@ class Answerer:
             self.model.generate([0], max_tokens=1)
 
 
-def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Record, None, None]:
-    """Yields the records as they are finished, in any order, and then closes the model."""
-    finished: queue.SimpleQueue[Record | BaseException] = queue.SimpleQueue()
-    # Each request gets a new thread. The tokenizer keeps a cache for every thread, and the caches
-    # of a pool's threads would keep growing.
-    running: dict[int, threading.Thread] = {}  # by number, oldest first
-    sizes: dict[int, int] = {}  # their characters
+def answers(answerer: Answerer, entries: Iterable[Entry]) -> Iterator[Record]:
+    """The records as they are finished, in any order.
 
-    def answer(entry: Entry) -> None:
-        try:
-            finished.put(answerer.answer(entry))
-        except BaseException as error:
-            finished.put(error)
+    The caller's thread prepares one request at a time, so the memory for that does not add up.
+    """
+    ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+    running: dict[int, tuple[Callable[[], Record], int]] = {}  # by number, oldest first
+    characters = 0
 
     def take() -> Record:
-        if isinstance(outcome := finished.get(), BaseException):
-            raise outcome
-        del running[outcome.number], sizes[outcome.number]
-        return outcome
+        nonlocal characters
+        finish, size = running.pop(ended.get())
+        characters -= size
+        return finish()
 
-    with answerer.model:  # closing it ends the threads that still wait for it
-        for entry in entries:
-            while running and (
-                len(running) >= answerer.in_flight
-                or entry.number - next(iter(running)) >= _MOST_AHEAD
-                or sum(sizes.values()) + len(entry.text) > _MOST_CHARACTERS
-            ):
-                yield take()
-            sizes[entry.number] = len(entry.text)
-            running[entry.number] = threading.Thread(target=answer, args=[entry])
-            running[entry.number].start()
-        while running:
+    for entry in entries:
+        while running and (
+            len(running) >= answerer.in_flight
+            or entry.number - next(iter(running)) >= _MOST_AHEAD
+            or characters + len(entry.text) > _MOST_CHARACTERS
+        ):
             yield take()
+        finish = answerer.begin(entry, functools.partial(ended.put, entry.number))
+        running[entry.number] = finish, len(entry.text)
+        characters += len(entry.text)
+    while running:
+        yield take()
+
+
+def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Record, None, None]:
+    """`answers`, and then closes the model."""
+    with answerer.model:
+        yield from answers(answerer, entries)

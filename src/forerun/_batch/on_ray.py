@@ -8,7 +8,6 @@ import dataclasses
 import logging
 import pickle
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -16,7 +15,7 @@ import ray.data
 
 import forerun
 from forerun import ForerunError, ModelError
-from forerun._batch.answering import Answerer, Record
+from forerun._batch.answering import Answerer, Record, answers
 from forerun._batch.cluster import Split
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe
@@ -72,8 +71,7 @@ class Worker:
         if isinstance(self._answerer, ForerunError):
             return self._answerer
         try:
-            with ThreadPoolExecutor(len(entries)) as threads:
-                return list(threads.map(self._answerer.answer, entries))
+            return sorted(answers(self._answerer, entries))
         except ForerunError as error:
             return error
 

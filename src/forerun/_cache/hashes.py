@@ -34,10 +34,10 @@ class PageHashes:
             chain.append(_key(chain[-1], tokens[stop - size : stop]))
         return chain
 
-    def keys(self, tokens: Sequence[int], length: int, size: int) -> Iterator[bytes]:
-        """For the first `length` tokens, in pages of `size`. The last page may be partly filled."""
+    def keys(self, tokens: Sequence[int], first: int, length: int, size: int) -> Iterator[bytes]:
+        """From page `first` up to `length` tokens. The last page may be partly filled."""
         chain, full = self.chain(tokens, size), length // size
-        yield from chain[1 : full + 1]
+        yield from chain[first + 1 : full + 1]
         if length % size:
             yield _key(chain[full], tokens[full * size : length])
 

@@ -147,19 +147,23 @@ class CacheManager:
 
     def keep(self, own: SequenceCache, tokens: Sequence[int], length: int) -> None:
         """Offers the pages of the first `length` tokens, which it has computed, to later claims."""
-        path = self._index.insert(own.hashes, tokens, length, own.tables)
+        path = self._index.insert(own.hashes, tokens, length, own.tables, 0)
         self._index.touch(path, own.reused, length - own.reused)
         if self._sliding and 0 < (ended := own.prompt_end // self._size) <= len(path):
             path[ended - 1].checkpoints |= own.checkpoints
-        # Along this text, drop the windows that the sequence no longer holds. Those that end where
-        # another text branches off stay.
-        for number, group in self._sliding:
-            needed_from = len(path)
-            for index in reversed(range(len(path))):
-                if self._index.branches(path[index]) > (index + 1 < len(path)):
-                    needed_from = self.layout.first_page(group, (index + 1) * self._size)
-                if index < needed_from and own.tables[number][index] == NO_PAGE:
-                    self._index.drop_page(path[index], number)
+        self._drop_passed_windows(own, path, 0)
+
+    def keep_chunk(self, own: SequenceCache, tokens: Sequence[int], start: int, stop: int) -> None:
+        """`keep` in the middle of a prompt, up to `start` of which is offered already.
+
+        It looks only at the pages that have changed since.
+        """
+        firsts = (self.layout.first_page(group, start) for _, group in self._sliding)
+        first = min(firsts, default=start // self._size)
+        first = self._index.known_pages(own.hashes.chain(tokens, self._size), first)
+        path = self._index.insert(own.hashes, tokens, stop, own.tables, first)
+        self._index.touch(path, 0, len(tokens) - own.reused)
+        self._drop_passed_windows(own, path, first)
 
     def release(self, own: SequenceCache) -> None:
         for number, table in enumerate(own.tables):
@@ -170,6 +174,20 @@ class CacheManager:
 
     def forget(self, salt: bytes) -> None:
         self._index.forget(salt)
+
+    def _drop_passed_windows(self, own: SequenceCache, path: list[CachedPage], first: int) -> None:
+        """Along this path, which starts at page `first`, drops what the sequence no longer holds.
+
+        The windows that end where another text branches off stay.
+        """
+        end = first + len(path)
+        for number, group in self._sliding:
+            needed_from = end
+            for index in reversed(range(first, end)):
+                if self._index.branches(entry := path[index - first]) > (index + 1 < end):
+                    needed_from = self.layout.first_page(group, (index + 1) * self._size)
+                if index < needed_from and own.tables[number][index] == NO_PAGE:
+                    self._index.drop_page(entry, number)
 
     def _resumable(self, path: list[CachedPage], length: int) -> int:
         """The longest length, up to this one, from which every group can go on."""

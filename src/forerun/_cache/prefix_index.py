@@ -35,7 +35,8 @@ class CachedPage:
 class PrefixIndex:
     """Evicts the entry with the least worth for its age.
 
-    No entry has a higher rank or a later use than its parent, so texts are dropped from the end.
+    No entry of a finished text has a higher rank or a later use than its parent, so texts are
+    dropped from the end.
     """
 
     def __init__(self, pool: PagePool, page_tokens: int) -> None:
@@ -45,6 +46,10 @@ class PrefixIndex:
         # By rank, each from the least recently used.
         self._queues = defaultdict[int, OrderedDict[CachedPage, None]](OrderedDict)
         self._clock = 0  # entries ever added
+        # Worth is a bet that the cheap entries will not be asked for again. For each that is, two
+        # evictions go by age alone, so a stale long text cannot keep out chats that are in use.
+        self._evicted: OrderedDict[bytes, None] = OrderedDict()  # their keys, oldest first
+        self._by_age = 0  # evictions still to go so
 
     def known_pages(self, chain: Sequence[bytes], most: int) -> int:
         """How many of a text's first full pages have entries."""
@@ -70,14 +75,19 @@ class PrefixIndex:
         return path, start
 
     def insert(
-        self, hashes: PageHashes, tokens: Sequence[int], length: int, tables: list[list[int]]
+        self,
+        hashes: PageHashes,
+        tokens: Sequence[int],
+        length: int,
+        tables: list[list[int]],
+        first: int,
     ) -> list[CachedPage]:
-        """Records that these tables hold `tokens[:length]`. Returns the entries along that text.
+        """Records that these tables hold `tokens[:length]`. The pages before `first` are known.
 
-        They have to be touched next.
+        Returns the entries from there on, which have to be touched next.
         """
-        path, parent = [], hashes.root
-        for number, key in enumerate(hashes.keys(tokens, length, self._size)):
+        path, parent = [], hashes.chain(tokens, self._size)[first]
+        for number, key in enumerate(hashes.keys(tokens, first, length, self._size), first):
             if not (entry := self._entries.get(key)):
                 own = tuple(tokens[number * self._size : min(length, (number + 1) * self._size)])
                 entry = self._add(CachedPage(key, parent, own, [NO_PAGE] * len(tables)))
@@ -109,8 +119,17 @@ class PrefixIndex:
             self.drop(next(iter(scraps)))
 
     def evict(self) -> None:
-        oldest = (next(iter(queue)) for queue in self._queues.values() if queue)
-        self.drop(min(oldest, key=lambda entry: 2**entry.rank / (self._clock - entry.used + 1)))
+        heads = [next(iter(queue)) for queue in self._queues.values() if queue]
+        entry = oldest = min(heads, key=lambda entry: (entry.used, entry.rank))
+        if self._by_age:
+            self._by_age -= 1
+        else:
+            entry = min(heads, key=lambda entry: 2**entry.rank / (self._clock - entry.used + 1))
+        if entry is not oldest:
+            self._evicted[entry.key] = None
+            while len(self._evicted) > len(self._entries):
+                self._evicted.popitem(last=False)
+        self.drop(entry)
 
     def drop(self, top: CachedPage) -> None:
         """Removes an entry and all that follow it. It may be gone already."""
@@ -142,6 +161,9 @@ class PrefixIndex:
         bisect.insort(self._children.setdefault(entry.parent, []), entry, key=_tokens_of)
         self._entries[entry.key], self._queues[entry.rank][entry] = entry, None
         self._clock += 1
+        if entry.key in self._evicted:
+            del self._evicted[entry.key]
+            self._by_age += 2
         return entry
 
     def _drop_shorter_siblings(self, entry: CachedPage) -> None:

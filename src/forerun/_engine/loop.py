@@ -96,7 +96,7 @@ class Loop:
             or any(job.wants_read(work) for job, work, _ in parts)
         ):
             self._read()
-        self._speculator.catch_up(after_prefill=prefill > 0)
+        self._speculator.catch_up(len(self.scheduler.running), after_prefill=prefill > 0)
 
     def _prepare(self, jobs: list[Job], works: list[Work]) -> list[_Part]:
         rows = sum(work.stop - work.start for work in works)
@@ -134,6 +134,7 @@ class Loop:
         if self._most_draft_rows is not None:
             budget.room = room = min(room, self._most_draft_rows)
         budget.depth = min(sequence.limit - length - 1, room)  # the last token is never a guess
+        budget.left = sequence.limit - length
         budget.reach = self._context - length
         proposal = job.propose(self._speculator, budget) if budget.depth > 0 else None
         if not proposal or not proposal.draft.tokens:

@@ -47,8 +47,12 @@ def stamp_at(path: Path) -> Stamp | None:
         return None
 
 
-def changed(path: Path) -> ModelError:
-    return ModelError(
+class Touched(ModelError):
+    """Only a file's change time moved. Backup tools do that; so, rarely, does a write."""
+
+
+def changed(path: Path, kind: type[ModelError] = ModelError) -> ModelError:
+    return kind(
         f"{path} changed while it was being read; try again once nothing is writing the model"
     )
 
@@ -80,10 +84,10 @@ class ModelFile:
         self._settled = False
 
     @property
-    def version(self) -> tuple[str, int, int, int, int]:
-        """Names the bytes that `read` gives. It has no device, whose number may not last."""
+    def version(self) -> tuple[str, int, int, int]:
+        """Names the bytes that `read` gives. Device and inode numbers may not outlast a mount."""
         stamp = self.stamp
-        return str(self.real_path), stamp.inode, stamp.size, stamp.modified, stamp.changed
+        return str(self.real_path), stamp.size, stamp.modified, stamp.changed
 
     def read(self, start: int, count: int) -> bytes:
         """Bytes as they were at the opening. There are fewer only if the file ended then."""
@@ -91,8 +95,9 @@ class ModelFile:
         with _explained(self.path):
             self._file.seek(start)
             data = self._file.read(count)
-            if len(data) < count or not self._still_as_read():
+            if len(data) < count:
                 raise changed(self.path)
+            self._require_as_read()
         return data
 
     def settle(self) -> None:
@@ -117,17 +122,16 @@ class ModelFile:
             return False
         return (now.size, now.modified) != (then.size, then.modified)
 
-    def _still_as_read(self) -> bool:
+    def _require_as_read(self) -> None:
         before, now = self._status, os.fstat(self._file.fileno())
         if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
-            return False
-        # A new link, a deletion or a rename explains a new change time. Otherwise it is a write.
+            raise changed(self.path)
+        # A new link, a deletion or a rename explains a new change time. Else it may be a write.
         if now.st_ctime_ns != before.st_ctime_ns and now.st_nlink == before.st_nlink:
             named = stamp_at(self.real_path)
             if named and named.same_file(self.stamp):
-                return False
+                raise changed(self.path, Touched)
         self._status = now
-        return True
 
 
 class ModelFiles:
@@ -176,8 +180,9 @@ class ModelFiles:
     def _require_as_seen(self) -> None:
         seen, self._seen = self._seen, []
         for path, stamp in seen:
-            if stamp_at(path) != stamp:
-                raise changed(path) from None
+            if (now := stamp_at(path)) != stamp:
+                touched = now and stamp and now._replace(changed=stamp.changed) == stamp
+                raise changed(path, Touched if touched else ModelError) from None
 
 
 def require_one_version(parts: Collection[ModelFile]) -> None:

@@ -27,7 +27,7 @@ class DraftModel:
         self.backend, self.vocab_size = backend, vocab_size
         self.context = min(context, capabilities.cache.tokens)
         self.cache = CacheManager(capabilities.cache, backend)
-        self._chunk = min(prefill_chunk, SHORT_PREFILL)
+        self._chunk = prefill_chunk
         self.scheduler = Scheduler(self.cache, self._chunk, capabilities.most_sequences)
         self.costs = PassCosts()
         self.reads = 0
@@ -46,23 +46,31 @@ class DraftModel:
             pairs = zip(guessers, outcomes, strict=True)
             guessers = [guesser for guesser, outcome in pairs if guesser.take(outcome, len(spans))]
 
-    def prefill(self) -> None:
-        """Reads a short chunk of the texts that it is behind with."""
-        scheduler = self.scheduler
-        for _ in range(SHORT_PREFILL // self._chunk):
-            if not scheduler.waiting and not any(sequence.todo for sequence in scheduler.running):
-                return
-            works = scheduler.schedule(settled=True)
+    def prefill(self, answers: int) -> None:
+        """Reads a chunk of the texts that it is behind with.
+
+        The chunk is short unless all the `answers` that are running wait for it anyway.
+        """
+        scheduler, rows = self.scheduler, 0
+        while rows < SHORT_PREFILL and (behind := self._behind()):
+            works = scheduler.schedule(settled=True, awaited=behind < answers)
             spans = [Span(s.cache.tables, at, s.tokens[at:stop]) for s, at, stop, _ in works]
             if not works or not self._run([work.sequence for work in works], spans):
                 for work in works:
                     work.sequence.computed = work.start
+                return
+            rows += sum(len(span.tokens) for span in spans)
+            if self._chunk >= SHORT_PREFILL:  # else more passes, or it would never catch up
                 return
 
     def remove(self, sequence: Sequence) -> None:
         self.guessers.pop(sequence, None)
         self.failures.pop(sequence, None)
         self.scheduler.remove(sequence)
+
+    def _behind(self) -> int:
+        running = self.scheduler.running
+        return len(self.scheduler.waiting) + sum(sequence.todo > 0 for sequence in running)
 
     def _run(self, sequences: list[Sequence], spans: list[Span]) -> list[Outcome] | None:
         """None if the pass failed, or was cut short since the step's requests are cancelled."""

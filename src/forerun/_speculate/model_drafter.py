@@ -8,13 +8,14 @@ import sys
 from forerun._backends.protocol import Outcome, Sample, Sampler, Sampling, Span
 from forerun._cache.prefix_index import common_length
 from forerun._cache.prompt import SharedPrompt
-from forerun._scheduler import Sequence
+from forerun._scheduler import SHORT_PREFILL, Sequence
 from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.draft_model import DraftModel
 from forerun._speculate.protocol import ASK_AGAIN, Budget, Proposal
 
 _LONGEST_DRAFT = 15
 _LONGEST_FEED = 32  # tokens that a first guess's pass reads; more are left to the prefill
+_USUAL_ANSWER = 512  # tokens over which reading a prompt has to pay; later turns count too
 # Guesses are classed by the draft model's own probability. The last class is all guesses together.
 _CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)
 MODEL_RATES = (0.3, 0.4, 0.55, 0.7, 0.85, 0.95, 0.65)
@@ -57,10 +58,12 @@ class ModelDrafter:
             return math.inf
         best, chance, expected = 0.0, 1.0, 0.0
         step = self._step_cost(budget, max(1, len(self._model.scheduler.running)))
+        reading = self._reading_cost(budget) / min(budget.left, _USUAL_ANSWER)  # for each token
         for length in range(1, min(budget.depth, 8) + 1):
             chance *= self._rates[_ANY]
             expected += chance
-            best = max(best, budget.rate(length, expected, length * step))
+            overhead = length * step + (1 + expected) * reading
+            best = max(best, budget.rate(length, expected, overhead))
         return best
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
@@ -129,6 +132,15 @@ class ModelDrafter:
         costs, unit = self._model.costs, budget.costs.unit_seconds
         alone = costs.unit_seconds / unit if costs.unit_seconds and unit else 0.1
         return alone * costs.relative(together) / together
+
+    def _reading_cost(self, budget: Budget) -> float:
+        """That of the prompt's unread rows, until the reading has been decided on."""
+        if self.sequence.tokens:
+            return 0.0
+        tokens, own = self._prompt.tokens, self.sequence.cache
+        unread = len(tokens) - self._model.cache.roughly_known(own, tokens, len(tokens))
+        row = budget.costs.relative(SHORT_PREFILL) / SHORT_PREFILL
+        return unread * row * self._step_cost(budget, 1)
 
     def _follow(self, tokens: list[int]) -> bool:
         """Gives the scheduler the real text. Returns False if the draft model cannot read it."""

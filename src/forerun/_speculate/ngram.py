@@ -100,6 +100,8 @@ class NgramDrafter:
 
     def _enter_ready_blocks(self, ending: list[int]) -> None:
         for first, block in self._unready:
+            if block.failure:
+                raise block.failure
             if block.ready:
                 state = length = 0
                 for token in ending:

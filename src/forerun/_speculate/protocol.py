@@ -19,6 +19,7 @@ class Budget:
     rows: int  # rows that the pass has already
     expected: float  # tokens that those rows should yield
     room: float = math.inf  # a draft with more rows is dropped; at least `depth`
+    left: float = math.inf  # the most tokens that the answer may still get
 
     def rate(self, rows: int, tokens: float, overhead: float = 0.0) -> float:
         """The pass's tokens per unit of time, with these rows and expected tokens added."""

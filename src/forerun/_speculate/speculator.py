@@ -14,7 +14,7 @@ from forerun._speculate.prompt_index import BLOCK_TOKENS, OVERLAP, PromptIndex
 from forerun._speculate.protocol import Drafter
 
 _SHORT_PROMPT = 2 * OVERLAP  # each sample indexes such a prompt itself
-_INDEXED_BESIDE_DECODING = 256  # tokens after each step; about 0.3 ms
+_INDEXED_A_STEP = 256  # tokens of each prompt
 
 
 class Speculator:
@@ -50,11 +50,11 @@ class Speculator:
         if self.draft_model:
             self.draft_model.guess()
 
-    def catch_up(self, *, after_prefill: bool) -> None:
-        """Reads a chunk of the prompts for the drafters. Called after each step."""
-        self._prompts.build(BLOCK_TOKENS + OVERLAP if after_prefill else _INDEXED_BESIDE_DECODING)
+    def catch_up(self, running: int, *, after_prefill: bool) -> None:
+        """Reads a chunk of the prompts for the drafters, after a step of `running` sequences."""
+        self._prompts.build(_INDEXED_A_STEP, BLOCK_TOKENS if after_prefill else 0)
         if self.draft_model:
-            self.draft_model.prefill()
+            self.draft_model.prefill(running)
 
     @property
     def reads(self) -> int:

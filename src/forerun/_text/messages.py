@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun._errors import SettingError
-from forerun._settings.sizes import count_json, count_values
+from forerun._settings.sizes import JSON_VALUES, count_json, count_values
 from forerun._settings.structure import without_lone_surrogates
 from forerun._text.room import Room
 from forerun._text.vocabulary import map_strings
@@ -45,17 +45,24 @@ def _require_small(messages: Sequence[Any], tools: object, room: Room) -> None:
         _checked(messages[0], 0)  # a list of something else is told so
         raise room.chat_refusal(room.messages, "messages")
     left = room.values - count_values(tools, room.values)
+    unwritten = JSON_VALUES  # a client's own data, such as embeddings, which take no room
     for message in messages:
         if left < 0 or not isinstance(message, dict | Mapping):
             break
         left -= len(message) - ("role" in message) - ("content" in message)
         for key, value in message.items() if left >= 0 else ():
-            if key not in ("role", "content"):
+            if key in ("tool_calls", "function_call"):
                 left -= count_values(value, left)
-            if left >= 0 and key in ("tool_calls", "function_call"):
-                left -= _values_in_arguments(value)
+                left -= _values_in_arguments(value) if left >= 0 else 0
+            elif key not in ("role", "content"):
+                unwritten -= count_values(value, unwritten)
+                if unwritten < 0:
+                    raise SettingError(
+                        f"the messages' other fields, such as {str(key)[:100]!r}, have over "
+                        f"{JSON_VALUES:,} values; leave them out"
+                    )
     if left < 0:
-        raise room.chat_refusal(room.values, "values in its tools, calls and other fields")
+        raise room.chat_refusal(room.values, "fields and values in its tools and calls")
 
 
 def _values_in_arguments(calls: object) -> int:

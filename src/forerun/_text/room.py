@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from forerun._errors import ContextLengthError
 
 _COUNTED_BEYOND = 2**15  # a prompt that is too long by this many tokens is still counted exactly
+_COUNTED_CHARACTERS = 2**18  # unless it is longer than this: time and memory go by characters
 _MESSAGES = 2**14
 _VALUES = 2**15
 
@@ -23,7 +24,8 @@ class Room:
     def most_counted(self, text: str) -> int:
         """The text is not worth tokenizing if it surely has more tokens than this."""
         characters, tokens = self.counted
-        return max(self.tokens + _COUNTED_BEYOND, tokens if len(text) <= characters else 0)
+        beyond = _COUNTED_BEYOND if len(text) <= _COUNTED_CHARACTERS else 0
+        return max(self.tokens + beyond, tokens if len(text) <= characters else 0)
 
     @property
     def messages(self) -> int:

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SHORT_BYTES = 2**17  # a text this short is cheap to tokenize, whether it fits or not
-_LONG_CHARACTERS = 2**19  # the tokenizer takes hundreds of bytes for each token of a text
+# The tokenizer takes hundreds of bytes for each token. Of texts with more characters than these,
+# it gets only two at a time, and only one.
+_MEDIUM_CHARACTERS, _LONG_CHARACTERS = 10_000, 2**19
 
 
 class BrokenTemplate(str):
@@ -63,7 +65,7 @@ class Vocabulary:
         self._bytes: dict[int, bytes] = {}
         # A random string that no input will contain. It marks placeholders in rendered text.
         self._nonce = "Z" + secrets.token_hex(12)
-        self._long_text_lock = threading.Lock()
+        self._medium_turn, self._long_turn = threading.Semaphore(2), threading.Lock()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._encode(self.tokenizer, text, add_special_tokens)
@@ -143,7 +145,8 @@ class Vocabulary:
 
     def _encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
         """Long texts take turns, so that their memory does not add up."""
-        with self._long_text_lock if len(text) > _LONG_CHARACTERS else contextlib.nullcontext():
+        turn = self._long_turn if len(text) > _LONG_CHARACTERS else self._medium_turn
+        with turn if len(text) > _MEDIUM_CHARACTERS else contextlib.nullcontext():
             return list(_encoding(tokenizer, text, add_special_tokens).ids)
 
     @functools.cached_property
@@ -217,10 +220,12 @@ def _utf8_size(text: str) -> int:
 def _encoding(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
     _utf8_size(text)
     try:
-        if len(text) > 10_000:  # unlike encode, this lets other threads run meanwhile
+        if len(text) > _MEDIUM_CHARACTERS:  # unlike encode, this lets other threads run meanwhile
             return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
-    except Exception as error:  # the library raises nothing more specific
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in the library is no Exception
         raise ModelError(
             f"the model's tokenizer failed on this text ({error}); "
             "name another with the tokenizer option"
