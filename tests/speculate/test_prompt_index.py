@@ -51,6 +51,21 @@ def test_a_guess_follows_the_longest_match_in_any_block(seed, monkeypatch):
     assert all(block.ready for _, block in blocks)
 
 
+def test_in_a_large_batch_it_looks_seldom_and_still_finds_a_long_match(monkeypatch):
+    text, index = random.Random(0).choices(range(1000), k=3000), PromptIndex(0)
+    blocks = index.blocks(SharedPrompt(text[:], b"", 32))
+    index.build(10_000)
+    rates = AcceptanceRates.for_model(NGRAM_RATES)
+    drafter = NgramDrafter(rates, blocks, len(text) - OVERLAP, always=False)
+    walks, guesses = calls_of(monkeypatch, SuffixIndex, "walk"), []
+    for token in [*range(1000, 1100), *text[500:540]]:
+        text.append(token)
+        proposal = drafter.propose(text, Budget(30, 1000, PassCosts(), 32, 32))
+        guesses.append(proposal and proposal.draft.tokens[0])
+    assert guesses[:100] == [None] * 100 and guesses[-20:] == text[521:541]
+    assert len(walks) < 50 * len(blocks)
+
+
 def test_samples_and_turns_share_one_index(long_folder, monkeypatch):
     indexed = calls_of(monkeypatch, SuffixIndex, "append")
     prompt = random.Random(0).choices(range(3, 259), k=6500)

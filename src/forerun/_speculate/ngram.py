@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from forerun._backends.protocol import Outcome
 from forerun._speculate.acceptance import AcceptanceRates
@@ -11,6 +11,9 @@ from forerun._speculate.protocol import Budget, Proposal
 from forerun._speculate.suffixes import SuffixIndex
 
 _LONGEST_DRAFT = 23
+_LARGE_BATCH = 8  # rows
+_LONGEST_PAUSE = 16  # tokens; the batch may shrink meanwhile
+_FIRST_LOOK = 4  # tokens; most blocks have no longer match
 _NEGLIGIBLE = 0.04  # a guess less likely than this is not worth its row on any machine
 _LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)  # a match's class is the largest of these within its length
 
@@ -22,13 +25,14 @@ NGRAM_RATES = (
 )
 
 
-class _Place(NamedTuple):
+@dataclass(slots=True)
+class _Place:
     """Where the text's suffix occurs in one index."""
 
-    suffixes: SuffixIndex
+    index: SuffixIndex
     first: int  # the position in the text of the index's first token
-    state: int
-    length: int
+    state: int = 0
+    length: int = 0
 
 
 class NgramDrafter:
@@ -47,18 +51,33 @@ class NgramDrafter:
         With `always`, any match gives at least one guess, whether or not it pays.
         """
         self._rates, self._least = rates, int(always)
-        self._own, self._first = SuffixIndex(), first
-        self._blocks = blocks  # held, so that other samples find them
-        self._unready = blocks
+        self._own = _Place(SuffixIndex(), first)
+        self._blocks = blocks
         self._places: list[_Place] = []  # in each block that is ready
         self._best: list[_Place] = []  # those with the longest match, the latest last
+        self._resumes_at: int | None = 0  # the text's length; None while it follows every token
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
-        self._catch_up(tokens)
+        """In a large batch only long matches pay, and a match grows by one token at a time.
+
+        So there it looks only when one could have become long enough.
+        """
+        if len(tokens) < (self._resumes_at or 0):
+            return None
+        if self._resumes_at is None:
+            self._follow(tokens)
+        if self._resumes_at is not None or self._has_new_block():
+            self._look_afresh(tokens)
+        self._resumes_at = None
+        if budget.rows >= _LARGE_BATCH and not self._least:
+            missing = self._paying_length(budget) - (self._best[0].length if self._best else 0)
+            if missing > 1:
+                self._resumes_at = len(tokens) + min(missing, _LONGEST_PAUSE)
+                return None
         if not (places := self._best):
             return None
         source, length, chance = self._source(), places[0].length, 1.0
-        states = [(place.suffixes.follow, place.state) for place in places]
+        states = [(place.index.follow, place.state) for place in places]
         guesses: list[int] = []
         chances: list[float] = []
         while len(guesses) < min(budget.depth, _LONGEST_DRAFT):
@@ -79,46 +98,58 @@ class NgramDrafter:
     def close(self) -> None:
         pass
 
-    def _catch_up(self, tokens: list[int]) -> None:
+    def _follow(self, tokens: list[int]) -> None:
+        """Takes the new tokens one by one, and learns from each."""
         own = self._own
-        is_output = own.size > 0
-        for token in tokens[self._first + own.size :]:
+        for token in tokens[own.first + own.index.size :]:
             if self._best:
                 guess, length = tokens[self._source()], self._best[0].length
-                followers = [place.suffixes.follow[place.state] for place in self._best]
+                followers = [place.index.follow[place.state] for place in self._best]
                 self._rates.learn(_kind(followers, guess, length), guess == token)
-            own.append(token)
-            self._places = [
-                _Place(index, first, *index.step(state, length, token))
-                for index, first, state, length in self._places
-            ]
-            if is_output:
-                self._choose()
-        if self._unready or not is_output:
-            self._enter_ready_blocks(tokens[-OVERLAP:])
+            own.index.append(token)
+            for place in self._places:
+                place.state, place.length = place.index.walk(place.state, place.length, [token])
             self._choose()
 
-    def _enter_ready_blocks(self, ending: list[int]) -> None:
-        for first, block in self._unready:
+    def _look_afresh(self, tokens: list[int]) -> None:
+        """Finds the text's ending in every block that is ready."""
+        own, self._places = self._own, []
+        for token in tokens[own.first + own.index.size :]:
+            own.index.append(token)
+        for first, block in self._blocks:
             if block.failure:
                 raise block.failure
             if block.ready:
-                state = length = 0
-                for token in ending:
-                    state, length = block.index.step(state, length, token)
+                state, length = block.index.walk(0, 0, tokens[-_FIRST_LOOK:])
+                if length >= _FIRST_LOOK:  # the match may start earlier
+                    state, length = block.index.walk(0, 0, tokens[-OVERLAP:])
                 self._places.append(_Place(block.index, first, state, length))
-        self._places.sort(key=lambda place: place.first)
-        self._unready = [(first, block) for first, block in self._unready if not block.ready]
+        self._choose()
+
+    def _has_new_block(self) -> bool:
+        entered, blocks = len(self._places), self._blocks
+        return entered < len(blocks) and entered < sum(block.ready for _, block in blocks)
 
     def _choose(self) -> None:
-        places = [*self._places, _Place(self._own, self._first, *self._own.match())]
-        longest = max(1, *(place.length for place in places))
+        own = self._own
+        own.state, own.length = own.index.match()
+        places = [*self._places, own]
+        longest = max([place.length for place in places]) or 1
         self._best = [place for place in places if place.length == longest]
 
     def _source(self) -> int:
         """The position of the token that followed the best match."""
-        index, first, state, _ = self._best[-1]
-        return first + index.end[state]
+        place = self._best[-1]
+        return place.first + place.index.end[place.state]
+
+    def _paying_length(self, budget: Budget) -> int:
+        """The shortest match whose first guess could pay for its row."""
+        plain = budget.rate(0, 0.0)
+        for kind, length in enumerate(_LENGTHS):
+            chance = max(self._rates[kind], self._rates[len(_LENGTHS) + kind])
+            if budget.rate(1, chance) > plain:
+                return length
+        return _LENGTHS[-1]
 
 
 def _kind(followers: list[dict[int, int]], guess: int, length: int) -> int:

@@ -40,12 +40,18 @@ class PromptIndex:
 
     def __init__(self, kept_tokens: int) -> None:
         self._blocks = weakref.WeakValueDictionary[bytes, Block]()
+        self._found = weakref.WeakKeyDictionary[SharedPrompt, list[tuple[int, Block]]]()
         self._kept = OrderedDict[bytes, Block]()  # for later turns; least recently used first
         self._room = kept_tokens + BLOCK_TOKENS
         self._unbuilt: list[list[weakref.ref[Block]]] = []  # of each prompt, the oldest first
 
     def blocks(self, prompt: SharedPrompt) -> list[tuple[int, Block]]:
         """Each with its first position. A block lives for at least as long as it is held."""
+        if prompt not in self._found:
+            self._found[prompt] = self._find(prompt)
+        return self._found[prompt]
+
+    def _find(self, prompt: SharedPrompt) -> list[tuple[int, Block]]:
         found, new, length = [], [], len(prompt.tokens)
         large = length - length % BLOCK_TOKENS
         starts = [*range(0, large, BLOCK_TOKENS), *range(large, length, _SMALL_BLOCK_TOKENS)]

@@ -1,5 +1,7 @@
 """Finds the longest suffix of a growing text that occurred before."""
 
+from collections.abc import Iterable
+
 
 class SuffixIndex:
     """A suffix automaton: amortised constant work for each token, however long the text.
@@ -21,15 +23,18 @@ class SuffixIndex:
         state = max(0, self._link[self._whole])
         return state, self._longest[state]
 
-    def step(self, state: int, length: int, token: int) -> tuple[int, int]:
-        """Follows another text by one token, from and to its longest suffix that occurs here."""
-        while (target := self.follow[state].get(token)) is None:
-            if not state:
-                return 0, 0
-            state = self._link[state]
-            length = self._longest[state]
-        # At this text's end nothing follows, so a shorter match is of more use.
-        return self.match() if target == self._whole else (target, length + 1)
+    def walk(self, state: int, length: int, tokens: Iterable[int]) -> tuple[int, int]:
+        """Follows another text, from and to its longest suffix that occurs in this one."""
+        follow = self.follow
+        for token in tokens:
+            while (target := follow[state].get(token)) is None and state:
+                state = self._link[state]
+                length = self._longest[state]
+            if target == self._whole:  # nothing follows there, so a shorter match is of more use
+                state, length = self.match()
+            elif target:
+                state, length = target, length + 1
+        return state, length
 
     def append(self, token: int) -> None:
         follow, link, longest = self.follow, self._link, self._longest
