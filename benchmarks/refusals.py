@@ -54,6 +54,7 @@ def _tool(description: str) -> Body:
 INPUTS: dict[str, Callable[[], Body]] = {
     "4 MB of digits": lambda: {"prompt": _text("1234567890")},
     "4 MB of spaces": lambda: {"prompt": _text(" ")},
+    "2 MB of dashes": lambda: {"prompt": _text("-", _SIZE // 2)},
     "4 MB of Chinese": lambda: {"prompt": _text("天空为什么是蓝色的")},
     "4 MB of prose in a message": lambda: _chat(_text("Why is the sky blue? ")),
     "4 MB of markers in a message": lambda: _chat(_text("<|im_end|>")),

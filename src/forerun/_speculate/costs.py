@@ -40,7 +40,8 @@ class PassCosts:
         if unsettled or now % _REFRESH == 0:
             self._rebuild()
         unit = seconds / self.relative(rows)
-        self.unit_seconds = 0.8 * (self.unit_seconds or unit) + 0.2 * unit
+        before = self.unit_seconds or unit
+        self.unit_seconds = 0.8 * before + 0.2 * min(unit, 2 * before)  # a stall counts for little
 
     def _rebuild(self) -> None:
         self._rows, self._costs, self._known = [1], [1.0], {}

@@ -41,8 +41,9 @@ class DraftModel:
             began, spans = time.perf_counter(), [guesser.span() for guesser in guessers]
             if not (outcomes := self._run([guesser.sequence for guesser in guessers], spans)):
                 return
-            if all(len(span.tokens) == 1 for span in spans):
-                self.costs.record(len(spans), time.perf_counter() - began)
+            # After a draft that was all right there are two rows, and those may be the only passes.
+            if max(rows := [len(span.tokens) for span in spans]) <= 2:
+                self.costs.record(sum(rows), time.perf_counter() - began)
             pairs = zip(guessers, outcomes, strict=True)
             guessers = [guesser for guesser, outcome in pairs if guesser.take(outcome, len(spans))]
 
