@@ -32,7 +32,7 @@ class Weight:
         """All that decides its values, apart from the file's content."""
         stored = self.stored
         arrangement = self.first_row, self.transposed, self.interleaved_heads, self.addend
-        return repr((self.name, stored.name, stored.offset, stored.type, self.shape, arrangement))
+        return repr((self.name, stored.name, stored.type, self.shape, arrangement))
 
     @property
     def rearranged(self) -> bool:
