@@ -115,7 +115,7 @@ def _save_gemma(folder: Path) -> None:
     """Random weights. The heads are large, so that the cache outweighs all other growth."""
     import transformers
 
-    from benchmarks.gpu import save_byte_tokenizer
+    from benchmarks.random_models import save_random
 
     config = transformers.Gemma3TextConfig(
         vocab_size=256,
@@ -127,5 +127,4 @@ def _save_gemma(folder: Path) -> None:
         head_dim=256,
         sliding_window=_WINDOW,
     )
-    transformers.Gemma3ForCausalLM(config).save_pretrained(folder)
-    save_byte_tokenizer(folder)
+    save_random(folder, config)

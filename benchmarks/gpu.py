@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import forerun
 from benchmarks.measure import alternate, median_ratio, table_head, table_row
 from benchmarks.prompts import PROMPTS
+from benchmarks.random_models import save_random
 from forerun._backends.torch.device import open_device, why_absent
 from forerun._machine import usable_cores
 
@@ -75,17 +75,8 @@ def save_random_model(folder: Path, shape: str, dtype: str) -> str:
     config = transformers.LlamaConfig(
         **sizes, max_position_embeddings=8192, tie_word_embeddings=True
     )
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
-    save_byte_tokenizer(folder)
+    save_random(folder, config, dtype)
     return str(folder)
-
-
-def save_byte_tokenizer(folder: Path) -> None:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 class Arrivals(list[float]):

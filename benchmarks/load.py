@@ -115,7 +115,7 @@ def _samples(plan: Plan) -> None:
 def _save_tiny(folder: Path) -> None:
     import transformers
 
-    from benchmarks.gpu import save_byte_tokenizer
+    from benchmarks.random_models import save_random
 
     config = transformers.LlamaConfig(
         vocab_size=256,
@@ -125,5 +125,4 @@ def _save_tiny(folder: Path) -> None:
         num_attention_heads=2,
         max_position_embeddings=32_768,
     )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    save_byte_tokenizer(folder)
+    save_random(folder, config)
