@@ -223,3 +223,15 @@ def test_a_setting_that_the_server_would_refuse_is_caught_in_the_dialog(page):
     assert page.sent == [
         {"seed": 7, "messages": [{"role": "user", "content": "a"}], "stream": True}
     ]
+
+
+def test_clearing_the_settings_can_be_undone(page):
+    configure(page, system="A long brief.", top_k=3)
+    page.click("#open-settings")
+    button(page, "Clear all").click()
+    expect(page.locator("[name=system]")).to_have_value("")
+    page.fill("[name=top_k]", "7")
+    button(page, "Undo clearing").click()
+    button(page, "Done").click()
+    ask(page, "one")
+    assert (said(page), page.sent[-1]["top_k"]) == (["A long brief.", "one"], 7)

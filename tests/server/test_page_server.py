@@ -52,6 +52,39 @@ def test_a_message_sent_while_the_server_is_down_reaches_the_model_later(page, r
     expect(page.locator(".error:visible", has_text=" ")).to_have_count(0)
 
 
+@pytest.mark.parametrize(("length", "fits"), [(1600, True), (3000, False), (20_000, False)])
+def test_a_long_message_from_an_outage_goes_with_the_next_or_is_left_out(
+    page, restartable, parrot, monkeypatch, length, fits
+):
+    monkeypatch.setattr(limits, "BODY_BYTES", 10_000)  # the longest cannot even be counted
+    ask(page, "hello")
+    restartable.kill()
+    ask(page, "d" * length)
+    restartable.start(parrot)
+    ask(page, "sum up")
+    if fits:
+        assert said(page) == ["d" * length, "sum up"]
+        return
+    ask(page, "on")
+    assert said(page) == ["hello", "hello", "sum up", "sum up", "on"]
+    expect(page.locator(".answer").nth(1)).to_contain_text("Left out")
+    expect(page.locator(".dropped")).to_have_count(0)
+
+
+def test_a_retry_that_gives_nothing_stays_on_its_version(page, restartable, parrot):
+    ask(page, "one")
+    ask(page, "two")
+    button(page, "Answer again").click()
+    expect_thread(page, ["one"])
+    button(page, "Previous answer").click()
+    restartable.kill()
+    button(page, "Answer again").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    expect_thread(page, ["one", "two"])
+    restartable.start(parrot)
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
 def test_retry_after_an_outage_leaves_no_trace_of_it(page, restartable, parrot):
     restartable.kill()
     ask(page, "one")
@@ -156,14 +189,34 @@ def test_a_message_that_is_too_long_can_be_edited_or_left_out(page):
     expect_thread(page, ["one", "short"])
 
 
-def test_a_turn_too_long_even_to_count_is_dropped(page, restartable, parrot, monkeypatch):
-    monkeypatch.setattr(limits, "BODY_BYTES", 10_000)
-    restartable.kill()
-    ask(page, "word " * 4000)
-    restartable.start(parrot)
-    ask(page, "next")
-    assert said(page) == ["next"]
-    expect(page.locator(".dropped")).to_contain_text("1 turn above")
+def test_a_long_system_prompt_is_blamed_and_costs_nothing_once_it_is_gone(page):
+    ask(page, "one")
+    configure(page, system="s" * 1600)
+    ask(page, "two")
+    assert said(page) == ["s" * 1600, "two"]
+    configure(page, system="s" * 2500)
+    expect(ask(page, "three")).to_contain_text("The system prompt is too long")
+    configure(page, system="")
+    ask(page, "four")
+    assert said(page) == ["one", "one", "two", "two", "three", "four"]
+
+
+def test_an_answer_that_fills_the_context_cannot_go_on(page):
+    ask(page, "one")
+    edit(page, "answer", 0, "a" * 2500, "Save")
+    edit(page, "answer", 0, "a" * 2500, "Save and continue")
+    expect(page.get_by_role("alert")).to_contain_text("This answer is too long")
+    expect(page.locator(".versions")).to_contain_text("2 / 2")
+
+
+def test_a_stopped_answer_names_its_model(page, restartable, gate, small):
+    gate.hold(page, passes=3)
+    send(page, "abcdef")
+    expect(page.locator(".markdown")).to_have_text("abc")
+    button(page, "Stop").click()
+    gate.open()
+    restartable.start(small)
+    expect(page.locator(".summary")).to_contain_text("parrot")
 
 
 def test_a_way_of_guessing_that_the_server_lost_is_kept_and_not_sent(

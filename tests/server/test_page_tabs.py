@@ -63,6 +63,8 @@ def test_a_retry_in_another_tab_does_not_change_what_this_one_replies_to(page):
     button(other, "Retry").click()
     expect_thread(other, ["abcdef"], ["abc"])
     expect(page.locator(".versions")).to_contain_text("1 / 2")
+    button(page, "New chat").click()
+    button(page, "abcdef").click()
     ask(page, "on")
     assert said(page) == ["abcdef", "abcdef", "on"]
 
@@ -90,6 +92,8 @@ def test_a_chat_deleted_while_another_tab_streams_stays_deleted_until_undo(page,
     expect_thread(third, ["start", ESSAY], ["start", "An essay"])
     expect(box(third)).to_have_value("half a thought")
     expect_settings(third, speculate="off")
+    for tab in (page, other):
+        expect(tab.get_by_role("alert")).to_be_hidden()
 
 
 @pytest.mark.parametrize("way", ["double click", "double tap", "held key"])
@@ -167,6 +171,55 @@ def test_each_tab_keeps_its_own_draft_of_one_chat(page):
     texts = {box(third).input_value()}
     button(third, "Show it").click()
     assert texts | {box(third).input_value()} == {"mine", "theirs"}
+
+
+@pytest.mark.parametrize("holder", ["reopened", "away"])
+def test_another_tab_cannot_erase_what_this_one_shows(page, url, holder):
+    configure(page, system="Pirate.")
+    box(page).fill("mine")
+    if holder == "reopened":
+        first, page = page, another_tab(page)
+        first.close()
+        expect(box(page)).to_have_value("mine")
+    else:
+        page.goto("about:blank")
+    other = another_tab(page, url)
+    configure(other, system="")
+    ask(other, "theirs")
+    assert said(other) == ["theirs"]
+    if holder == "away":
+        page.go_back()
+    expect(page.locator("#chats .open")).to_have_text(["theirs"])
+    page.reload()
+    expect(box(page)).to_have_value("mine")
+    ask(page, "mine")
+    assert said(page) == ["Pirate.", "mine"]
+
+
+def test_a_discarded_draft_does_not_come_back_from_a_tab_that_shows_it(page):
+    ask(page, "start")
+    box(page).fill("never mind")
+    other = another_tab(page)
+    expect(box(other)).to_have_value("never mind")
+    box(page).fill("")
+    configure(page, top_k=5)
+    expect_settings(other, top_k=5)  # so it has heard
+    expect(box(other)).to_have_value("never mind")
+    page.reload()
+    expect_thread(page, ["start"])
+    expect(box(page)).to_have_value("")
+
+
+def test_an_idle_tab_does_not_set_the_new_chats_of_another(page, url):
+    configure(page, system="Mine.")
+    ask(page, "start")
+    idle = another_tab(page, url)
+    configure(idle, system="Pirate.")
+    for text in ("one", "two"):
+        button(page, "New chat").click()
+        ask(page, text)
+        assert said(page) == ["Mine.", text]
+    expect_settings(idle, system="Pirate.")
 
 
 def test_a_draft_that_another_tab_sends_is_gone_from_both(page):

@@ -3,7 +3,7 @@
 // A chat is { id, title, updated, tree, settings }, and is replaced whenever a record changes.
 // `settings` has the system prompt as `system`, and the rest under their names in a request.
 
-import { draft, dropDraft, keepDraft } from "./drafts.js";
+import { draft, dropDraft, keepDraft, takeUpDrafts } from "./drafts.js";
 import { newId, stamp } from "./ids.js";
 import { recall, remember } from "./storage.js";
 import * as store from "./store.js";
@@ -55,6 +55,11 @@ export function settingsOf(id) {
 
 /** What a new conversation in this tab starts with, unless its own settings have been touched. */
 export const inherit = (settings) => remember("inherited", settings);
+
+/** Only a fresh tab takes up settings that were left for a new chat: a used one has its own. */
+export function takeUpSettings() {
+  if (!recall("inherited")) takeUpDrafts(NEW, (slot) => slot === "settings");
+}
 
 /** A value of null leaves the choice to the server. */
 export function changeSetting(id, name, value) {

@@ -1,11 +1,15 @@
 // From a conversation to a request, and from the events that come back to an answer.
 
 import { countTokens, isTooLong, streamChat } from "./api.js";
+import { digest } from "./ids.js";
 import { promptLimit, turnsToDrop } from "./room.js";
 import { canGuess, refreshModel, roomOf } from "./server.js";
 
-/** A message that the server refused would be refused again, so later requests go without it. */
-export const isLeftOut = ({ answer }) => Boolean(answer.error) && !answer.outage && !answer.content;
+/** The ids of the turns before the last whose messages were refused or did not fit. */
+export function leftOut(turns) {
+  const refused = turns.slice(0, -1).filter(({ answer }) => answer.error && !answer.outage && !answer.content);
+  return new Set([...refused.map(({ id }) => id), ...turns.flatMap(({ answer }) => answer.without ?? [])]);
+}
 
 function messagesOf(system, turns) {
   const said = turns.flatMap(({ user, answer: { content, reasoning } }) => {
@@ -38,30 +42,45 @@ function take(answer, event) {
   }
 }
 
-async function ask(model, { system, speculate, ...settings }, turns, signal, progress) {
-  const [earlier, last] = [turns.slice(0, -1), turns.at(-1)];
-  const { answer } = last;
-  const prompt = (dropped) =>
-    messagesOf(system, [...earlier.slice(dropped).filter((turn) => !isLeftOut(turn)), last]);
-  const shape = answer.content ? { continue_final_message: true } : {};
+/** Resolves to the prompt's fields of a request, and the fields that tell an answer's fit. */
+async function fitted(model, system, wanted, turns, signal) {
+  const [earlier, skipped] = [turns.slice(0, -1), leftOut(turns)];
+  const shape = turns.at(-1).answer.content ? { continue_final_message: true } : {};
+  const prompt = (dropped) => ({
+    ...shape,
+    messages: messagesOf(system, turns.slice(dropped).filter(({ id }) => !skipped.has(id))),
+  });
   const count = (dropped) =>
-    countTokens({ ...shape, messages: prompt(dropped) }, signal).catch((error) => {
+    countTokens(prompt(dropped), signal).catch((error) => {
       if (isTooLong(error)) return Infinity;
       throw error;
     });
 
-  const wanted = settings.max_tokens ?? model.default_max_tokens;
-  const limit = promptLimit(roomOf(model), wanted);
-  // Dropped turns stay dropped while the reason holds. With more room, they may fit again.
-  const before = lastFitted(earlier);
-  const holds = before?.model === model.id && before.limit >= limit;
-  const least = holds ? Math.min(before.dropped, earlier.length) : 0;
-  const dropped = await turnsToDrop(count, limit, least, earlier.length);
+  // Messages that have had no answer go with the last one. If they cannot, the longest stay behind.
+  const most = earlier.findLastIndex(({ answer }) => answer.content) + 1;
+  const waiting = earlier.slice(most).filter(({ id }) => !skipped.has(id));
+  for (const { id } of waiting.sort((a, b) => b.user.length - a.user.length)) {
+    if ((await count(most)) < roomOf(model)) break;
+    skipped.add(id);
+  }
+  const without = earlier.slice(most).map(({ id }) => id).filter((id) => skipped.has(id));
 
+  // Dropped turns stay dropped while the reason holds. With more room, they may fit again.
+  const fit = { model: model.id, system: digest(system ?? ""), limit: promptLimit(roomOf(model), wanted) };
+  const before = lastFitted(earlier);
+  const holds = before?.model === fit.model && before.system === fit.system && before.limit >= fit.limit;
+  const dropped = await turnsToDrop(count, fit.limit, holds ? Math.min(before.dropped, most) : 0, most);
+  return [prompt(dropped), { ...fit, dropped, ...(without.length && { without }) }];
+}
+
+async function ask(model, { system, speculate, ...settings }, turns, signal, progress) {
+  const { answer } = turns.at(-1);
+  const wanted = settings.max_tokens ?? model.default_max_tokens;
+  const [prompt, fit] = await fitted(model, system, wanted, turns, signal);
   // Guessing never changes the text, so a way that this server lacks need not fail the request.
   if (speculate && canGuess(speculate)) settings.speculate = speculate;
-  for await (const event of streamChat({ ...settings, ...shape, messages: prompt(dropped) }, signal)) {
-    Object.assign(answer, { model: model.id, limit, dropped });
+  for await (const event of streamChat({ ...settings, ...prompt }, signal)) {
+    Object.assign(answer, fit);
     take(answer, event);
     const { prompt_tokens: read, generated_tokens: written } = answer.timings ?? {};
     if (answer.finish === "length" && written !== wanted && read + written >= roomOf(model)) {
@@ -71,11 +90,18 @@ async function ask(model, { system, speculate, ...settings }, turns, signal, pro
   }
 }
 
-function explained(error, model) {
-  if (!isTooLong(error)) return error.message;
+/** The fields that record a failure. Of a prompt that is too long, the longest part is blamed. */
+function explained(error, model, system, { user, answer }) {
+  if (!isTooLong(error)) return { error: error.message, ...(error.status !== 400 && { outage: true }) };
+  const parts = [
+    [user, "This message is too long. Edit it"],
+    [answer.content, "This answer is too long to go on with. Shorten it"],
+    [system, "The system prompt is too long. Shorten it in Settings", { outage: true }],
+  ];
+  const [[, advice, rest]] = parts.sort(([a], [b]) => b.length - a.length);
   const flag = roomOf(model) < model.max_model_len ? "--cache-bytes" : "--context, if the model has one";
   const remedy = error.status === 413 ? "" : `, or start forerun serve with a larger ${flag}`;
-  return `This message is too long. Edit it${remedy}. The server said: ${error.message}`;
+  return { error: `${advice}${remedy}. The server said: ${error.message}`, ...rest };
 }
 
 /**
@@ -88,8 +114,7 @@ export async function answerLastTurn(settings, turns, signal, progress) {
     model = await refreshModel({ signal });
     await ask(model, settings, turns, signal, progress);
   } catch (error) {
-    const refused = [400, 413].includes(error.status);
-    if (!signal.aborted) return { error: explained(error, model), ...(!refused && { outage: true }) };
+    if (!signal.aborted) return explained(error, model, settings.system ?? "", turns.at(-1));
   }
   return null;
 }

@@ -10,6 +10,7 @@ import * as store from "./store.js";
 // From "CHAT/SLOT" to { name, typed }. `typed` is false if this tab only shows the draft.
 const held = new Map(recall("drafts") ?? []);
 const written = new Set(); // names made since the page loaded: no other tab writes to them
+const copies = new Map(); // from a name to a draft that is erased, but that this tab still shows
 
 function hold(chat, slot, holding) {
   if (holding) held.set(`${chat}/${slot}`, holding);
@@ -20,16 +21,15 @@ function hold(chat, slot, holding) {
 const holding = (chat, slot) => held.get(`${chat}/${slot}`);
 const oldestFirst = (chat) => [...store.records(chat, "draft")].sort(([, a], [, b]) => a.at - b.at);
 
-/** The value that this tab has in a slot, or undefined. */
-export function draft(chat, slot) {
-  const name = holding(chat, slot)?.name;
-  return name && store.records(chat, "draft").get(name)?.value;
-}
+const recordOf = (chat, name) => store.records(chat, "draft").get(name) ?? copies.get(name);
 
-/** Fills this tab's empty slots with the newest drafts that were left in them. */
-export function takeUpDrafts(chat) {
+/** The value that this tab has in a slot, or undefined. */
+export const draft = (chat, slot) => recordOf(chat, holding(chat, slot)?.name)?.value;
+
+/** Fills this tab's empty slots, of those that are `wanted`, with the newest drafts left in them. */
+export function takeUpDrafts(chat, wanted) {
   for (const [name, { slot }] of oldestFirst(chat).reverse()) {
-    if (draft(chat, slot) === undefined) hold(chat, slot, { name, typed: false });
+    if (wanted(slot) && draft(chat, slot) === undefined) hold(chat, slot, { name, typed: false });
   }
 }
 
@@ -69,10 +69,27 @@ function wasSent({ value, at }) {
   return turns.some((turn) => turn.created >= at && [turn.user, turn.answer.content].includes(value));
 }
 
-// Another tab has typed over, or discarded, a draft that it was showing. If it was typed here, it
-// is still wanted here.
+/**
+ * Keeps a draft that another tab has typed over or discarded. One that was typed here is stored
+ * again. One that was only shown stays in this tab alone, or no tab could ever be rid of it.
+ */
+function rescue(chat, name, record) {
+  const mine = holding(chat, record.slot);
+  if (mine?.name !== name || store.records(chat, "draft").has(name) || wasSent(record)) return;
+  if (mine.typed) addDraft(chat, record.slot, record.value);
+  else copies.set(name, record);
+}
+
 store.watch(({ chat, kind, name, before, foreign }) => {
-  if (kind !== "draft" || !foreign || !before || store.records(chat, kind).has(name)) return;
-  const mine = holding(chat, before.slot);
-  if (mine?.name === name && mine.typed && !wasSent(before)) addDraft(chat, before.slot, before.value);
+  if (kind === "draft" && foreign && before) rescue(chat, name, before);
 });
+
+// A tab hears of no change while it shows another site.
+addEventListener("pagehide", () => {
+  const all = Array.from(held, ([place, { name }]) => {
+    const chat = place.slice(0, place.lastIndexOf("/"));
+    return [chat, name, recordOf(chat, name)];
+  });
+  remember("drafts-left", all.filter(([chat, , record]) => record && !store.isDeleted(chat)));
+});
+for (const left of recall("drafts-left") ?? []) rescue(...left);

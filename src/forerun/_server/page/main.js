@@ -18,21 +18,23 @@ import * as store from "./store.js";
 import { follow, showThread } from "./thread.js";
 
 let current = NEW; // the id of the conversation on the page
-let through = null; // the id of a turn on the page. It fixes the versions, whatever other tabs add
+// From a chat's id to the id of a turn in it. That fixes its versions, whatever other tabs add.
+const through = new Map(recall("through") ?? []);
 const seen = new Set(); // the ids of the turns that have ended the page, the most recent last
 let settings = {}; // those last shown, which outlast their conversation's deletion
 let deleted = []; // the ids that Undo can bring back, oldest first
 
-const shownTurns = () => chatOf(current)?.tree.path(through) ?? [];
+const shownTurns = () => chatOf(current)?.tree.path(through.get(current)) ?? [];
 const linked = () => (chatOf(location.hash.slice(1)) ? location.hash.slice(1) : null);
 
 function show() {
   const [chat, turns, hadFocus] = [chatOf(current), shownTurns(), document.activeElement];
   if (current !== NEW && !chat) return; // it is about to be left
-  [through, settings] = [turns.at(-1)?.id, chats.settingsOf(current)];
-  remember("shown", { current, through });
-  seen.delete(through);
-  if (through) seen.add(through);
+  const end = turns.at(-1)?.id;
+  settings = chats.settingsOf(current);
+  remember("through", [...through.set(current, end)]);
+  seen.delete(end);
+  if (end) seen.add(end);
   showThread(chat, turns, { ask, rewrite, choose, redraw: show });
   showList(chats.newestFirst(), current, { open, remove });
   showComposer(current, isAnswering(current));
@@ -52,18 +54,21 @@ function showSoon() {
   });
 }
 
-function enter(id, turn) {
-  [current, through] = [id, turn];
+function enter(id) {
+  if (id !== current) withdraw("attempt");
+  current = id;
+  if (!through.get(id)) through.set(id, chats.chosenTurn(id));
   const hash = id === NEW ? "" : `#${id}`;
   if (location.hash !== hash) history.replaceState(null, "", hash || location.pathname);
 }
 
-function open(id, turn = id === current ? through : chats.chosenTurn(id)) {
-  enter(id, turn);
-  takeUpDrafts(id);
+function open(id) {
+  const moves = id !== current;
+  enter(id);
+  takeUpDrafts(id, (slot) => slot !== "settings");
   closeDrawer();
   show();
-  follow();
+  if (moves) follow();
   focusMessage();
 }
 
@@ -88,7 +93,7 @@ function noteDeleted(id, text) {
 
 function remove(id) {
   const leaves = id === current;
-  if (leaves) enter(NEW, null);
+  if (leaves) enter(NEW);
   store.deleteChat(id);
   if (leaves) openNew();
   else open(current);
@@ -105,17 +110,18 @@ function leaveIfGone() {
 }
 
 async function answer(turn) {
-  const id = current;
+  const [id, from] = [current, through.get(current)];
   withdraw("attempt");
   say("");
   const ended = answerTurn(id, turn, () => id === current && showSoon());
-  through = turn.id;
+  through.set(id, turn.id);
   show();
   follow();
   await ended;
   const { content, error } = turn.answer;
   // An attempt that gave nothing is not shown if there is an earlier answer.
   const isShown = chatOf(id)?.tree.path(turn.id).some((other) => other.id === turn.id);
+  if (!isShown && through.get(id) === turn.id) through.set(id, from);
   if (error && !isShown) notify("attempt", error);
   else if (id === current) say(error ?? content);
   show();
@@ -130,7 +136,7 @@ function send(text) {
   sync();
   leaveIfGone();
   if (current !== id) return false;
-  if (current === NEW) enter(chats.begin(), null);
+  if (current === NEW) enter(chats.begin());
   ask(shownTurns().at(-1)?.id ?? null, text);
   return true;
 }
@@ -138,20 +144,22 @@ function send(text) {
 /** Puts the user's text beside an answer, as another version, for the model to go on with or not. */
 function rewrite({ parent, user, answer: old }, content, continues) {
   const same = content === old.content;
-  const { reasoning, model, limit, dropped } = old;
+  const { reasoning, model, system, limit, dropped, without } = old;
   const guessed = structuredClone({ ...old.guessed, ...(!same && { content: [] }) });
-  const turn = chats.newTurn(parent, user, { content, reasoning, guessed, model, limit, dropped });
+  const fitting = { model, system, limit, dropped, without };
+  const turn = chats.newTurn(parent, user, { content, reasoning, guessed, ...fitting });
   if (continues) return answer(turn);
   if (same) return;
   turn.answer.finish = "edited";
   chats.addTurn(current, turn);
-  through = turn.id;
+  through.set(current, turn.id);
 }
 
 /** Shows one of these turns: the one last seen, with what followed it then, or else the newest. */
 function choose(turns) {
-  through = chatOf(current).tree.resume(turns, [...seen]);
-  chats.chooseTurn(current, through);
+  const turn = chatOf(current).tree.resume(turns, [...seen]);
+  through.set(current, turn);
+  chats.chooseTurn(current, turn);
   show();
 }
 
@@ -176,6 +184,10 @@ watchModel(showSoon);
 chats.watchChats((id) => {
   showSoon();
   if (store.isDeleted(id)) stopAnswering(id);
+  else if (deleted.includes(id) && chatOf(id)) {
+    deleted = deleted.filter((other) => other !== id); // another tab's Undo
+    if (!deleted.length) withdraw("deleted");
+  }
   // Without a mark of deletion, the other tab may only be moving it to the new format.
   if (id === current) setTimeout(leaveIfGone, store.isDeleted(id) ? 0 : 500);
 });
@@ -183,9 +195,10 @@ chats.watchChats((id) => {
 if (store.hasUnreadable()) {
   notify("unreadable", "Some conversations are damaged or from a newer Forerun. They are kept, but not shown.");
 }
-const [first, before] = [linked() ?? NEW, recall("shown")];
+const first = linked() ?? NEW;
+chats.takeUpSettings();
 ignoreDoubleClicks();
 startPreferences();
 startComposer(first, send, show);
-open(first, before?.current === first ? before.through : chats.chosenTurn(first));
+open(first);
 followServer();

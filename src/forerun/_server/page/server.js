@@ -9,6 +9,7 @@ const LOCKED_POLL_MS = 30_000; // the server counts each refused key as an error
 
 let card = null; // the last answer of /v1/models
 let locked = false;
+let lost = false; // whether the last look failed
 const listeners = [];
 
 export const currentModel = () => card;
@@ -24,7 +25,8 @@ export const canGuess = (way) => card?.speculate?.includes(way) ?? true;
 function found(model) {
   const [before, name] = [card, shortName(model.id)];
   const context = `${roomOf(model).toLocaleString("en")} tokens`;
-  [card, locked] = [model, false];
+  if (lost) withdraw("attempt");
+  [card, locked, lost] = [model, false, false];
   withdraw("server");
   setText(Object.assign(byId("model"), { title: model.id }), name);
   setText(Object.assign(byId("context"), { className: "" }), context);
@@ -37,7 +39,7 @@ function missed(error) {
   const needsKey = error.status === 401;
   setText(Object.assign(byId("context"), { className: "error" }), needsKey ? "Needs a key" : "Offline");
   if (needsKey && !locked) notify("server", error.message, "Enter key", connect);
-  locked = needsKey;
+  [locked, lost] = [needsKey, true];
 }
 
 /** Asks the server for its model, and returns the card. */

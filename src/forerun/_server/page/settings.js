@@ -14,6 +14,7 @@ const isNumber = (field) => field instanceof HTMLInputElement;
 
 let chat = null;
 let first = {}; // the settings when the dialog opened
+let cleared = []; // [field, text] for what "Clear all" has emptied
 const touched = new Set(); // the fields that have been changed since
 
 function valueOf(field) {
@@ -69,7 +70,8 @@ export function showSettings(id) {
 
 /** The dialog stays open while a value is not valid. */
 export function editSettings(id) {
-  [chat, first] = [id, {}];
+  [chat, first, cleared] = [id, {}, []];
+  byId("unclear").hidden = true;
   touched.clear();
   withdraw("settings");
   if (!dialog.open) dialog.showModal();
@@ -85,7 +87,16 @@ for (const field of fields) {
 form.oninput = ({ target }) => keep(target);
 form.onreset = (event) => {
   event.preventDefault();
+  cleared.push(...fields.filter(({ value }) => value).map((field) => [field, field.value]));
   for (const field of fields) keep(Object.assign(field, { value: "" }));
+  byId("unclear").hidden = !cleared.length;
+};
+byId("unclear").onclick = () => {
+  for (const [field, value] of cleared.splice(0).reverse()) {
+    if (!field.value) keep(Object.assign(field, { value }));
+  }
+  byId("unclear").hidden = true;
+  fields[0].focus();
 };
 dialog.oncancel = (event) => form.reportValidity() || event.preventDefault();
 dialog.onclose = () => {

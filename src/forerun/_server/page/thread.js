@@ -1,6 +1,6 @@
 // Shows a conversation's turns, and follows the end of it unless the reader has scrolled up.
 
-import { lastFitted } from "./conversation.js";
+import { lastFitted, leftOut } from "./conversation.js";
 import { byId, element, setChildren, setText } from "./dom.js";
 import { counted } from "./timeline.js";
 import { TurnView } from "./turn.js";
@@ -35,9 +35,10 @@ let shown = null;
 /** `turns` is a path through the chat's tree, and `actions` is for TurnView. */
 export function showThread(chat, turns, actions) {
   if (chat?.id !== shown) [views, shown] = [[], chat?.id];
+  const skipped = leftOut(turns);
   views = turns.map((turn, index) => {
     const view = views[index] ?? new TurnView(actions);
-    view.update(chat, turn, index === turns.length - 1);
+    view.update(chat, turn, { last: index === turns.length - 1, isLeftOut: skipped.has(turn.id) });
     return view;
   });
   const nodes = views.map((view) => view.node);

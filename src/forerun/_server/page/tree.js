@@ -3,7 +3,15 @@
 // A turn is { id, parent, created, user, answer }. Turns with one parent are alternatives: those
 // with the same `user` text are answers to one message, and the others are edits of that message.
 
-export const isBlank = ({ content, reasoning }) => !content && !reasoning;
+const isBlank = ({ content, reasoning }) => !content && !reasoning;
+
+/** Whether a turn broke off with just the text that an earlier version has. */
+function repeats(turn, earlier) {
+  const { content, reasoning, timings, finish } = turn.answer;
+  const isSame = ({ user, answer }) =>
+    user === turn.user && answer.content === content && answer.reasoning === reasoning;
+  return !timings && finish !== "edited" && earlier.some(isSame);
+}
 
 export class Tree {
   #turns;
@@ -17,13 +25,15 @@ export class Tree {
     for (const turn of turns) this.#children.set(turn.id, []);
     for (const turn of turns) this.#children.get(this.#parentOf(turn)?.id ?? null).push(turn);
 
-    // An attempt that gave nothing is no version, unless it is all that its message has.
-    const isVoid = (turn) =>
-      isBlank(turn.answer) && !isRunning(turn) && !this.#children.get(turn.id).length;
+    // An attempt that gave nothing new is no version, unless it is all that its message has.
+    const isVoid = (turn, index, all) =>
+      (isBlank(turn.answer) || repeats(turn, all.slice(0, index))) &&
+      !isRunning(turn) &&
+      !this.#children.get(turn.id).length;
     const outdone = (turn, index, all) =>
-      all.some((other, at) => other.user === turn.user && (at > index || !isVoid(other)));
+      all.some((other, at) => other.user === turn.user && (at > index || !isVoid(other, at, all)));
     for (const [id, all] of this.#children) {
-      this.#children.set(id, all.filter((turn, at) => !isVoid(turn) || !outdone(turn, at, all)));
+      this.#children.set(id, all.filter((...place) => !isVoid(...place) || !outdone(...place)));
     }
 
     const downwards = [...this.#children.get(null)];

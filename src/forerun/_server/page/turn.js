@@ -2,7 +2,6 @@
 // another version takes the place, so that the control that asked for it keeps the focus.
 
 import { isRunning, ownTurns } from "./chats.js";
-import { isLeftOut } from "./conversation.js";
 import { copyButton, element, morph, setChildren, setText } from "./dom.js";
 import { Editor } from "./editor.js";
 import { digest } from "./ids.js";
@@ -77,7 +76,7 @@ class AnswerView {
     this.#retry.onclick = () => actions.ask(this.#turn.parent, this.#turn.user);
   }
 
-  update(chat, turn, last) {
+  update(chat, turn, place) {
     if (turn.id !== this.#turn?.id) {
       this.#drawn = {};
       this.#text.replaceChildren();
@@ -89,14 +88,14 @@ class AnswerView {
 
     const versions = this.#versions.update(chat.tree.answers(turn).map((one) => [one]), turn);
     const target = { chat: chat.id, slot: `answer.${turn.id}`, text: answer.content };
-    const remarks = this.#drawRemark(running, last) && this.#remark;
+    const remarks = this.#drawRemark(running, place) && this.#remark;
     if (this.#editor.update(target)) {
       setChildren(this.node, [this.#reasoning, this.#editor.node]);
     } else if (running) {
       setChildren(this.#progress, [this.#dot, remarks, versions]);
       setChildren(this.node, [this.#reasoning, this.#text, this.#progress]);
     } else {
-      this.#drawFoot(answer, versions, last);
+      this.#drawFoot(answer, versions, place.last);
       setChildren(this.node, [this.#reasoning, this.#text, remarks, this.#foot]);
     }
   }
@@ -114,13 +113,14 @@ class AnswerView {
   }
 
   /** Returns the remark's text, if there is one. */
-  #drawRemark(running, last) {
+  #drawRemark(running, { last, isLeftOut }) {
     const { error, outage, finish, content } = this.#turn.answer;
     let text = error ?? ENDINGS[finish] ?? "";
     // The chat has gone on, so the server is back, and this message went with the next.
     const over = outage && !last;
     if (over) text = content ? "Broken off." : "No answer of its own. It goes with the next message.";
-    if (!last && isLeftOut(this.#turn)) text = `Left out: the model does not see this message. ${text}`;
+    const reason = error && !outage ? error : "It did not fit in the context.";
+    if (isLeftOut) text = `Left out: the model does not see this message. ${reason}`;
     if (running) text = ownTurns.has(this.#turn.id) ? "" : "Being written in another tab.";
     this.#remark.className = error && !over ? "remark error" : "remark";
     setText(this.#remark, text);
@@ -128,15 +128,13 @@ class AnswerView {
   }
 
   #drawFoot({ content, timings, seed, model }, versions, last) {
-    if (timings) {
-      this.#drawn.timeline ??= timeline(timings);
-      const other = model && currentModel() && model !== currentModel().id;
-      setText(this.#summary, summary(timings, seed, other && shortName(model)));
-    }
+    const other = model && currentModel() && model !== currentModel().id ? shortName(model) : "";
+    if (timings) this.#drawn.timeline ??= timeline(timings);
+    setText(this.#summary, timings ? summary(timings, seed, other) : other);
     setText(this.#retry, last ? "Retry" : "Answer again");
     const ofText = content ? [this.#copy, this.#editor.opener] : [];
     setChildren(this.#actions, [versions, ...ofText, this.#retry]);
-    setChildren(this.#foot, [...(timings ? [this.#drawn.timeline, this.#summary] : []), this.#actions]);
+    setChildren(this.#foot, [timings && this.#drawn.timeline, (timings || other) && this.#summary, this.#actions]);
   }
 }
 
@@ -149,8 +147,9 @@ export class TurnView {
     this.node = element("article", {}, this.#views.map((view) => view.node));
   }
 
-  update(chat, turn, last) {
-    for (const view of this.#views) view.update(chat, turn, last);
-    this.node.classList.toggle("left-out", !last && isLeftOut(turn));
+  /** `place` is { last, isLeftOut }. */
+  update(chat, turn, place) {
+    for (const view of this.#views) view.update(chat, turn, place);
+    this.node.classList.toggle("left-out", place.isLeftOut);
   }
 }
