@@ -53,7 +53,10 @@ endif()
 if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   # Symbols stay in, so that a profiler can name the kernels.
-  nanobind_add_module(_native NB_STATIC STABLE_ABI NOSTRIP native/bindings.cpp)
+  nanobind_add_module(_native NB_STATIC STABLE_ABI NOSTRIP
+    native/bindings/module.cpp
+    native/bindings/recording.cpp
+    native/bindings/weights.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION forerun)
 else()

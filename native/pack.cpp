@@ -193,6 +193,27 @@ bool pack(Team& team, std::span<const uint8_t> rows_in, Source source, int rows,
   return finite;
 }
 
+void decode_row(const uint8_t* in, Source source, int columns, float* out) {
+  const SourceShape shape = shape_of(source);
+  if (!is_quantized(shape.exact)) {
+    for (int column = 0; column < columns; column += kBlock, in += kBlock * shape.bytes) {
+      float weights[kBlock];
+      read_floats(in, source, lesser(kBlock, columns - column), weights);
+      std::copy_n(weights, lesser(kBlock, columns - column), out + column);
+    }
+    return;
+  }
+  with_unit(shape.exact, [&]<class Unit>(Unit*) {
+    for (int column = 0; column < columns; column += shape.elements, in += shape.bytes) {
+      UnitRow row;
+      Unit unit{};
+      read_unit(in, source, row);
+      place(row, 0, unit);
+      for (int i = 0; i < shape.elements; ++i) out[column + i] = weight_at(unit, 0, i);
+    }
+  });
+}
+
 void unpack_row(const Matrix& matrix, int row, float* out) {
   const int columns = matrix.columns, lane = row % kPanel;
   const uint8_t* panel = matrix.data + row / kPanel * panel_bytes(matrix.format, columns);

@@ -20,4 +20,7 @@ bool pack(Team& team, std::span<const uint8_t> rows_in, Source source, int rows,
 // Writes `matrix.columns` floats.
 void unpack_row(const Matrix& matrix, int row, float* out);
 
+// The same for a row as its file holds it. `columns` is a whole number of the source's blocks.
+void decode_row(const uint8_t* in, Source source, int columns, float* out);
+
 }  // namespace forerun

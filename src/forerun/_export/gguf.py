@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from forerun._api.opening import open_model
 from forerun._backends.native.backend import pack_weights
+from forerun._backends.native.packing import is_exact
 from forerun._backends.native.threads import start_threads
 from forerun._backends.native.unpacking import ggml_rows
-from forerun._backends.native.weights import PackedWeights, choose_formats, is_exact
+from forerun._backends.native.weights import PackedWeights, choose_formats
 from forerun._errors import SettingError
 from forerun._formats.atomic import explaining_writes, replacing
 from forerun._formats.handles import ModelFiles, require_one_version, stamp_at

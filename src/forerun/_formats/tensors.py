@@ -64,8 +64,8 @@ class StoredTensor:
             )
 
     def read(self, start: int, stop: int) -> bytes:
-        """Items [start, stop) along the first axis."""
-        row = stored_bytes(self.type, math.prod(self.shape[1:]))
+        """Rows [start, stop), counted over all axes but the last. In a vector, each item is one."""
+        row = stored_bytes(self.type, self.shape[-1] if self.shape[1:] else 1)
         self.file.settle()
         return self.file.read(self.offset + start * row, (stop - start) * row)
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from forerun import _native
 from forerun._backends.budget import shared_layout, smaller_cache
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
+from forerun._backends.native.packing import conversion_notes
 from forerun._backends.native.plans import new_caches, page_bytes, record_forward
 from forerun._backends.native.threads import start_threads
 from forerun._backends.native.weights import (
     PackedWeights,
     choose_formats,
-    conversion_notes,
     parameters_by_format,
     weight_bytes,
 )

@@ -11,14 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from forerun import _native
+from forerun._backends.native.packing import is_exact, not_finite
 from forerun._backends.native.plans import new_caches, page_bytes, record_forward
 from forerun._backends.native.recorder import Recorder, Value
 from forerun._backends.native.weights import (
     PackedWeights,
     choose_formats,
-    is_exact,
     is_fitted,
-    not_finite,
     packed_size,
     weight_bytes,
 )

@@ -1,23 +1,18 @@
-"""Chooses each weight's format, and packs it for the kernels."""
+"""Chooses each weight's format, and maps the packed weights."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from forerun import _native
-from forerun._errors import ModelError
+from forerun._backends.native.packing import is_exact, kept_format, pack
 from forerun._formats.packed import PackedEntry, is_packed, load_packed
 from forerun._formats.tensors import FLOAT_TYPES
 from forerun._models.network import Network
 from forerun._models.weight import Weight
 from forerun._native import Format
 from forerun._settings.options import Quant
-
-_PIECE_WEIGHTS = 1 << 21  # packed at a time, so that memory does not grow with a matrix
-
-# The format that holds each stored type exactly.
-_EXACT = {source.name: _native.exact_format(source) for source in _native.Source}
 
 
 class Rounding(Protocol):
@@ -44,7 +39,7 @@ class PackedWeights:
         def entry(weight: Weight, format: Format) -> PackedEntry:
             if rounding and is_fitted(weight, format):
                 return _entry(weight, format, rounding.recipe, lambda: [rounding.packed(weight)])
-            return _entry(weight, format, None, functools.partial(_pack, weight, format, team))
+            return _entry(weight, format, None, functools.partial(pack, weight, format, team))
 
         self.formats = choose_formats(network, quant)
         entries = [entry(weight, format) for weight, format in self.formats.items()]
@@ -91,9 +86,9 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
         if len(weight.shape) == 1 or weight is network.positions:
             return Format.f32
         if quant == "none":
-            return _EXACT[stored] if stored in FLOAT_TYPES else Format.f32
+            return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
         if quant == "auto" and quantised_file:
-            return _EXACT.get(stored, Format.q8)
+            return kept_format(stored)
         if weight is network.head.weight and network.final_norm.centred:
             # GPT-2's head has a few huge inputs. In 8 bits the rest of their blocks would be lost.
             return Format.bf16 if stored == "BF16" else Format.f16
@@ -103,11 +98,6 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
         return Format.q8
 
     return {weight: choose(weight) for weight in network.weights}
-
-
-def is_exact(weight: Weight, format: Format) -> bool:
-    """Whether this is the format that holds the weight's stored type exactly."""
-    return _EXACT.get(weight.stored.type) is format
 
 
 def is_fitted(weight: Weight, format: Format) -> bool:
@@ -130,43 +120,3 @@ def parameters_by_format(formats: dict[Weight, Format]) -> dict[str, int]:
     for weight, format in formats.items():
         counts[format.name] += weight.size
     return dict(counts.most_common())
-
-
-def conversion_notes(formats: dict[Weight, Format]) -> list[str]:
-    """Notes on the quantised tensors that are converted from the file's type."""
-    changed = Counter(
-        (weight.stored.type, format.name)
-        for weight, format in formats.items()
-        if weight.stored.type not in FLOAT_TYPES and not is_exact(weight, format)
-    )
-    return [
-        f"{count} {stored} tensors are {'rounded again' if to == 'q4' else 'widened'} to {to}"
-        for (stored, to), count in changed.items()
-    ]
-
-
-def not_finite(weight: Weight) -> ModelError:
-    return ModelError(
-        f"tensor {weight.stored.name} in {weight.stored.path} holds NaN, infinite or huge weights; "
-        "download or convert the model again"
-    )
-
-
-def _pack(weight: Weight, format: Format, team: _native.Team) -> Iterator[bytes | bytearray]:
-    if len(weight.shape) == 1:
-        yield weight.floats().tobytes()
-        return
-    rows, columns = weight.shape
-    panels = max(1, _PIECE_WEIGHTS // columns // _native.PANEL_ROWS)
-    step = rows if weight.rearranged else panels * _native.PANEL_ROWS
-    source = _native.Source.__members__.get(weight.stored.type)
-    if source and not _native.can_pack(source, format):
-        source = None  # convert to float32 first
-    for start in range(0, rows, step):
-        stop = min(rows, start + step)
-        data = weight.rows(start, stop) if source else weight.floats(start, stop).tobytes()
-        out = bytearray(_native.packed_bytes(format, stop - start, columns))
-        kind = source or _native.Source.F32
-        if not _native.pack(team, data, kind, stop - start, columns, format, out):
-            raise not_finite(weight)
-        yield out
