@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "half.h"
+#include "ggml_blocks.h"
 #include "support.h"
 
 namespace forerun {
 namespace {
-
-bool is_finite(Half half) { return (half & 0x7c00) != 0x7c00; }
 
 // Reads `count` <= 32 floats and pads them with zeros. Returns whether all are finite.
 bool read_floats(const uint8_t* at, Source source, int count, float (&out)[kBlock]) {
@@ -40,7 +38,6 @@ void round_block(const float (&weights)[kBlock], Format format, UnitRow& row) {
     scale = *std::ranges::find_if(weights, [&](float w) { return std::abs(w) == size; }) / -8;
   }
   row.scale = float_to_half(scale);
-  row.floor_scale = 0;
   scale = half_to_float(row.scale);
   const float inverse = scale != 0 ? 1 / scale : 0;
   const int lowest = format == Format::q4 ? -8 : -127, highest = format == Format::q4 ? 7 : 127;
@@ -51,84 +48,46 @@ void round_block(const float (&weights)[kBlock], Format format, UnitRow& row) {
   }
 }
 
-// The inverse of integer_at, into zeroed memory, four columns at a time.
-template <class Codes>
-void place_integers(const int8_t* integers, int lane, Codes& codes) {
-  for (int group = 0; group < 8; ++group, integers += 4) {
-    if constexpr (requires { codes.values; }) {
-      std::memcpy(codes.values[group][lane], integers, 4);
-    } else {
-      const auto add_bits = [](uint8_t* to, uint32_t bits) {
-        uint32_t held;
-        std::memcpy(&held, to, 4);
-        held |= bits;
-        std::memcpy(to, &held, 4);
-      };
-      uint32_t four;
-      std::memcpy(&four, integers, 4);
-      // In two's complement, adding half the range is flipping the top bit of the range.
-      four = (four ^ Codes::kCentre * 0x01010101) & (2 * Codes::kCentre - 1) * 0x01010101;
-      const uint32_t high = four >> 4 & 0x03030303;
-      add_bits(codes.low[group / 2][lane], (four & 0x0f0f0f0f) << (group % 2 * 4));
-      if constexpr (Codes::kCentre == 16) add_bits(codes.high[lane], high << group);
-      if constexpr (Codes::kCentre == 32) {
-        add_bits(codes.high[group / 4][lane], high << (group % 4 * 2));
-      }
+// Calls visit(row, column) for each unit of a row that is quantised in its file.
+template <class Unit, class Visit>
+void read_units(const uint8_t* in, Source source, int columns, Visit visit) {
+  const SourceShape shape = shape_of(source);
+  UnitRow row{};
+  for (int column = 0; column < columns; column += shape.elements, in += shape.bytes) {
+    for (int within = 0; within < shape.elements; within += Unit::kBlocks * kBlock) {
+      read_unit(in, source, within, row);
+      visit(row, column + within);
     }
-  }
-}
-
-template <class Unit>
-void place(const UnitRow& row, int lane, Unit& unit) {
-  unit.scales[lane] = row.scale;
-  for (int b = 0; b < Unit::kBlocks; ++b) {
-    auto& block = unit.blocks[b];
-    place_integers(row.integers + b * kBlock, lane, block.codes);
-    if constexpr (requires { block.floors; }) {
-      unit.floor_scales[lane] = row.floor_scale;
-      block.steps[lane] = row.steps[b];
-      block.floors[lane] = row.floors[b];
-    } else if constexpr (requires { block.half_steps; }) {
-      for (int half = 0; half < 2; ++half) block.half_steps[half][lane] = row.steps[2 * b + half];
-    }
-  }
-}
-
-template <class Unit>
-float weight_at(const Unit& unit, int lane, int column) {
-  const auto& block = unit.blocks[column / kBlock];
-  const float scale = half_to_float(unit.scales[lane]);
-  const int integer = integer_at(block.codes, lane, column % kBlock);
-  if constexpr (requires { block.floors; }) {
-    return scale * block.steps[lane] * float(integer + block.codes.kCentre) -
-           half_to_float(unit.floor_scales[lane]) * block.floors[lane];
-  } else if constexpr (requires { block.half_steps; }) {
-    return scale * block.half_steps[column % kBlock / 16][lane] * float(integer);
-  } else {
-    return scale * float(integer);
   }
 }
 
 bool pack_quantized_row(const uint8_t* in, Source source, int columns, Format format, int lane,
                         uint8_t* panel) {
   return with_unit(format, [&]<class Unit>(Unit*) {
-    constexpr int kColumns = Unit::kBlocks * kBlock;
-    const SourceShape shape = shape_of(source);
-    for (int column = 0; column < columns; column += kColumns) {
-      const uint8_t* at = in + size_t(column / shape.elements) * shape.bytes;
-      UnitRow row;
-      if (float weights[kBlock]; is_quantized(shape.exact)) {
-        read_unit(at, source, row);
-      } else if (read_floats(at, source, lesser(kBlock, columns - column), weights)) {
-        round_block(weights, format, row);
-      } else {
-        return false;
-      }
-      if (!is_finite(row.scale) || !is_finite(row.floor_scale)) return false;
-      place(row, lane, reinterpret_cast<Unit*>(panel)[column / kColumns]);
-    }
-    return true;
+    bool finite = true;
+    read_units<Unit>(in, source, columns, [&](const UnitRow& row, int column) {
+      finite &= is_finite<Unit>(row);
+      place(row, lane, reinterpret_cast<Unit*>(panel)[column / (Unit::kBlocks * kBlock)]);
+    });
+    return finite;
   });
+}
+
+bool pack_rounded_row(const uint8_t* in, Source source, int columns, Format format, int lane,
+                      uint8_t* panel) {
+  for (int b = 0; b * kBlock < columns; ++b, in += kBlock * shape_of(source).bytes) {
+    float weights[kBlock];
+    if (!read_floats(in, source, lesser(kBlock, columns - b * kBlock), weights)) return false;
+    UnitRow row;
+    round_block(weights, format, row);
+    if (!is_finite(row.scale)) return false;
+    if (format == Format::q4) {
+      place(row, lane, reinterpret_cast<PlainUnit<Codes4>*>(panel)[b]);
+    } else {
+      place(row, lane, reinterpret_cast<PlainUnit<Codes8>*>(panel)[b]);
+    }
+  }
+  return true;
 }
 
 bool pack_float_row(const uint8_t* in, Source source, int columns, Format format, int lane,
@@ -179,7 +138,9 @@ bool pack(Team& team, std::span<const uint8_t> rows_in, Source source, int rows,
   require(columns % shape.elements == 0, "rows must be whole blocks");
   require(rows_in.size() == rows * row_bytes, "wrong size for the source rows");
 
-  const auto pack_row = is_quantized(format) ? pack_quantized_row : pack_float_row;
+  const auto pack_row = is_quantized(shape.exact) ? pack_quantized_row
+                        : is_quantized(format)    ? pack_rounded_row
+                                                  : pack_float_row;
   const size_t bytes = panel_bytes(format, columns);
   std::atomic<bool> finite = true;
   team.run(ceil_div(rows, kPanel), [&](int panel, int) {
@@ -204,13 +165,8 @@ void decode_row(const uint8_t* in, Source source, int columns, float* out) {
     return;
   }
   with_unit(shape.exact, [&]<class Unit>(Unit*) {
-    for (int column = 0; column < columns; column += shape.elements, in += shape.bytes) {
-      UnitRow row;
-      Unit unit{};
-      read_unit(in, source, row);
-      place(row, 0, unit);
-      for (int i = 0; i < shape.elements; ++i) out[column + i] = weight_at(unit, 0, i);
-    }
+    read_units<Unit>(in, source, columns,
+                     [&](const UnitRow& row, int column) { to_weights<Unit>(row, out + column); });
   });
 }
 
@@ -221,7 +177,13 @@ void unpack_row(const Matrix& matrix, int row, float* out) {
     return with_unit(matrix.format, [&]<class Unit>(Unit*) {
       constexpr int kColumns = Unit::kBlocks * kBlock;
       const auto* units = reinterpret_cast<const Unit*>(panel);
-      for (int i = 0; i < columns; ++i) out[i] = weight_at(units[i / kColumns], lane, i % kColumns);
+      for (int column = 0; column < columns; column += kColumns) {
+        UnitRow taken;
+        float weights[kColumns];
+        take(units[column / kColumns], lane, taken);
+        to_weights<Unit>(taken, weights);
+        std::copy_n(weights, lesser(kColumns, columns - column), out + column);
+      }
     });
   }
   for (int column = 0; column < columns; ++column) {

@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "ggml_blocks.h"
 #include "pool.h"
+#include "source.h"
 
 namespace forerun {
 

@@ -7,25 +7,32 @@ namespace forerun {
 
 void bind_weights(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
+      .value("q2", Format::q2)
       .value("q4", Format::q4)
       .value("q5", Format::q5)
       .value("q8", Format::q8)
+      .value("q4_1", Format::q4_1)
+      .value("q5_1", Format::q5_1)
+      .value("q2k", Format::q2k)
+      .value("q3k", Format::q3k)
       .value("q4k", Format::q4k)
       .value("q5k", Format::q5k)
       .value("q6k", Format::q6k)
+      .value("iq1_s", Format::iq1_s)
+      .value("iq1_m", Format::iq1_m)
+      .value("iq2_xxs", Format::iq2_xxs)
+      .value("iq2", Format::iq2)
+      .value("iq3_xxs", Format::iq3_xxs)
+      .value("iq3_s", Format::iq3_s)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("iq4_xs", Format::iq4_xs)
+      .value("mxfp4", Format::mxfp4)
+      .value("nvfp4", Format::nvfp4)
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
       .value("f32", Format::f32);
-  nb::enum_<Source>(m, "Source")
-      .value("F32", Source::f32)
-      .value("F16", Source::f16)
-      .value("BF16", Source::bf16)
-      .value("Q4_0", Source::q4_0)
-      .value("Q5_0", Source::q5_0)
-      .value("Q8_0", Source::q8_0)
-      .value("Q4_K", Source::q4_k)
-      .value("Q5_K", Source::q5_k)
-      .value("Q6_K", Source::q6_k);
+  nb::enum_<Source> sources(m, "Source");
+  for (int i = 0; i < kSources; ++i) sources.value(kSourceShapes[i].name, Source(i));
 
   m.def("exact_format", [](Source source) { return shape_of(source).exact; });
   m.def("can_pack", &can_pack);

@@ -1,4 +1,4 @@
-// 256-bit float operations, for both instruction sets of that width.
+// 256-bit operations on floats and bytes, for both instruction sets of that width.
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = uint32_t __attribute__((vector_size(32)));
@@ -31,4 +31,10 @@ inline void into_bytes(int8_t* out, Floats x) {
 }
 inline uint32_t at_least(Floats a, Floats b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
+}
+inline Ints widen_bytes(const uint8_t* at) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at))));
+}
+inline Ints look_up(Ints table, Ints indexes) {
+  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indexes)));
 }

@@ -36,6 +36,12 @@ inline void into_bytes(int8_t* out, Floats x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(out), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
 }
 inline uint32_t at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+inline Ints widen_bytes(const uint8_t* at) {
+  return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at))));
+}
+inline Ints look_up(Ints table, Ints indexes) {
+  return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indexes)));
+}
 
 using Sums = Ints;
 constexpr auto add_dots = [](Sums sums, Ints codes, Ints four) FORERUN_INLINE_LAMBDA {

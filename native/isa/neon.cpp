@@ -34,6 +34,14 @@ inline void into_bytes(int8_t* out, Floats x) {
 inline uint32_t at_least(Floats a, Floats b) {
   return vaddvq_u32(vandq_u32(vcgeq_f32(a, b), uint32x4_t{1, 2, 4, 8}));
 }
+inline Ints widen_bytes(const uint8_t* at) {
+  uint32_t four;
+  __builtin_memcpy(&four, at, sizeof four);
+  return vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(four)))));
+}
+inline Ints look_up(Ints table, Ints indexes) {
+  return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indexes)));
+}
 
 // sdot multiplies signed by signed bytes, which suits codes of up to 6 bits and whole bytes alike.
 using Sums = Ints;

@@ -94,6 +94,18 @@ inline void store_bytes(int8_t* out, Vec first, Vec second) {
 // The dots here are with signed integers, and need no offsets.
 inline void set_offsets(ActivationBlock& block, Vec, Vec) { block.offset = block.first_offset = 0; }
 
+template <int Shift>
+inline Vec load_shifted(const uint8_t* x) {
+  return each([&](int i) { return std::bit_cast<float>(uint32_t(x[i]) << Shift); });
+}
+
+template <int First, int Last>
+inline Vec group_sums(const ActivationBlock& block) {
+  int sum = 0;
+  for (int i = 4 * First; i < 4 * Last; ++i) sum += block.values[i];
+  return splat(float(sum));
+}
+
 struct Integers {
   int16_t at[kPanel][kBlock];
 };

@@ -46,58 +46,88 @@ void multiply_floats(const void* panel, int columns, const Activations& input, i
   });
 }
 
-// How a block's integers become weights.
-struct PlainFactors {
-  Vec scale;
+// How a block's integers become weights: scale * integer + shift, for the block or for each half.
+template <int Parts>
+struct Factors {
+  static constexpr int kCount = Parts;
+  Vec scales[Parts];
 };
-struct Q4KFactors {
-  Vec scale, shift;
-};
-struct Q6KFactors {
-  Vec scales[2];
+template <int Parts>
+struct ShiftedFactors {
+  static constexpr int kCount = Parts;
+  Vec scales[Parts], shifts[Parts];
 };
 
-template <class Codes>
-inline PlainFactors factors_of(const PlainUnit<Codes>& unit, int) {
-  return {load_half(unit.scales)};
+template <class Codes, int Blocks>
+FORERUN_INLINE Factors<1> factors_of(const PlainUnit<Codes, Blocks>& unit, int) {
+  return {{load_half(unit.scales)}};
 }
 template <class Codes>
-inline Q4KFactors factors_of(const Q4KSuperBlock<Codes>& unit, int block) {
-  const Vec scale = load_half(unit.scales) * load_bytes(unit.blocks[block].steps);
-  const Vec floor = load_half(unit.floor_scales) * load_bytes(unit.blocks[block].floors);
-  return {scale, scale * splat(Codes::kCentre) - floor};
-}
-inline Q6KFactors factors_of(const Q6KSuperBlock& unit, int block) {
-  const auto& steps = unit.blocks[block].half_steps;
+FORERUN_INLINE ShiftedFactors<1> factors_of(const MinimumUnit<Codes>& unit, int) {
   const Vec scale = load_half(unit.scales);
-  return {{scale * load_bytes(steps[0]), scale * load_bytes(steps[1])}};
+  return {{scale}, {scale * splat(Codes::kCentre) + load_half(unit.minimums)}};
+}
+template <class Codes, int Steps, int Divisor>
+FORERUN_INLINE Factors<Steps> factors_of(const SteppedSuperBlock<Codes, Steps, Divisor>& unit,
+                                         int block) {
+  const auto& steps = unit.blocks[block].steps;
+  Vec scale = load_half(unit.scales);
+  if constexpr (Divisor > 1) scale = scale * splat(1.0f / Divisor);
+  if constexpr (Steps == 1) {
+    return {{scale * load_bytes(steps[0])}};
+  } else {
+    return {{scale * load_bytes(steps[0]), scale * load_bytes(steps[1])}};
+  }
+}
+template <class Codes>
+FORERUN_INLINE ShiftedFactors<1> factors_of(const FlooredSuperBlock<Codes, 1>& unit, int block) {
+  const Vec scale = load_half(unit.scales) * load_bytes(unit.blocks[block].steps[0]);
+  const Vec floor = load_half(unit.floor_scales) * load_bytes(unit.blocks[block].floors[0]);
+  return {{scale}, {scale * splat(Codes::kCentre) - floor}};
+}
+FORERUN_INLINE ShiftedFactors<2> factors_of(const FlooredSuperBlock<Q2KCodes, 2>& unit, int block) {
+  const auto& [steps, floors, codes] = unit.blocks[block];
+  const Vec scale = load_half(unit.scales), shift = splat(0.0f) - load_half(unit.floor_scales);
+  return {{scale * load_bytes(steps[0]), scale * load_bytes(steps[1])},
+          {shift * load_bytes(floors[0]), shift * load_bytes(floors[1])}};
+}
+// An exponent of 0 comes out as zero, for weights that are below 4e-38.
+FORERUN_INLINE Factors<1> factors_of(const Mxfp4Unit& unit, int) {
+  return {{load_shifted<23>(unit.exponents) * splat(0.5f)}};
+}
+// In a float's place, the bits of an E4M3 float are worth 2^-120 as much.
+FORERUN_INLINE Factors<2> factors_of(const Nvfp4Unit& unit, int block) {
+  const auto& steps = unit.blocks[block].steps;
+  const Vec factor = load(unit.factors), rebias = splat(0x1p119f);
+  return {
+      {load_shifted<20>(steps[0]) * rebias * factor, load_shifted<20>(steps[1]) * rebias * factor}};
 }
 
-// Adds groups [First, Last) of a block to the sums of tokens whose blocks are `stride` apart.
-template <int Tokens, int First, int Last, class Codes>
-FORERUN_INLINE void add_groups(const Codes& codes, const Vec& scale, const Vec* shift,
-                               const ActivationBlock* x, size_t stride, float* out) {
+// Adds a block, or one half of it, to the sums of tokens whose blocks are `stride` apart.
+template <int Tokens, int Part, class Codes, class Scaling>
+FORERUN_INLINE void add_part(const Codes& codes, const Scaling& factors, const ActivationBlock* x,
+                             size_t stride, float* out) {
+  constexpr int kFirst = Part * 4, kLast = kFirst + 8 / Scaling::kCount;
   Vec dots[Tokens];
-  block_dots<Tokens, First, Last>(codes, x, stride, dots);
+  block_dots<Tokens, kFirst, kLast>(codes, x, stride, dots);
 #pragma GCC unroll 16
   for (int t = 0; t < Tokens; ++t) {
-    Vec sum = fma(dots[t], scale * splat(x[t * stride].scale), load(out + t * kPanel));
-    if (shift) sum = fma(*shift, splat(x[t * stride].total), sum);
+    const ActivationBlock& block = x[t * stride];
+    Vec sum = fma(dots[t], factors.scales[Part] * splat(block.scale), load(out + t * kPanel));
+    if constexpr (requires { factors.shifts; } && Scaling::kCount == 1) {
+      sum = fma(factors.shifts[Part], splat(block.total), sum);
+    } else if constexpr (requires { factors.shifts; }) {
+      sum = fma(factors.shifts[Part], group_sums<kFirst, kLast>(block) * splat(block.scale), sum);
+    }
     store(out + t * kPanel, sum);
   }
 }
 
-template <int Tokens, class Codes, class Factors>
-FORERUN_INLINE void add_block(const Codes& codes, const Factors& factors, const ActivationBlock* x,
+template <int Tokens, class Codes, class Scaling>
+FORERUN_INLINE void add_block(const Codes& codes, const Scaling& factors, const ActivationBlock* x,
                               size_t stride, float* out) {
-  if constexpr (requires { factors.scales; }) {
-    add_groups<Tokens, 0, 4>(codes, factors.scales[0], nullptr, x, stride, out);
-    add_groups<Tokens, 4, 8>(codes, factors.scales[1], nullptr, x, stride, out);
-  } else if constexpr (requires { factors.shift; }) {
-    add_groups<Tokens, 0, 8>(codes, factors.scale, &factors.shift, x, stride, out);
-  } else {
-    add_groups<Tokens, 0, 8>(codes, factors.scale, nullptr, x, stride, out);
-  }
+  add_part<Tokens, 0>(codes, factors, x, stride, out);
+  if constexpr (Scaling::kCount == 2) add_part<Tokens, 1>(codes, factors, x, stride, out);
 }
 
 // What to prefetch while working on block b: `bytes` at `from` + b * `bytes`.
@@ -122,17 +152,40 @@ __attribute__((noinline)) void multiply_streaming(const Unit* panel, int blocks,
   }
 }
 
+template <class Codes, class Scaling>
+struct UnpackedBlock {
+  Codes codes;
+  Scaling factors;
+};
+
+// All tokens over a run of unpacked blocks. Formats that unpack alike share this function.
+template <class Block>
+__attribute__((noinline)) void multiply_run(const Block* run, int length, const ActivationBlock* x,
+                                            int blocks, int tokens, const void* next,
+                                            size_t next_bytes, float* __restrict out) {
+  // The next run is prefetched in small pieces, spread over the work on this one.
+  const size_t step = next_bytes / (ceil_div(tokens, kBlockTile) * length) + 1;
+  size_t ahead = 0;
+  for_each_tile<kBlockTile>(tokens, [&](auto size, int first) FORERUN_INLINE_LAMBDA {
+    const ActivationBlock* tile = x + size_t(first) * blocks;
+    for (int b = 0; b < length; ++b, ahead += step) {
+      prefetch(next, ahead, 128);
+      if (step > 128) [[unlikely]]
+        prefetch(next, ahead + 128, step - 128);
+      add_block<decltype(size)::value>(run[b].codes, run[b].factors, tile + b, blocks,
+                                       out + first * kPanel);
+    }
+  });
+}
+
 // Many tokens are compute-bound, so a run of blocks is unpacked once, into the L1 cache.
 template <class Unit>
 __attribute__((noinline)) void multiply_unpacked(const Unit* panel, int blocks,
-                                                 const ActivationBlock* x, int tokens,
-                                                 float* __restrict out) {
+                                                 const ActivationBlock* x, int tokens, float* out) {
   constexpr int kRun = 16;
   constexpr size_t kBlockBytes = sizeof(Unit) / Unit::kBlocks;
-  struct {
-    decltype(unpack(panel->blocks[0].codes)) codes;
-    decltype(factors_of(*panel, 0)) factors;
-  } run[kRun];
+  UnpackedBlock<decltype(unpack(panel->blocks[0].codes)), decltype(factors_of(*panel, 0))>
+      run[kRun];
   for (int start = 0; start < blocks; start += kRun) {
     const int length = lesser(kRun, blocks - start);
     const Unit* units = panel + start / Unit::kBlocks;
@@ -141,36 +194,45 @@ __attribute__((noinline)) void multiply_unpacked(const Unit* panel, int blocks,
       run[b].codes = unpack(unit.blocks[b % Unit::kBlocks].codes);
       run[b].factors = factors_of(unit, b % Unit::kBlocks);
     }
-    // The next run is prefetched in small pieces, spread over the work on this one.
-    const size_t step = kRun * kBlockBytes / (ceil_div(tokens, kBlockTile) * length) + 1;
-    size_t ahead = length * kBlockBytes;
-    for_each_tile<kBlockTile>(tokens, [&](auto size, int first) FORERUN_INLINE_LAMBDA {
-      const ActivationBlock* tile = x + size_t(first) * blocks + start;
-      for (int b = 0; b < length; ++b, ahead += step) {
-        prefetch(units, ahead, 128);
-        add_block<decltype(size)::value>(run[b].codes, run[b].factors, tile + b, blocks,
-                                         out + first * kPanel);
-      }
-    });
+    multiply_run(run, length, x + start, blocks, tokens, units + length / Unit::kBlocks,
+                 kRun * kBlockBytes, out);
   }
 }
+
+// The widest tile that streams. Each width is a function to compile, so the rarer formats stream
+// only one or two tokens, and unpack for more.
+template <class Unit>
+constexpr int kStreamTile = lesser(2, kBlockTile);
+template <class Codes>
+constexpr int kStreamTile<PlainUnit<Codes>> = kBlockTile;
+template <class Codes>
+constexpr int kStreamTile<FlooredSuperBlock<Codes, 1>> = kBlockTile;
+template <>
+constexpr int kStreamTile<SteppedSuperBlock<Codes6, 2>> = kBlockTile;
+template <>
+constexpr int kStreamTile<SteppedSuperBlock<Iq4Codes, 1>> = kBlockTile;
+template <>
+constexpr int kStreamTile<Mxfp4Unit> = kBlockTile;
 
 template <class Unit>
 void multiply_units(const Unit* panel, int columns, const ActivationBlock* x, int tokens,
                     float* out) {
+  constexpr int kTile = kStreamTile<Unit>;
   const int blocks = ceil_div(columns, kBlock);
   for (int t = 0; t < tokens; ++t) store(out + t * kPanel, splat(0.0f));
   if constexpr (requires { unpack(panel->blocks[0].codes); }) {
-    if (tokens >= kUnpackFrom) return multiply_unpacked(panel, blocks, x, tokens, out);
+    if (tokens >= (kTile == kBlockTile ? kUnpackFrom : kTile + 1)) {
+      return multiply_unpacked(panel, blocks, x, tokens, out);
+    }
   }
   // With several tiles, each prefetches its share of the next panel, to keep memory busy.
-  const int tiles = ceil_div(tokens, kBlockTile);
+  const int tiles = ceil_div(tokens, kTile);
   const size_t block_bytes = sizeof(Unit) / Unit::kBlocks, share = block_bytes / tiles;
   uintptr_t from = uintptr_t(panel) + (tiles == 1 ? kPrefetchBytes : blocks * block_bytes);
   for (int tile = 0, first = 0; tile < tiles; ++tile, from += blocks * share) {
     const int count = (tokens - first) / (tiles - tile);
     const Fetch fetch{reinterpret_cast<const void*>(from), share};
-    for_each_tile<kBlockTile>(count, [&](auto size, int) {
+    for_each_tile<kTile>(count, [&](auto size, int) {
       multiply_streaming<decltype(size)::value>(panel, blocks, x + size_t(first) * blocks, fetch,
                                                 out + first * kPanel);
     });

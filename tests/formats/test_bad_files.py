@@ -127,7 +127,7 @@ KNOWN = {
     "tensors a and b overlap": gguf_bytes([], [("a", [16], 0, 0), ("b", [8], 0, 32)], bytes(64)),
     "tensor a is empty": gguf_bytes([], [("a", [0, 2**60], 0, 0)], b""),
     "tensor b is empty": gguf_bytes([], [("b", [], 24, 0)], b""),
-    "truncated": gguf_bytes([], [("a", [32], 16, 2**40)], b""),
+    "truncated": gguf_bytes([], [("a", [32], 24, 2**40)], b""),
     "'k' twice": gguf_bytes([("k", 4, ONE)] * 2, [], b""),
     "2,000 bytes in a string": gguf_bytes([("k" * 2000, 4, ONE)], [], b""),
     "split.count is not": gguf_bytes([("split.count", 8, gguf_string("2"))], [], b""),

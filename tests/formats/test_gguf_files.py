@@ -9,6 +9,7 @@ import torch
 from support.gguf_files import write_gguf
 from support.gguf_parts import rewrite_gguf, split_gguf
 from support.oracle import mean_kl, reference_logits
+from support.tensor_types import FORMATS, dequantize, random_rows
 from support.tiny import byte_tokenizer, random_model
 
 import forerun
@@ -19,40 +20,12 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 260}
 WIDE |= {"num_attention_heads": 4, "tie_word_embeddings": False}
 SPREAD = 0.08
 
-# Where a block has its 16-bit scales, and the format that runs it (q8 means widened).
-TYPES = {
-    "Q4_1": ([0, 2], "q8"),
-    "Q5_0": ([0], "q5"),
-    "Q5_1": ([0, 2], "q8"),
-    "Q2_K": ([80, 82], "q8"),
-    "Q3_K": ([108], "q8"),
-    "Q4_K": ([0, 2], "q4k"),
-    "Q5_K": ([0, 2], "q5k"),
-    "Q6_K": ([208], "q6k"),
-    "IQ4_NL": ([0], "q8"),
-    "IQ4_XS": ([0], "q8"),
-}
-
-
-def random_blocks(shape, kind, random):
-    """Random bits: the library cannot quantise to most types."""
-    elements, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (shape[0] * shape[1] // elements, size), np.uint8)
-
-    def set_scales(scales):
-        for at, scale in zip(TYPES[kind.name][0], scales, strict=False):
-            blocks[:, at : at + 2] = scale.astype("<f2").view(np.uint8).reshape(-1, 2)
-
-    def values(*scales):
-        set_scales([np.full(len(blocks), scale) for scale in scales])
-        return gguf.dequantize(blocks, kind)
-
-    # A second scale sets the minimum: it is chosen so that the weights are centred on zero.
-    has_minimum = len(TYPES[kind.name][0]) == 2
-    minimum = -values(1, 0).mean() / values(0, 1).mean() if has_minimum else 0
-    scale = SPREAD / values(1, minimum).std() * random.uniform(0.5, 1.5, len(blocks))
-    set_scales([scale, scale * minimum])
-    return blocks.reshape(shape[0], -1)
+# The library cannot write Q2_0. Q4_0 and Q8_0 are in the tests of loading.
+TYPES = [name for name in FORMATS if name not in ("Q2_0", "Q4_0", "Q8_0")]
+# How many times its size in the file a type takes, where that is worth a note.
+GROWTH = {"Q1_0": 2, "Q2_K": 1.19, "IQ1_S": 1.48, "IQ1_M": 2.04, "IQ2_XXS": 1.61, "IQ2_XS": 1.54}
+GROWTH |= {"IQ2_S": 1.39, "IQ3_XXS": 1.41, "IQ3_S": 1.25, "TQ1_0": 1.33, "TQ2_0": 1.09}
+GROWTH |= {"NVFP4": 1.11}
 
 
 def take_weights(reference, path):
@@ -61,7 +34,9 @@ def take_weights(reference, path):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, reference.config.num_hidden_layers)
     for name, parameter in reference.named_parameters():
         tensor = stored[names.get_name(name, try_suffixes=(".weight",))]
-        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        values = dequantize(tensor.data, tensor.tensor_type.name)
+        if scale := stored.get(tensor.name.replace(".weight", ".scale")):
+            values = values * scale.data
         if "q_proj" in name or "k_proj" in name:
             values = values.reshape(-1, reference.config.head_dim // 2, 2, 256).swapaxes(1, 2)
         parameter.data = torch.tensor(values.reshape(parameter.shape))
@@ -82,7 +57,7 @@ def test_a_type_gives_the_logits_of_its_dequantised_weights(wide, tmp_path, name
             return tensor.data, tensor.tensor_type
         if name == "BF16":
             return gguf.quantize(tensor.data * (SPREAD / 0.3), kind), kind
-        return random_blocks(tensor.data.shape, kind, random), kind
+        return random_rows(name, tensor.data.shape, SPREAD, random), kind
 
     path, reference = rewrite_gguf(wide, tmp_path / "m.gguf", convert), random_model(**WIDE)
     take_weights(reference, path)
@@ -93,10 +68,43 @@ def test_a_type_gives_the_logits_of_its_dequantised_weights(wide, tmp_path, name
         assert mean_kl(expected, model.logits(IDS)) < 1e-5
     with forerun.load(path) as model:  # activations are rounded to 8 bits here
         assert mean_kl(expected, model.logits(IDS)) < 3e-3
-        format = TYPES[name][1] if name in TYPES else "q8"
-        widened = name in TYPES and format == "q8"
+        format = "q8" if name in ("BF16", "Q4_1") else FORMATS[name]
         assert set(model.info.weight_formats) == {format, "f32"}
-        assert model.info.notes == [f"16 {name} tensors are widened to q8"] * widened
+        notes = ["16 Q4_1 tensors are widened to q8"] * (name == "Q4_1")
+        if name in GROWTH:
+            growth = f"{GROWTH[name]:.2f} times their size in the file"
+            notes = [f"16 {name} tensors take {growth}, with no loss"]
+        assert model.info.notes == notes
+        if name in FORMATS and name != "Q4_1":
+            size = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
+            assert model.info.weight_bytes == pytest.approx(GROWTH.get(name, 1) * size, rel=0.06)
+
+
+def test_nvfp4_takes_in_the_scales_of_its_tensors(wide, tmp_path):
+    random, source = np.random.default_rng(1), gguf.GGUFReader(wide)
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama")
+    for key, field in source.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in source.tensors:
+        if tensor.data.ndim == 1 or not tensor.name.startswith("blk."):
+            writer.add_tensor(tensor.name, tensor.data * 0.3)
+            continue
+        rows = random_rows("NVFP4", tensor.data.shape, 50, random)
+        writer.add_tensor(tensor.name, rows, raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+        for kind in (".scale", ".input_scale"):
+            scale = random.uniform(0.001, 0.004, 1).astype(np.float32)
+            writer.add_tensor(tensor.name.replace(".weight", kind), scale)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    take_weights(reference := random_model(**WIDE), path)
+    expected = reference_logits(reference, IDS)
+    for options, most in ({}, 3e-3), ({"quant": "none"}, 1e-5), ({"backend": "torch"}, 1e-5):
+        with forerun.load(path, **options) as model:
+            assert mean_kl(expected, model.logits(IDS)) < most
+            assert options or "nvfp4" in model.info.weight_formats
 
 
 def logits(source):

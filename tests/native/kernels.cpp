@@ -6,6 +6,7 @@
 #include "check.h"
 #include "kv_cache.h"
 #include "pack.h"
+#include "unit_row.h"
 
 namespace forerun {
 namespace {
@@ -23,15 +24,42 @@ double half_value(Half bits) {
 std::vector<uint8_t> random_rows(Source source, int rows, int columns, int extreme) {
   const SourceShape shape = shape_of(source);
   std::vector<uint8_t> bytes(size_t(rows) * (columns / shape.elements) * shape.bytes);
-  const uint8_t fills[] = {0, 0x00, 0xff, 0x80, 0x7f};
+  const uint8_t fills[] = {0, 0x00, 0xff, 0x80, 0x7f, 0x77};
   for (uint8_t& byte : bytes) byte = extreme ? fills[extreme] : uint8_t(random_bits());
   // Keeps every float and scale of a moderate size, by setting the top bits of its exponent.
   for (size_t at = 0; at < bytes.size(); at += shape.bytes) {
     const auto tame = [&](int top_byte) {
       bytes[at + top_byte] = (bytes[at + top_byte] & 0x83) | 0x3c;
     };
-    tame(source == Source::f32 ? 3 : source == Source::q6_k ? 209 : 1);
-    if (source == Source::q4_k || source == Source::q5_k) tame(3);
+    switch (source) {
+      case Source::f32:
+      case Source::nvfp4_scaled:
+        tame(3);
+        break;
+      case Source::q2_k:
+        tame(shape.bytes - 3);
+        [[fallthrough]];
+      case Source::q3_k:
+      case Source::q6_k:
+      case Source::iq1_m:
+      case Source::tq1_0:
+      case Source::tq2_0:
+        tame(shape.bytes - 1);
+        break;
+      case Source::mxfp4:
+        bytes[at] = uint8_t(90 + bytes[at] % 64);  // well beyond a half's range
+        break;
+      case Source::nvfp4:
+        break;
+      case Source::q4_1:
+      case Source::q5_1:
+      case Source::q4_k:
+      case Source::q5_k:
+        tame(3);
+        [[fallthrough]];
+      default:
+        tame(1);
+    }
   }
   return bytes;
 }
@@ -43,11 +71,11 @@ void test_multiply(const Kernels& kernels, Source source, int columns, int extre
   Pool pool;
   Team team(pool, 1);
   Buffer<uint8_t> packed(packed_bytes(format, rows, columns));
-  CHECK(pack(team, random_rows(source, rows, columns, extreme), source, rows, columns, format,
-             packed));
+  const std::vector<uint8_t> stored = random_rows(source, rows, columns, extreme);
+  CHECK(pack(team, stored, source, rows, columns, format, packed));
   const Matrix matrix{packed.data(), format, rows, columns};
 
-  std::vector<float> x = random_floats(kMaxTokens * stride), weights(columns);
+  std::vector<float> x = random_floats(kMaxTokens * stride), weights(columns), decoded(columns);
   for (int i = 0; extreme && i < 2 * stride; ++i) x[i] = i < stride ? 1 : -1;
   std::vector<ActivationBlock> quantized(kMaxTokens * blocks);
   kernels.quantize(x.data(), kMaxTokens * blocks, quantized.data());
@@ -65,6 +93,8 @@ void test_multiply(const Kernels& kernels, Source source, int columns, int extre
     }
     for (int row = panel * kPanel; row < lesser(rows, (panel + 1) * kPanel); ++row) {
       unpack_row(matrix, row, weights.data());
+      decode_row(&stored[stored.size() / rows * row], source, columns, decoded.data());
+      CHECK(decoded == weights);
       double largest = 0;
       for (float weight : weights) largest = std::max<double>(largest, std::abs(weight));
       for (int t = 0; t < 5; ++t) {
@@ -80,6 +110,33 @@ void test_multiply(const Kernels& kernels, Source source, int columns, int extre
       }
     }
   }
+}
+
+// Random bytes never give a grid's largest value in every column, so this fills the codes directly.
+void test_largest_dots(const Kernels& kernels, Format format) {
+  with_unit(format, [&]<class Unit>(Unit*) {
+    if constexpr (requires(Unit unit) { unit.blocks[0].codes.planes, Unit::kDivisor; }) {
+      constexpr int kColumns = Unit::kBlocks * kBlock, kTokens = 33;
+      const std::vector<float> x(kTokens * kColumns, 127.0f);
+      std::vector<ActivationBlock> quantized(kTokens * Unit::kBlocks);
+      kernels.quantize(x.data(), int(quantized.size()), quantized.data());
+      for (int first = 0; first < 16; ++first) {
+        Unit unit;
+        UnitRow row{};
+        row.scale = 0x3c00;
+        std::ranges::fill(row.steps, Unit::kDivisor);
+        const int index = first % (1 << CodesOf<Unit>::kBits);
+        std::ranges::fill(row.integers, index);
+        for (int lane = 0; lane < kPanel; ++lane) place(row, lane, unit);
+        const Matrix matrix{reinterpret_cast<const uint8_t*>(&unit), format, kPanel, kColumns};
+        for (int tokens : {1, kTokens}) {
+          float out[kTokens * kPanel];
+          kernels.multiply(matrix, 0, {x.data(), kColumns, quantized.data()}, tokens, out);
+          CHECK(out[tokens * kPanel - 1] == 127.0f * kColumns * CodesOf<Unit>::kTable[index]);
+        }
+      }
+    }
+  });
 }
 
 void test_quantize(const Kernels& kernels) {
@@ -255,11 +312,15 @@ void test_kernels(const Kernels& kernels) {
   for (Source source : {Source::f32, Source::f16, Source::bf16}) {
     for (int columns : {1, 37, 131}) test_multiply(kernels, source, columns, 0);
   }
-  for (Source source :
-       {Source::q4_0, Source::q5_0, Source::q8_0, Source::q4_k, Source::q5_k, Source::q6_k}) {
+  for (int i = 0; i < kSources; ++i) {
+    const Source source = Source(i);
     const int unit = shape_of(source).elements;
-    test_multiply(kernels, source, unit == kBlock ? 19 * unit : 3 * unit, 0);
-    for (int extreme = 0; extreme <= 4; ++extreme) test_multiply(kernels, source, unit, extreme);
+    if (unit == 1) continue;
+    test_multiply(kernels, source, round_up(19 * kBlock, unit), 0);
+    for (int extreme = 0; extreme <= 5; ++extreme) test_multiply(kernels, source, unit, extreme);
+  }
+  for (Format format : {Format::iq2_xxs, Format::iq3_xxs, Format::iq3_s, Format::iq4_xs}) {
+    test_largest_dots(kernels, format);
   }
   test_quantize(kernels);
   test_curves(kernels);

@@ -101,7 +101,7 @@ def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) 
 
 
 def _type_for(weight: Weight, format: Format) -> str:
-    if is_exact(weight, format):
+    if is_exact(weight, format) and weight.stored.type in gguf.GGMLQuantizationType.__members__:
         return weight.stored.type
     # GGUF has no padding: a row that is not whole blocks stays in floats.
     return _ROUNDED_TYPES.get(format, "F32") if weight.shape[-1] % 32 == 0 else "F32"

@@ -12,6 +12,7 @@ from forerun._errors import ModelError
 from forerun._formats.files import damaged, truncated
 from forerun._formats.gguf_names import part_names
 from forerun._formats.handles import ModelFile, ModelFiles
+from forerun._formats.scaled import join_factors
 from forerun._formats.tensors import BLOCKS, StoredTensor, require_apart, stored_bytes
 
 # fmt: off
@@ -20,7 +21,7 @@ _TENSOR_TYPES = {
     10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS",
     17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS",
     24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16", 34: "TQ1_0",
-    35: "TQ2_0", 39: "MXFP4",
+    35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3",
 }
 _SCALARS = {
     0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
@@ -118,7 +119,7 @@ def read_gguf(path: Path, files: ModelFiles | None = None) -> GgufFile:
     if not isinstance(count, int):
         raise damaged(path, f"its {_PARTS} is not a whole number")
     if count <= 1:
-        return given
+        return GgufFile(given.path, given.metadata, join_factors(given.tensors))
     paths = [path.with_name(name) for name in part_names(path.name)]
     if len(paths) != count:
         raise ModelError(
@@ -142,7 +143,7 @@ def _join(parts: list[GgufFile]) -> GgufFile:
     if first.metadata.get(_TENSORS_IN_ALL, len(tensors)) != len(tensors):
         raise damaged(first.path, f"its parts hold {len(tensors)} tensors, not as many as it says")
     metadata = {key: value for key, value in first.metadata.items() if not key.startswith("split.")}
-    return GgufFile(first.path, metadata, tensors)
+    return GgufFile(first.path, metadata, join_factors(tensors))
 
 
 def _read_part(file: ModelFile) -> GgufFile:

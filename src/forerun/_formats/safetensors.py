@@ -11,7 +11,15 @@ from pathlib import Path
 from forerun._errors import ModelError
 from forerun._formats.files import damaged, read_json, truncated
 from forerun._formats.handles import ModelFiles
-from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, require_apart, stored_bytes
+from forerun._formats.scaled import join_fp8, join_mxfp4
+from forerun._formats.tensors import (
+    FLOAT_TYPES,
+    RAW_E4M3,
+    RAW_TYPES,
+    StoredTensor,
+    require_apart,
+    stored_bytes,
+)
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -33,7 +41,18 @@ def _weight_map(index: Path, files: ModelFiles) -> dict[str, str]:
 
 
 def read_folder(folder: Path, files: ModelFiles | None = None) -> dict[str, StoredTensor]:
+    """A quantised tensor comes joined with its scales."""
     files = files or ModelFiles()
+    tensors = join_mxfp4(_read_shards(folder, files))
+    if any(tensor.type == RAW_E4M3 for tensor in tensors.values()):
+        config = read_json(folder / "config.json", files, optional=True)
+        if "quantization_config" not in config and isinstance(config.get("text_config"), dict):
+            config = config["text_config"]
+        return join_fp8(tensors, config.get("quantization_config"))
+    return tensors
+
+
+def _read_shards(folder: Path, files: ModelFiles) -> dict[str, StoredTensor]:
     if files.exists(folder / SINGLE) and (folder / SINGLE).exists():  # not a broken link
         return read_header(folder / SINGLE, files)
     if files.exists(folder / INDEX):
@@ -75,10 +94,11 @@ def read_header(path: Path, files: ModelFiles | None = None) -> dict[str, Stored
                 "shape": [*shape],
                 "data_offsets": [int(start), int(end)],
             } if len(shape) <= 8 and all(map(_is_count, [*shape, start, end, end - start])):
-                if type in FLOAT_TYPES and end - start != stored_bytes(type, math.prod(shape)):
-                    raise damaged(path, f"the size of tensor {name} does not fit its shape")
-                # Only float types are read. The prefix keeps others from passing as GGUF types.
+                # The prefix keeps other types from passing as GGUF's.
                 type = type if type in FLOAT_TYPES else f"safetensors {type}"
+                sized = type in FLOAT_TYPES + RAW_TYPES
+                if sized and end - start != stored_bytes(type, math.prod(shape)):
+                    raise damaged(path, f"the size of tensor {name} does not fit its shape")
                 tensors[name] = StoredTensor(name, file, 8 + length + start, type, tuple(shape))
                 needed = max(needed, 8 + length + end)
             case _:

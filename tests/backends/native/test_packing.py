@@ -4,9 +4,18 @@ import gguf
 import numpy as np
 import pytest
 from support.plans import TEAM, lookup_plan
+from support.tensor_types import (
+    FORMATS,
+    SCALES,
+    dequantize,
+    ggml_dequantize,
+    ggml_quantize,
+    random_blocks,
+)
 
 from forerun import _native
 from forerun._backends.protocol import Logits, Scores, Span
+from forerun._formats.tensors import BLOCKS, to_floats
 from forerun._native import Format, Source
 
 
@@ -25,28 +34,61 @@ def rows_of(matrix):
     return out
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantised_rows_are_not_rounded_again(name):
+    columns = 3 * 2880 if BLOCKS[name][0] <= 64 else 8960
+    # Enough blocks to meet every point of the largest grid.
+    blocks = random_blocks(name, 31 * columns, np.random.default_rng(0))
+    expected = dequantize(blocks, name).reshape(31, columns)
+    assert np.array_equal(to_floats(blocks.tobytes(), name), expected.ravel())
+    assert _native.exact_format(Source[name]).name == FORMATS[name]
+    for format in [FORMATS[name], *["q8"] * (name in ("Q4_0", "Q5_0"))]:
+        matrix = pack(blocks, Source[name], 31, columns, Format[format])
+        assert np.array_equal(rows_of(matrix), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*FORMATS, "F8_E4M3"])
+def test_what_llama_cpp_quantises_has_its_values(name):
+    random = np.random.default_rng(2)
+    weights = random.normal(size=(19, 512)) * np.geomspace(0.01, 1, 19)[:, None]
+    blocks = ggml_quantize(weights.astype(np.float32), name)
+    expected = ggml_dequantize(blocks, name).reshape(weights.shape)
+    assert np.corrcoef(expected.ravel(), weights.ravel())[0, 1] > 0.5
+    assert np.array_equal(to_floats(blocks.tobytes(), name), expected.ravel())
+    if name in FORMATS:
+        matrix = pack(blocks, Source[name], 19, 512, Format[FORMATS[name]])
+        assert np.array_equal(rows_of(matrix), expected)
+
+
 @pytest.mark.parametrize(
-    ("name", "scales", "formats"),
-    [
-        ("Q4_0", [0], ["q4", "q8"]),
-        ("Q5_0", [0], ["q5", "q8"]),
-        ("Q8_0", [0], ["q8"]),
-        ("Q4_K", [0, 2], ["q4k"]),
-        ("Q5_K", [0, 2], ["q5k"]),
-        ("Q6_K", [208], ["q6k"]),
-    ],
+    ("name", "most"),
+    {"MXFP4": 1, "IQ4_NL": 1, "IQ4_XS": 1.02, "Q3_K": 1.5, "IQ3_XXS": 1.5, "IQ3_S": 1.5}.items(),
 )
-def test_quantised_rows_are_not_rounded_again(name, scales, formats):
-    kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(0)
-    elements, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (19 * 512 // elements, size), np.uint8)
-    for at in scales:
-        blocks[:, at : at + 2] = random.normal(size=(len(blocks), 1)).astype("<f2").view(np.uint8)
-    expected = gguf.dequantize(blocks, kind).reshape(19, 512)
-    for format in formats:
-        assert np.array_equal(
-            rows_of(pack(blocks, Source[name], 19, 512, Format[format])), expected
-        )
+def test_a_format_is_near_its_types_size(name, most):
+    elements, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    packed = _native.packed_bytes(Format[FORMATS[name]], 32, 90 * elements)
+    assert packed <= most * 32 * 90 * size
+
+
+def test_every_mxfp4_exponent_is_kept_or_refused():
+    blocks = np.random.default_rng(3).integers(0, 256, (256, 17), np.uint8)
+    blocks[:, 0] = range(256)
+    matrix = pack(blocks[:253], Source.MXFP4, 1, 253 * 32, Format.mxfp4)
+    assert np.array_equal(rows_of(matrix)[0], dequantize(blocks[:253], "MXFP4").ravel())
+    for block in blocks[253:]:  # these hold weights that are infinite as floats
+        out = bytearray(_native.packed_bytes(Format.mxfp4, 1, 32))
+        assert not _native.pack(TEAM, block.tobytes(), Source.MXFP4, 1, 32, Format.mxfp4, out)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if SCALES[name]])
+def test_a_scale_that_is_not_finite_is_refused(name):
+    format = Format[FORMATS[name]]
+    for at in SCALES[name]:
+        blocks = random_blocks(name, 512, np.random.default_rng(4))
+        blocks[-1, at : at + 2] = 0x00, 0x7C
+        out = bytearray(_native.packed_bytes(format, 1, 512))
+        assert not _native.pack(TEAM, blocks.tobytes(), Source[name], 1, 512, format, out)
 
 
 @pytest.mark.parametrize(("format", "name"), [("q4", "Q4_0"), ("q8", "Q8_0")])

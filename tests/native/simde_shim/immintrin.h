@@ -41,6 +41,7 @@ Out lanes(In in) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
@@ -55,6 +56,7 @@ Out lanes(In in) {
   shim::join<__m512i>(_mm256_cvtps_epi32(shim::half<__m256>(x, 0)), \
                       _mm256_cvtps_epi32(shim::half<__m256>(x, 1)))
 #define _mm512_cvtepu16_epi32 shim::lanes<uint16_t, int32_t, __m512i>
+#define _mm512_cvtepu8_epi32 shim::lanes<uint8_t, int32_t, __m512i>
 #define _mm512_cvtepi8_epi32 shim::lanes<int8_t, int32_t, __m512i>
 #define _mm512_cvtepi32_ps shim::lanes<int32_t, float, __m512>
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from forerun import _native
 from forerun._errors import ModelError
-from forerun._formats.tensors import FLOAT_TYPES
+from forerun._formats.tensors import FLOAT_TYPES, SCALED, stored_bytes
 from forerun._models.weight import Weight
 from forerun._native import Format
 
@@ -13,6 +13,8 @@ _PIECE_WEIGHTS = 1 << 21  # packed at a time, so that memory does not grow with 
 
 # The format that holds each stored type exactly.
 _EXACT = {source.name: _native.exact_format(source) for source in _native.Source}
+del _EXACT["Q4_1"]  # it goes to q8, so that its logits stay those of release 0.1.0
+_NOTED_GROWTH = 1.05  # an exact format that is larger than the file by more than this gets a note
 
 
 def kept_format(stored: str) -> Format:
@@ -27,15 +29,24 @@ def is_exact(weight: Weight, format: Format) -> bool:
 
 def conversion_notes(formats: dict[Weight, Format]) -> list[str]:
     """Notes on the quantised tensors that are converted from the file's type."""
-    changed = Counter(
-        (weight.stored.type, format.name)
-        for weight, format in formats.items()
-        if weight.stored.type not in FLOAT_TYPES and not is_exact(weight, format)
-    )
-    return [
-        f"{count} {stored} tensors are {'rounded again' if to == 'q4' else 'widened'} to {to}"
-        for (stored, to), count in changed.items()
-    ]
+    notes = Counter(filter(None, (_conversion(*choice) for choice in formats.items())))
+    return [f"{count} {note}" for note, count in notes.items()]
+
+
+def _conversion(weight: Weight, format: Format) -> str | None:
+    stored, to = weight.stored, format.name
+    type = SCALED.get(stored.type, stored.type)
+    if stored.parts and type == "F32":
+        type = "F8_E4M3"  # safetensors of this type are read as F32
+    if type in FLOAT_TYPES:
+        return None
+    if is_exact(weight, format):
+        rows, columns = _native.PANEL_ROWS, 256
+        growth = _native.packed_bytes(format, rows, columns) / stored_bytes(type, rows * columns)
+        note = f"{type} tensors take {growth:.2f} times their size in the file, with no loss"
+        return note if growth > _NOTED_GROWTH else None
+    rounded = format is Format.q4 or (format is Format.q8 and type == "F8_E4M3")
+    return f"{type} tensors are {'rounded again' if rounded else 'widened'} to {to}"
 
 
 def not_finite(weight: Weight) -> ModelError:
