@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kFloatTile = 2;
 constexpr int kBlockTile = 1;
-constexpr int kUnpackFrom = 2;
+constexpr int kUnpackFrom = 1;
 
 struct Vec {
   float lane[kPanel];
@@ -111,11 +111,42 @@ struct Integers {
 };
 
 template <class Codes>
-inline Integers unpack(const Codes& codes) {
+__attribute__((noinline)) Integers unpack(const Codes& codes) {
   Integers integers;
   for (int row = 0; row < kPanel; ++row) {
 #pragma GCC unroll 32
     for (int i = 0; i < kBlock; ++i) integers.at[row][i] = int16_t(integer_at(codes, row, i));
+  }
+  return integers;
+}
+
+// A table for two indexes at once, which are the nibbles of a byte.
+struct PairTable {
+  int16_t at[256][2];
+};
+template <class Codes>
+constexpr PairTable kPairsOf = [] {
+  PairTable table{};
+  for (int i = 0; i < 256; ++i) {
+    table.at[i][0] = Codes::kTable[i % 16];
+    table.at[i][1] = Codes::kTable[i / 16];
+  }
+  return table;
+}();
+
+template <int Bits, int... Table>
+__attribute__((noinline)) Integers unpack(const TableCodes<Bits, Table...>& codes) {
+  const PairTable& pairs = kPairsOf<TableCodes<Bits, Table...>>;
+  Integers integers;
+#pragma GCC unroll 1
+  for (int row = 0; row < kPanel; ++row) {
+    const auto plane = [&](int which) { return std::bit_cast<uint32_t>(codes.planes[which][row]); };
+#pragma GCC unroll 8
+    for (int group = 0; group < 8; ++group) {
+      const uint32_t four = indexes_at<Bits>(plane, group), two = four | four >> 4;
+      __builtin_memcpy(&integers.at[row][4 * group], pairs.at[two & 255], 4);
+      __builtin_memcpy(&integers.at[row][4 * group + 2], pairs.at[two >> 16 & 255], 4);
+    }
   }
   return integers;
 }
@@ -126,6 +157,7 @@ inline void block_dots(const Integers& integers, const ActivationBlock* x, size_
   for (int t = 0; t < Tokens; ++t) {
     dots[t] = each([&](int row) {
       int dot = 0;
+#pragma GCC unroll 4  // unrolled whole, half a block would not be vectorised
       for (int i = 4 * First; i < 4 * Last; ++i)
         dot += integers.at[row][i] * x[t * stride].values[i];
       return float(dot);

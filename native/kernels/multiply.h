@@ -2,6 +2,7 @@
 //   float weights       sum = fma(weight, x, sum)
 //   quantised weights   sum = fma(exact integer dot of a block, weight scale * x scale, sum),
 //                       and then, if the block has a floor, sum = fma(its shift, total of x, sum)
+// Where each half of a block has a scale of its own, the halves are added in turn.
 
 struct F32Weights {
   using Stored = float;
@@ -158,6 +159,18 @@ struct UnpackedBlock {
   Scaling factors;
 };
 
+// For a plain assignment, GCC takes the vectors apart on the stack.
+template <class Scaling>
+FORERUN_INLINE void copy_factors(const Scaling& from, Scaling& to) {
+#pragma GCC unroll 2
+  for (int i = 0; i < Scaling::kCount; ++i) {
+    store(reinterpret_cast<float*>(to.scales + i), from.scales[i]);
+    if constexpr (requires { from.shifts; }) {
+      store(reinterpret_cast<float*>(to.shifts + i), from.shifts[i]);
+    }
+  }
+}
+
 // All tokens over a run of unpacked blocks. Formats that unpack alike share this function.
 template <class Block>
 __attribute__((noinline)) void multiply_run(const Block* run, int length, const ActivationBlock* x,
@@ -192,7 +205,7 @@ __attribute__((noinline)) void multiply_unpacked(const Unit* panel, int blocks,
     for (int b = 0; b < length; ++b) {
       const Unit& unit = units[b / Unit::kBlocks];
       run[b].codes = unpack(unit.blocks[b % Unit::kBlocks].codes);
-      run[b].factors = factors_of(unit, b % Unit::kBlocks);
+      copy_factors(factors_of(unit, b % Unit::kBlocks), run[b].factors);
     }
     multiply_run(run, length, x + start, blocks, tokens, units + length / Unit::kBlocks,
                  kRun * kBlockBytes, out);

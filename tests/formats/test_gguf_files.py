@@ -9,7 +9,7 @@ import torch
 from support.gguf_files import write_gguf
 from support.gguf_parts import rewrite_gguf, split_gguf
 from support.oracle import mean_kl, reference_logits
-from support.tensor_types import FORMATS, dequantize, random_rows
+from support.tensor_types import FORMATS, cases, dequantize, random_rows
 from support.tiny import byte_tokenizer, random_model
 
 import forerun
@@ -48,7 +48,7 @@ def wide(tmp_path_factory):
     return write_gguf(folder / "wide.gguf", model, byte_tokenizer(folder))
 
 
-@pytest.mark.parametrize("name", [*TYPES, "BF16"])
+@pytest.mark.parametrize("name", cases([*TYPES, "BF16"]))
 def test_a_type_gives_the_logits_of_its_dequantised_weights(wide, tmp_path, name):
     kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(1)
 
@@ -65,6 +65,8 @@ def test_a_type_gives_the_logits_of_its_dequantised_weights(wide, tmp_path, name
     assert mean_kl(expected, np.zeros_like(expected)) > 0.5  # the logits say something
 
     with forerun.load(path, quant="none") as model:
+        assert mean_kl(expected, model.logits(IDS)) < 1e-5
+    with forerun.load(path, backend="torch") as model:
         assert mean_kl(expected, model.logits(IDS)) < 1e-5
     with forerun.load(path) as model:  # activations are rounded to 8 bits here
         assert mean_kl(expected, model.logits(IDS)) < 3e-3

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.mutations import gguf_bytes
-from support.tensor_types import dequantize, random_blocks
+from support.tensor_types import cases, dequantize, random_blocks
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from forerun import ModelError, _native
@@ -103,6 +103,20 @@ def test_scales_that_do_not_fit_are_refused(tmp_path, tensors):
         read_folder(tmp_path)
 
 
+def test_bytes_must_fill_their_shape_and_lie_apart(tmp_path):
+    def entry(size, start, end):
+        return {"dtype": "U8", "shape": [size], "data_offsets": [start, end]}
+
+    for message, entries in {
+        "size of tensor x does not fit": {"x": entry(99, 0, 8)},
+        "x and y overlap": {"x": entry(8, 0, 8), "y": entry(8, 4, 12)},
+    }.items():
+        header = json.dumps(entries).encode()
+        (tmp_path / SINGLE).write_bytes(struct.pack("<Q", len(header)) + header + bytes(16))
+        with pytest.raises(ModelError, match=message):
+            read_folder(tmp_path)
+
+
 def test_fp8_without_scales_is_refused_by_name(tmp_path):
     save_file({"x": eight_bit_floats(8, 8)}, tmp_path / SINGLE)
     with pytest.raises(ModelError, match="type safetensors F8_E4M3"):
@@ -118,9 +132,10 @@ def test_which_quantization_configs_can_be_read():
     assert not any(map(can_read_quantization, others))
 
 
-@pytest.mark.parametrize(("name", "number"), [("NVFP4", 40), ("F8_E4M3", 43)])
+@pytest.mark.parametrize("name", cases(["NVFP4", "F8_E4M3"]))
 @pytest.mark.parametrize("factors", [[0.3], [0.1, 0.7, 3.3]])
-def test_a_gguf_stack_takes_in_its_factors(tmp_path, name, number, factors):
+def test_a_gguf_stack_takes_in_its_factors(tmp_path, name, factors):
+    number = {"NVFP4": 40, "F8_E4M3": 43}[name]
     if name == "NVFP4":
         codes = random_blocks(name, 3 * 8 * 128, np.random.default_rng(0))
     else:

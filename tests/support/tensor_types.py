@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 
 # The native format that holds each type, and where a block has whole 16-bit scales.
 _TYPES = {
@@ -40,6 +41,11 @@ FORMATS = {name: format for name, (format, _) in _TYPES.items()}
 SCALES = {name: scales for name, (_, scales) in _TYPES.items()}
 # The types that the gguf library cannot dequantise: ggml's number, and a block's items and bytes.
 _NEWER = {"Q1_0": (41, 128, 18), "Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
+
+
+def cases(names):
+    """Those that need llama.cpp are slow, since only the whole suite installs it."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in _NEWER)) for name in names]
 
 
 def _described(name):

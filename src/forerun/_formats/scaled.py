@@ -47,7 +47,7 @@ class _Joined(StoredTensor):
             exponents = np.frombuffer(data, np.uint8).astype(np.int32) - 127
             with np.errstate(over="ignore"):
                 values = np.ldexp(np.float32(1), exponents)
-        return values.reshape(-1, self.scales.shape[1]).take(rows - rows[0], axis=0)
+        return np.asarray(values.reshape(-1, self.scales.shape[1])[rows - rows[0]], np.float32)
 
 
 @dataclass(frozen=True)

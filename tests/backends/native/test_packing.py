@@ -7,6 +7,7 @@ from support.plans import TEAM, lookup_plan
 from support.tensor_types import (
     FORMATS,
     SCALES,
+    cases,
     dequantize,
     ggml_dequantize,
     ggml_quantize,
@@ -34,7 +35,7 @@ def rows_of(matrix):
     return out
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", cases(FORMATS))
 def test_quantised_rows_are_not_rounded_again(name):
     columns = 3 * 2880 if BLOCKS[name][0] <= 64 else 8960
     # Enough blocks to meet every point of the largest grid.
