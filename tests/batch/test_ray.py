@@ -32,6 +32,28 @@ import ray
 print(ray.get_runtime_context().gcs_address, flush=True)
 sys.stdin.read()
 """
+# Ctrl-C comes while another thread is fetching a block. Status 3: Ray was shut down under it.
+SLOW_READER = """
+import os, sys, threading, time
+from forerun._batch import cluster, job
+cluster.keep_to_this_machine()
+import forerun._cli, ray
+get, shutdown, writing, fetching = ray.get, ray.shutdown, threading.Event(), threading.Event()
+def slow_get(*arguments, **keywords):
+    if writing.is_set() and threading.current_thread().name == "iter_threaded":
+        fetching.set()
+        time.sleep(3)
+        fetching.clear()
+    return get(*arguments, **keywords)
+def interrupt(self, error):
+    writing.set()
+    if fetching.wait(0.05):
+        raise KeyboardInterrupt
+    self.done += 1
+ray.get, job.BatchJob._count = slow_get, interrupt
+ray.shutdown = lambda: os._exit(3) if fetching.is_set() else shutdown()
+sys.exit(forerun._cli.main(sys.argv[1:]))
+"""
 
 
 def real_ray(test):
@@ -208,3 +230,9 @@ def test_an_address_where_nothing_listens(job):
         address = f"127.0.0.1:{ours.getsockname()[1]}"
         done = forerun_command("batch", *job, "--ray", address)
     assert_one_line_error(done, 1, f"no Ray answers at {address}")
+
+
+@real_ray
+def test_ctrl_c_waits_for_the_threads_that_still_call_ray(job):
+    done = subprocess.run([sys.executable, "-c", SLOW_READER, "batch", *job, "--ray"])
+    assert done.returncode == 130

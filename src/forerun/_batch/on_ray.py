@@ -4,9 +4,12 @@ This process reads the input and writes the output, so the workers need neither.
 dataset's input whole and keeps notes on every block, so a long job is a series of datasets.
 """
 
+import contextlib
 import dataclasses
 import logging
 import pickle
+import threading
+import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -27,6 +30,7 @@ _BLOCK_REQUESTS = 16
 _DATASET_REQUESTS = 16384  # for each worker, so that loading the model again costs little
 _DATASET_CHARACTERS = 1 << 26
 _MOST_STARTS = 5  # for each worker, with no block finished meanwhile
+_SETTLING_SECONDS = 10
 
 
 class Starts:
@@ -111,9 +115,8 @@ def answer_on_ray(
                 num_gpus=split.gpus,
             )
             blocks.clear()
-            # Without prefetching, a block is not held back until the next has come.
-            for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-                for outcome in map(pickle.loads, batch["outcome"]):
+            with contextlib.closing(_outcomes(dataset)) as outcomes:
+                for outcome in outcomes:
                     if isinstance(outcome, ForerunError):
                         raise outcome
                     starts.reset.remote()
@@ -123,6 +126,26 @@ def answer_on_ray(
         except Exception as error:  # Ray raises all kinds, with a traceback in the message
             reason = (str(error).strip().splitlines() or [type(error).__name__])[-1]
             raise ForerunError(f"Ray failed: {reason}") from None
+
+
+def _outcomes(dataset: ray.data.Dataset) -> Generator[list[Record] | ForerunError, None, None]:
+    """When it ends, so have Ray Data's threads.
+
+    After Ctrl-C they run on for a moment, and one that calls Ray once that is shut down makes the
+    process exit on the spot, with status 1.
+    """
+    earlier = set(threading.enumerate())
+    # Without prefetching, a block is not held back until the next has come.
+    batches: Any = iter(dataset.iter_batches(batch_size=None, prefetch_batches=0))
+    try:
+        for batch in batches:
+            yield from map(pickle.loads, batch["outcome"])
+    finally:
+        batches.close()
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        for thread in set(threading.enumerate()) - earlier:
+            if type(thread) is not threading._DummyThread:  # type: ignore[attr-defined]
+                thread.join(max(0.0, deadline - time.monotonic()))
 
 
 def _next_blocks(entries: Iterator[Entry], workers: int) -> list[dict[str, bytes]]:
