@@ -24,6 +24,11 @@ from forerun._text.to_gguf import tokenizer_metadata
 from forerun._text.vocabulary import Vocabulary
 
 TEXTS = [PROSE, *awkward_texts(300)]
+SCRIPTS = [
+    "हिन्दी में १२३४५, தமிழ் and ภาษาไทยง่ายๆ; مَرْحَبًا q\u0301x \u0301!",
+    "👩\u200d💻 ❤\ufe0f \U000e0041\U0010fffd \x00\x7f ▁a▁ \u00a0\u3000",
+    "<p> </p> > </b>" + "\n" * 70 + " " * 70 + "\t" * 40 + "1234567890",
+]
 
 
 def through_gguf(folder, vocabulary, rows=None, **more):
@@ -47,10 +52,12 @@ def split_then_bytes(*patterns):
 
 def test_byte_level_tokenizers_as_transformers_builds_them(tmp_path):
     qwen = transformers.Qwen2Tokenizer().backend_tokenizer
+    qwen35 = transformers.Qwen3_5Tokenizer().backend_tokenizer
     llama3 = split_then_bytes(TikTokenConverter().pattern)
     for rule, arguments, options in [
         ("gpt-2", (), {}),
         ("qwen2", (qwen.pre_tokenizer, qwen.normalizer), {}),
+        ("qwen35", (qwen35.pre_tokenizer, qwen35.normalizer), {}),
         ("llama-bpe", (llama3,), {"ignore_merges": True}),
         ("dbrx", (llama3,), {}),
     ]:
@@ -59,7 +66,7 @@ def test_byte_level_tokenizers_as_transformers_builds_them(tmp_path):
         metadata = read_gguf(path).metadata
         assert metadata["tokenizer.ggml.pre"] == rule
         assert metadata["tokenizer.ggml.tokens"][-1] == f"[PAD{SIZE + 2}]"
-        for text in [*TEXTS, "e\u0301<|im_end|> x"]:
+        for text in [*TEXTS, *SCRIPTS, "e\u0301<|im_end|> x"]:
             assert read.encode(text, True) == original.encode(text).ids
         assert read.decode(read.encode(PROSE, False)) == PROSE
 
@@ -119,6 +126,66 @@ def test_a_wrong_value_in_metadata_is_a_model_error_or_harmless(tmp_path, name):
             except forerun.ModelError:
                 refused += 1
     assert refused > 6 * len(file.metadata)
+
+
+GEMMA4_MARKERS = ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"]
+GEMMA4_MARKERS += ["<|tool_response>", "<tool_response|>", '<|"|>']
+
+
+def test_a_tokenizer_like_gemma_4s_survives_gguf_and_always_starts(tmp_path):
+    trained_sentencepiece(tmp_path, prefix=False)
+    names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "mask_token": "</s>"}
+    original = transformers.GemmaTokenizer.from_pretrained(tmp_path, add_bos_token=False, **names)
+    original.add_tokens(GEMMA4_MARKERS, special_tokens=True)
+    original.save_pretrained(tmp_path)
+    vocabulary = vocabulary_from_folder(tmp_path)
+    _, path = through_gguf(tmp_path, vocabulary)
+    file = read_gguf(path)
+    assert file.metadata["tokenizer.ggml.model"] == "gemma4"
+    assert file.metadata["tokenizer.ggml.token_type"][-9:] == [3, 3, *[4] * 7]  # as the converter's
+    early = {"tokenizer.ggml.add_bos_token": False}
+    read = vocabulary_from_gguf(replace(file, metadata=file.metadata | early))
+    for text in [*TEXTS, *SCRIPTS, "<|turn>a <turn|> b"]:
+        assert read.encode(text, True) == vocabulary.encode(text, True)
+        assert read.encode(text, True) == [original.bos_token_id, *original.encode(text)]
+    assert max(read.encode_rendered(read.escaped("".join(GEMMA4_MARKERS)))) < SIZE
+
+
+def test_whole_words_are_written_only_if_they_change_nothing(tmp_path):
+    """gpt-oss has them, and llama.cpp's rule for it does not."""
+    original = trained_bpe(tmp_path, SPLIT_RULES["gpt-4o"].pre_tokenizer(), ignore_merges=True)
+    read, path = through_gguf(tmp_path, vocabulary_from_folder(tmp_path))
+    assert read_gguf(path).metadata["tokenizer.ggml.pre"] == "gpt-4o"
+    assert [read.encode(text, True) for text in TEXTS] == [original.encode(t).ids for t in TEXTS]
+    model = json.loads(original.to_str())["model"]
+    edit_json(tmp_path / "tokenizer.json", model=model | {"merges": model["merges"][:-1]})
+    with pytest.raises(forerun.ModelError, match="ignore_merges on"):
+        tokenizer_metadata(vocabulary_from_folder(tmp_path), SIZE)
+
+
+@pytest.mark.parametrize(("last", "pieces"), [("<SPECIAL_999>", 5), ("<other>", 2)])
+def test_mistrals_wrong_split_rule_is_mended(tmp_path, last, pieces):
+    tokens = [*map(str, range(3)), "[INST]", *map(str, range(4, 999)), last]
+    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = split_then_bytes(TikTokenConverter().pattern)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    splitter = vocabulary_from_folder(tmp_path).tokenizer.pre_tokenizer
+    assert len(splitter.pre_tokenize_str("CamelCase123")) == pieces
+
+
+def test_a_folder_with_only_mistrals_own_tokenizer(tmp_path):
+    (tmp_path / "tekken.json").write_text("{}")
+    with pytest.raises(forerun.ModelError, match=r"tekken\.json cannot be read.*tokenizer option"):
+        vocabulary_from_folder(tmp_path)
+
+
+def test_a_processors_files_may_hold_the_template(tmp_path):
+    spaced_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
+    for name in ("processor_config.json", "chat_template.json", "tokenizer_config.json"):
+        (tmp_path / name).write_text(json.dumps({"chat_template": name}))
+        assert vocabulary_from_folder(tmp_path).templates == {"default": name}
 
 
 def listed(content, **flags):
@@ -191,7 +258,18 @@ def test_a_merge_that_makes_no_token(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "refact", "starcoder"]
+    "name",
+    [
+        "gemma-4",
+        "gpt-2",
+        "llama-bpe",
+        "llama-spm",
+        "phi-3",
+        "qwen2",
+        "qwen35",
+        "refact",
+        "starcoder",
+    ],
 )
 def test_llama_cpps_own_vocabulary_tests(tmp_path, name):
     from benchmarks.ggufs import llama_cpp_source
@@ -199,15 +277,17 @@ def test_llama_cpps_own_vocabulary_tests(tmp_path, name):
     path = llama_cpp_source() / f"models/ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(texts) - 1 == len(lines) > 40
+    assert len(texts) - (not texts[-1]) == len(lines) > 40
     vocabulary, peer = vocabulary_from_gguf(read_gguf(path)), llama_cpp_vocabulary(path)
-    again, _ = through_gguf(tmp_path, vocabulary)
+    again, written = through_gguf(tmp_path, vocabulary)
     for text, line in zip(texts, lines, strict=False):
         ids = [int(token) for token in line.split()]
         assert vocabulary.encode(text, False) == again.encode(text, False) == ids
         assert vocabulary.decode(ids) == text
-    for text in TEXTS:
+    for text in [*TEXTS, *SCRIPTS]:
         assert vocabulary.encode(text, False) == peer(text)
+    if name == "gemma-4":
+        assert llama_cpp_vocabulary(written)(PROSE) == peer(PROSE)
     if name == "phi-3":
         chat = "<s><|user|>\nHi <|end|>\n<|assistant|>\n"
         assert vocabulary.encode(chat, False) == peer(chat)

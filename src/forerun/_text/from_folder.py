@@ -9,6 +9,7 @@ from forerun._errors import ModelError
 from forerun._formats.files import damaged, read_json, read_text
 from forerun._formats.handles import ModelFiles
 from forerun._models.config import Config
+from forerun._text.corrections import is_gemma4, mend_tekken, require_start
 from forerun._text.markers import settle_markers
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping, wrapping
 
@@ -19,9 +20,10 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip")
 def vocabulary_from_folder(folder: Path, files: ModelFiles | None = None) -> Vocabulary:
     path, files = folder / "tokenizer.json", files or ModelFiles()
     if not files.exists(path):
+        other = ", and its tekken.json cannot be read" * files.exists(folder / "tekken.json")
         raise ModelError(
-            f"{folder} has no tokenizer.json; add it, or name a source that has one with the "
-            "tokenizer option"
+            f"{folder} has no tokenizer.json{other}; add it, or name a source that has one with "
+            "the tokenizer option"
         )
     text = read_text(path, files)
     try:
@@ -45,6 +47,9 @@ def vocabulary_from_folder(folder: Path, files: ModelFiles | None = None) -> Voc
         for key in ("bos_token", "eos_token")
     )
     _follow_wrapping_flags(tokenizer, config, start, end)
+    mend_tekken(tokenizer)
+    if is_gemma4(tokenizer):
+        require_start(tokenizer, start)
     return settle_markers(
         tokenizer, named, [] if end is None else [end], _templates(folder, config, files)
     )
@@ -126,9 +131,9 @@ def _templates(folder: Path, config: Config, files: ModelFiles) -> dict[str, str
     if paths:
         return {name: _read_template(path, files) for name, path in paths.items()}
     try:
-        if "chat_template" not in config:
-            path = folder / "chat_template.json"
-            config = Config(path, read_json(path, files, optional=True))
+        for path in (folder / "chat_template.json", folder / "processor_config.json"):
+            if "chat_template" not in config:
+                config = Config(path, read_json(path, files, optional=True))
         return _listed_templates(config)
     except ModelError as error:
         return {"default": BrokenTemplate(error)}

@@ -1,15 +1,17 @@
-"""A vocabulary from GGUF metadata: byte-level BPE, or SentencePiece's BPE with byte fallback."""
+"""A vocabulary from GGUF metadata: byte-level BPE, or BPE with byte fallback."""
 
 import enum
 import itertools
+from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from forerun._errors import ModelError
 from forerun._formats.files import damaged
 from forerun._formats.gguf import GgufFile
 from forerun._models.config import Config
 from forerun._models.families import gguf_family
+from forerun._text.corrections import GEMMA4_TAGS, is_gemma4, require_start
 from forerun._text.markers import settle_markers
 from forerun._text.split_rules import SPLIT_RULES, SplitRule
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping
@@ -37,10 +39,14 @@ END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _ADDED = frozenset((TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))
 _LONGEST_PIECE = 256
 
+Ids = dict[str, int]
+Merges = list[Any]  # pairs of tokens
+
 
 def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
     config = Config(file.path, file.metadata, PREFIX)
-    rule = _split_rule(config)
+    has_gemma4s_kind = "gemma4" in (config.text("model", ""), config.text("pre", ""))
+    rule = None if has_gemma4s_kind else _split_rule(config)
     tokens: list[str] = config.items("tokens", str)
     types: list[int] = [TokenType.NORMAL] * len(tokens)
     if "token_type" in config:
@@ -62,13 +68,16 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
     try:
         if rule:
             tokenizer = _byte_level(config, rule, tokens, types)
+        elif has_gemma4s_kind:
+            tokenizer = _with_byte_fallback(*_listed_merges(config, tokens, types), "<unk>", False)
         else:
             tokenizer = _sentencepiece(config, tokens, types)
+        control = GEMMA4_TAGS if is_gemma4(tokenizer) else frozenset()
         tokenizer.add_tokens(
             [
                 AddedToken(
                     token,
-                    special=type != TokenType.USER_DEFINED,
+                    special=type != TokenType.USER_DEFINED or token in control,
                     normalized=False,
                     rstrip=strips_space(token),
                 )
@@ -82,6 +91,8 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
         raise damaged(file.path, f"its tokenizer is inconsistent ({error})") from None
     start, end = ids.get("bos_token_id"), ids.get("eos_token_id")
     set_wrapping(tokenizer, [start] if starts else [], [end] if ends else [])
+    if has_gemma4s_kind or is_gemma4(tokenizer):
+        require_start(tokenizer, start)
 
     named = {name: tokens[ids[key]] for name, key in NAMED_TOKENS.items() if key in ids}
     end_tokens = [ids[key] for key in END_KEYS if key in ids]
@@ -117,7 +128,7 @@ def _templates(file: GgufFile) -> dict[str, str]:
     }
 
 
-def _byte_level(config: Config, rule: SplitRule, tokens: list[str], types: list[int]) -> Tokenizer:
+def _listed_merges(config: Config, tokens: list[str], types: list[int]) -> tuple[Ids, Merges]:
     merges = []
     # Writers leave an empty list out, and a vocabulary of single bytes has no merges.
     pieces = (token for token, type in zip(tokens, types, strict=True) if type == TokenType.NORMAL)
@@ -127,15 +138,15 @@ def _byte_level(config: Config, rule: SplitRule, tokens: list[str], types: list[
     # The library's own check can panic, and a panic is not an Exception.
     if set(map(len, merges)) - {2} or not all(map(ids.__contains__, map("".join, merges))):
         raise config.invalid("merges", "a list of pairs that each make a token")
+    return ids, merges
+
+
+def _byte_level(config: Config, rule: SplitRule, tokens: list[str], types: list[int]) -> Tokenizer:
+    ids, merges = _listed_merges(config, tokens, types)
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
-    if rule.composes:
+    if config.flag("normalizer.nfc", rule.composes):
         tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer.pre_tokenizer = rule.pre_tokenizer()
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
@@ -146,17 +157,20 @@ def _sentencepiece(config: Config, tokens: list[str], types: list[int]) -> Token
     # SentencePiece joins whichever neighbours make the best-scoring piece, the leftmost of equals.
     # So a run of spaces, whose pieces all score the same, grows from the left: longest first.
     ranked = sorted(range(len(tokens)), key=lambda id: (-scores[id], -len(tokens[id])))
-    merges = [
+    merges: Merges = [
         (token[:cut], token[cut:])
         for token in (tokens[id] for id in ranked if types[id] == TokenType.NORMAL)
         for cut in range(min(len(token), _LONGEST_PIECE) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+    return _with_byte_fallback(ids, merges, unknown, config.flag("add_space_prefix", True))
+
+
+def _with_byte_fallback(ids: Ids, merges: Merges, unknown: str | None, prefixed: bool) -> Tokenizer:
     tokenizer = Tokenizer(
         models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    prefixed = config.flag("add_space_prefix", True)
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * prefixed, normalizers.Replace(" ", "▁")]
     )

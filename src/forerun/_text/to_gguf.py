@@ -5,10 +5,14 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from tokenizers import models
+
 from forerun._errors import ModelError
+from forerun._text.corrections import GEMMA4_TAGS, is_gemma4
 from forerun._text.from_gguf import END_KEYS, NAMED_TOKENS, PREFIX, TEMPLATE_KEY, TokenType
 from forerun._text.markers import KNOWN_ENDS, all_end_tokens, implied_end_tokens
 from forerun._text.split_rules import DIGIT, GPT2_WORDS, SPLIT_RULES
+from forerun._text.steps import flat_steps
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, wrapping
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
@@ -34,11 +38,17 @@ def tokenizer_metadata(
             raise _refusal(key)
     tokens, types = _tokens(description, rows)
     merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
-    steps = _steps(description["normalizer"]) + _steps(description["pre_tokenizer"])
+    steps = flat_steps(tokenizer.normalizer) + flat_steps(tokenizer.pre_tokenizer)
     if model.get("byte_fallback"):
         values = _sentencepiece(model, steps, tokens, merges)
+        if is_gemma4(tokenizer) and not values["add_space_prefix"]:
+            values = {"model": "gemma4", "add_space_prefix": False} | _listed(merges)
+            types = [
+                int(TokenType.USER_DEFINED) if token in GEMMA4_TAGS else type
+                for token, type in zip(tokens, types, strict=True)
+            ]
     else:
-        values = _byte_level(model, steps, merges)
+        values = _byte_level(model, steps, merges, tokens, types)
     values |= {"tokens": tokens, "token_type": types}
     values |= _special_ids(vocabulary, rows, end_tokens)
     return {PREFIX + key: value for key, value in values.items()} | _templates(vocabulary)
@@ -48,13 +58,6 @@ def _refusal(what: str) -> ModelError:
     return ModelError(
         f"the tokenizer has {what}, which GGUF cannot express; run the model from its own files"
     )
-
-
-def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if step and step["type"] == "Sequence":
-        inner = step.get("normalizers") or step.get("pretokenizers") or []
-        return [leaf for part in inner for leaf in _steps(part)]
-    return [step] if step else []
 
 
 def _tokens(description: dict[str, Any], rows: int) -> tuple[list[str], list[int]]:
@@ -82,7 +85,11 @@ def _tokens(description: dict[str, Any], rows: int) -> tuple[list[str], list[int
 
 
 def _byte_level(
-    model: dict[str, Any], steps: list[dict[str, Any]], merges: list[list[str]]
+    model: dict[str, Any],
+    steps: list[dict[str, Any]],
+    merges: list[list[str]],
+    tokens: list[str],
+    types: list[int],
 ) -> dict[str, Any]:
     patterns, composes = [], False
     for step in steps:
@@ -104,13 +111,31 @@ def _byte_level(
                 raise _refusal(f"the step {step['type']}")
     if not steps or steps[-1]["type"] != "ByteLevel":
         raise _refusal("neither byte-level pieces nor byte fallback")
-    own = tuple(patterns), bool(model.get("ignore_merges")), composes
-    for name, rule in SPLIT_RULES.items():
-        if (rule.patterns, rule.whole_words, rule.composes) == own:
-            joined = [" ".join(merge) for merge in merges]
-            return {"model": "gpt2", "pre": name} | ({"merges": joined} if joined else {})
-    flags = f"ignore_merges {'on' if own[1] else 'off'}, NFC {'on' if composes else 'off'}"
+    whole_words = bool(model.get("ignore_merges"))
+    alike = {
+        rule.whole_words: name
+        for name, rule in reversed(SPLIT_RULES.items())  # the first name wins
+        if rule.patterns == tuple(patterns)
+    }
+    if alike and (whole_words in alike or _merges_make_all(model, merges, tokens, types)):
+        name = alike.get(whole_words) or alike[not whole_words]
+        form = {"normalizer.nfc": composes} if composes != SPLIT_RULES[name].composes else {}
+        return {"model": "gpt2", "pre": name} | form | _listed(merges)
+    flags = f"ignore_merges {'on' if whole_words else 'off'}"
     raise _refusal(f"the split rule {patterns} ({flags})")
+
+
+def _listed(merges: list[list[str]]) -> dict[str, list[str]]:
+    return {"merges": [" ".join(merge) for merge in merges]} if merges else {}
+
+
+def _merges_make_all(
+    model: dict[str, Any], merges: list[list[str]], tokens: list[str], types: list[int]
+) -> bool:
+    """If so, `ignore_merges` only saves time, and a rule may have it either way."""
+    bpe = models.BPE(model["vocab"], [(left, right) for left, right in merges])
+    pieces = (token for token, type in zip(tokens, types, strict=True) if type == TokenType.NORMAL)
+    return all(len(bpe.tokenize(piece)) == 1 for piece in pieces)
 
 
 def _sentencepiece(

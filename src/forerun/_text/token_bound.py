@@ -13,9 +13,9 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, models
 
 from forerun._text.literals import any_of, byte_of_symbol
+from forerun._text.steps import Step, flat_steps
 from forerun._text.token_cover import SEPARATOR, TokenCover
 
-Step = dict[str, Any]  # a normalizer or a pre-tokenizer, as in tokenizer.json
 Markers = Mapping[str, AddedToken]  # by spelling
 
 _PIECE = 2**16  # characters worked on at a time
@@ -35,7 +35,7 @@ _SPLITTERS = {*_DROP_SPACE, "ByteLevel", "Metaspace", "Split", "Digits", "Punctu
 
 def token_bound(tokenizer: Tokenizer) -> "TokenBound | None":
     model = tokenizer.model
-    normalizers, splitters = _steps(tokenizer.normalizer), _steps(tokenizer.pre_tokenizer)
+    normalizers, splitters = flat_steps(tokenizer.normalizer), flat_steps(tokenizer.pre_tokenizer)
     is_plain_bpe = isinstance(model, models.BPE) and not (
         model.continuing_subword_prefix or model.end_of_word_suffix
     )
@@ -148,16 +148,6 @@ class TokenBound:
             text = data.decode(errors="surrogateescape")
             data = "".join(text.split()).encode(errors="surrogateescape")
         return data.translate(None, self._lost_bytes)
-
-
-def _steps(component: Any) -> list[Step]:
-    def flat(step: Step) -> list[Step]:
-        if step["type"] != "Sequence":
-            return [step]
-        inner = step.get("normalizers") or step.get("pretokenizers") or []
-        return [each for part in inner for each in flat(part)]
-
-    return [] if component is None else flat(json.loads(component.__getstate__()))
 
 
 def _is_local(step: Step) -> bool:
