@@ -3,6 +3,7 @@
 import json
 import tracemalloc
 
+import jinja2
 import pytest
 import transformers
 from support.tiny import byte_tokenizer, edit_json, random_model, save_model, user
@@ -230,3 +231,29 @@ def test_a_broken_template_blocks_only_chats(weights, tmp_path, listed, files, m
         assert len(model.generate("Hi", max_tokens=1).tokens) == 1
         with pytest.raises(forerun.ModelError, match=f"template is broken.*{message}.*--raw"):
             model.generate(CHAT)
+
+
+SEARCHES = [
+    "{% if not ns.done %}{{ m.x }}{% set ns.done = m.x == 2 %}{% endif %}",
+    "{% if ns.done %}{% elif m.x == 2 %}{% set ns.done = true %}{% else %}{{ m.x }}{% endif %}",
+]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *SEARCHES,
+        "{% if m.x %}{{ m.x }}{% endif %}",
+        "{% if not loop.first %},{% endif %}",
+        "{% if ns.done %}a{% else %}b{% endif %}",
+        "{% if ns.done %}a{% elif m.x %}{% set ns.done = true %}{% endif %}",
+        "{% if ns.done %}a{% endif %}{% set ns.done = m.x %}",
+        "{% if ns.done %}a{% endif %}{% else %}none",
+    ],
+)
+def test_only_a_search_that_is_over_ends_its_loop_early(body):
+    source = f"{{% set ns = namespace(done=false) %}}{{% for m in items %}}{body}{{% endfor %}}"
+    expected = jinja2.Template(source).render(items=[{"x": x} for x in range(20)])
+    items = ({"x": x} for x in range(20))
+    assert render(source, {"items": items}) == expected
+    assert bool(list(items)) == (body in SEARCHES)

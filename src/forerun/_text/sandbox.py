@@ -13,6 +13,7 @@ import jinja2.visitor
 from jinja2 import nodes
 
 from forerun._text.allowance import Allowance
+from forerun._text.early_exits import with_early_exits
 
 Watch = Callable[[str], object]
 
@@ -43,7 +44,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters["<concatenate>"] = _concatenate
 
     def metered(self, source: str) -> jinja2.Template:
-        tree = _Meter().visit(self.parse(source))
+        tree = _Meter().visit(with_early_exits(self.parse(source)))
         return self.from_string(tree.set_environment(self))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
