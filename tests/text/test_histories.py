@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import forerun
 from forerun._text import template as rendering
-from forerun._text.chat import call_format, chat_prompt, encode_chat, turn_starts
+from forerun._text.chat import call_format, chat_prompt, encode_chat
 from forerun._text.vocabulary import Vocabulary
 
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
@@ -487,6 +487,39 @@ def test_the_effort_is_mapped_onto_what_the_template_reads(opening, endings):
     assert texts == [f"(u:A)(a:{ending}" for ending in endings]
 
 
+def test_the_highest_effort_may_have_another_name():
+    levels = "reasoning_effort | default('low') not in ('xhigh', 'medium', 'low')"
+    model = Model(template(before=refusing(levels), opening="{{ reasoning_effort }}"))
+    texts = [model.text(chat("u:A"), effort=effort) for effort in ("medium", "high")]
+    assert texts == ["(u:A)(a:medium", "(u:A)(a:xhigh"]
+
+
+@pytest.mark.parametrize(
+    ("ids", "results", "expected"),
+    [
+        ([None, None], [{}, {}], "f=0 g=1"),
+        ([None, None], [{"tool_name": "g"}, {"tool_name": "f"}], "f=1 g=0"),
+        ([None, None], [{"tool_call_id": "x", "name": "g"}, {"tool_call_id": "y"}], "f=1 g=0"),
+        (["", ""], [{"tool_call_id": ""}] * 2, "f=0 g=1"),
+        (["same", "same"], [{"tool_call_id": "same"}] * 2, "f=0 g=1"),
+        (["a", "b"], [{}, {}], "f=0 g=1"),
+        (["a", "b"], [{"tool_call_id": "b"}, {"tool_call_id": "c"}], "g=0 unknown=1"),
+    ],
+    ids=str,
+)
+def test_results_get_their_calls_names_without_proper_ids(ids, results, expected):
+    """As Gemma 4's does, the template takes the name of the last call that has the result's id."""
+    named = (
+        "{% set calls = messages[1].tool_calls | selectattr('id', 'eq', m.tool_call_id) | list %}"
+        "{{ calls[-1].function.name if calls else m.name }}="
+    )
+    turn = f"{{% if m.role == 'tool' %}}{named}{{% endif %}}{{{{ m.content }}}}{HERMES_CALLS}"
+    calls = [call(id, name=name) for id, name in zip(ids, "fg", strict=True)]
+    results = [{"role": "tool", "content": str(n)} | fields for n, fields in enumerate(results)]
+    text = Model(template(turn, before=LISTING)).text(chat("u:A", calling(*calls), *results), TOOLS)
+    assert " ".join(re.findall(r"t:(\w+=\d)", text)) == expected
+
+
 def test_keywords_win_over_the_effort_where_they_can():
     model, messages = Model(template(opening=THINKS)), chat("u:A")
     assert model.ending(messages, effort="high")[1] == "maybe"
@@ -500,14 +533,6 @@ def test_keywords_that_the_template_never_reads():
     keywords = {"thinking": False, "enable_thinking": False, "strftime_now": str, "m": 1}
     prompt = chat_prompt(Model(template(opening=THINKS)).vocabulary, chat("u:A"), None, keywords)
     assert prompt.unread == ["thinking", "m"]
-
-
-def test_turns_start_where_their_text_does():
-    model = Model(template(before="{{ enable_thinking }}"))
-    messages, options = chat("s:A", "u:B", "a:C", "u:D", "a:E"), {"continue_final": True}
-    ids = model.ids(messages, effort="none", **options)
-    starts = turn_starts(model.vocabulary, messages, None, {}, ids, effort="none", **options)
-    assert sorted(model.vocabulary.decode([ids[start]]) for start in starts) == ["B", "D", "E"]
 
 
 @pytest.mark.parametrize(

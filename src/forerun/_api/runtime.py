@@ -23,9 +23,10 @@ from forerun._settings.generation import GenerationSettings, resolve_settings
 from forerun._settings.options import LoadOptions
 from forerun._settings.sizes import require_at_most
 from forerun._settings.structure import tool_use
-from forerun._text.chat import ChatPrompt, chat_prompt, encode_chat, turn_starts
+from forerun._text.chat import ChatPrompt, chat_prompt, encode_chat
 from forerun._text.output_parser import OutputParserFactory
 from forerun._text.room import Room
+from forerun._text.turn_starts import turn_starts
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -136,19 +137,8 @@ class Runtime:
         samplings = [sampling_for(settings, seed, i, self.info.vocabulary) for i in range(n)]
         noise_seeds = [sampling.noise_seed for sampling in samplings]
         parsers = self._parser_factory.parsers(settings, use, chat, noise_seeds)
-        starts = []
-        if chat and self.needs_checkpoints and self.options.prefix_cache:
-            messages: Any = prompt
-            starts = turn_starts(
-                self.vocabulary,
-                messages,
-                tools,
-                settings.chat_template_kwargs or {},
-                ids,
-                continue_final=settings.continue_final_message,
-                effort=settings.reasoning_effort,
-                room=self.room,
-            )
+        is_resumable = self.needs_checkpoints and self.options.prefix_cache
+        starts = turn_starts(chat) if chat and is_resumable else []
         if chat and chat.unread:
             names = ", ".join(map(ascii, chat.unread))[:200]
             handle.notes.append(f"in chat_template_kwargs, the chat template never reads {names}")

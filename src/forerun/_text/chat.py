@@ -1,11 +1,9 @@
 """From OpenAI-style messages to the ids of a prompt."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from forerun._cache.prefix_index import common_length
-from forerun._errors import ForerunError, ModelError, SettingError
+from forerun._errors import ModelError, SettingError
 from forerun._settings.generation import KEYWORDS
 from forerun._settings.structure import TOOLS
 from forerun._text.allowance import Exhausted
@@ -32,10 +30,45 @@ Mappings = Sequence[Mapping[str, Any]]
 _MANY_MESSAGES = 2**10  # take longer to render than their text takes to check
 
 
+Ending = Literal["new turn", "continued", "closed"]  # what follows the last message's text
+
+
+class Rendering(NamedTuple):
+    """A checked chat, in which markers are harmless, and all else that its text is made from.
+
+    So the tags that Forerun adds from here on are control tokens, and nothing of the caller's is.
+    """
+
+    vocabulary: Vocabulary
+    source: str
+    messages: list[Message]
+    tools: list[Tool]
+    variables: dict[str, Any]
+    ending: Ending
+    may_think: bool
+
+    def text(self, messages: list[Message], ending: Ending) -> str:
+        """Of other messages, under the same settings."""
+        return self.rendered(messages, ending, None)[0]
+
+    def rendered(
+        self, messages: list[Message], ending: Ending, check: Callable[[str], object] | None
+    ) -> tuple[str, Thinking]:
+        render = _Renderer(self.vocabulary, self.source, self.tools, self.variables, check).render
+        format = self.vocabulary.thought_format
+        if ending == "closed":
+            return render(messages, False), "no"
+        if ending == "continued":
+            return continued(messages, render, format, self.may_think)
+        return new_turn(render(messages, True), format, self.may_think)
+
+
 class ChatPrompt(NamedTuple):
     ids: list[int]
     thinking: Thinking  # at the prompt's end
     unread: list[str]  # the given keywords that the template never reads
+    text: str  # with placeholders for the markers in the chat's own text
+    rendering: Rendering
 
 
 def chat_prompt(
@@ -48,11 +81,29 @@ def chat_prompt(
     effort: str | None = None,
     room: Room | None = None,
 ) -> ChatPrompt:
+    """With `room`, a chat that is far too long for it is refused before it is tokenized."""
     from forerun._text.template import unread  # Jinja is slow to import
 
-    ids, thinking = _encoded(vocabulary, messages, tools, keywords, continue_final, effort, room)
-    source = chat_template(vocabulary, with_tools=bool(tools))
-    return ChatPrompt(ids, thinking, unread(source, keywords))
+    checked = checked_chat(messages, room, tools)
+    variables = KEYWORDS.check("chat_template_kwargs", keywords)
+    offered = [] if tools is None else TOOLS.check("tools", tools)
+    source = chat_template(vocabulary, with_tools=bool(offered))
+    if effort is not None:
+        probe = probe_of(source, vocabulary.named_tokens, False)
+        variables = effort_variables(effort, probe, variables) | variables
+    checked, offered, variables = vocabulary.escaped((checked, offered, variables), room)
+    ending: Ending = "continued" if continue_final else "new turn"
+    rendering = Rendering(vocabulary, source, checked, offered, variables, ending, effort != "none")
+
+    def check(start: str) -> None:
+        # A marker that is still to come may take the white space before it.
+        vocabulary.resolved(start.rstrip(), room)
+
+    # With tools, or a message to go on with, a rendering may be given up for another.
+    is_watched = room and len(checked) > _MANY_MESSAGES and not (offered or continue_final)
+    text, thinking = rendering.rendered(checked, ending, check if is_watched else None)
+    ids = vocabulary.encode_rendered(text, room)
+    return ChatPrompt(ids, thinking, unread(source, keywords), text, rendering)
 
 
 def encode_chat(
@@ -65,36 +116,15 @@ def encode_chat(
     effort: str | None = None,
     room: Room | None = None,
 ) -> list[int]:
-    return _encoded(vocabulary, messages, tools, keywords, continue_final, effort, room)[0]
-
-
-def turn_starts(
-    vocabulary: Vocabulary,
-    messages: Mappings,
-    tools: Mappings | None,
-    keywords: Mapping[str, Any],
-    ids: list[int],
-    *,
-    continue_final: bool = False,
-    effort: str | None = None,
-    room: Room | None = None,
-) -> list[int]:
-    """Where the first user message, the last one, and a final tool result begin in `ids`.
-
-    A new chat with the same system text parts from this one at the first, and an edit at the
-    others. So does a continued message, which may be given again with other text. Templates mark
-    no such place, so the chat is encoded again with other content there.
-    """
-    turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    starts, last = [], len(messages) - 1
-    ends = [last] if continue_final or messages[-1]["role"] in ("tool", "function") else []
-    for index in {*turns[:1], *turns[-1:], *ends}:
-        other = [*messages[:index], {**messages[index], "content": "?"}]
-        goes_on = continue_final and index == last
-        with contextlib.suppress(ForerunError):  # the template may refuse the shorter chat
-            theirs, _ = _encoded(vocabulary, other, tools, keywords, goes_on, effort, room)
-            starts.append(common_length(ids, theirs))
-    return starts
+    return chat_prompt(
+        vocabulary,
+        messages,
+        tools,
+        keywords,
+        continue_final=continue_final,
+        effort=effort,
+        room=room,
+    ).ids
 
 
 def with_instruction(messages: Mappings, text: str, room: Room | None = None) -> list[Message]:
@@ -114,47 +144,6 @@ def call_format(vocabulary: Vocabulary) -> CallFormat:
     """The model's own format, or Hermes if it has none that is known."""
     source = chat_template(vocabulary, with_tools=True)
     return probe_of(source, vocabulary.named_tokens, True).call_format(vocabulary.added_tokens)
-
-
-def _encoded(
-    vocabulary: Vocabulary,
-    messages: Mappings,
-    tools: Mappings | None,
-    keywords: Mapping[str, Any],
-    continue_final: bool,
-    effort: str | None,
-    room: Room | None,
-) -> tuple[list[int], Thinking]:
-    """With `room`, a chat that is far too long for it is refused before it is tokenized."""
-    checked = checked_chat(messages, room, tools)
-    keywords = KEYWORDS.check("chat_template_kwargs", keywords)
-    offered = [] if tools is None else TOOLS.check("tools", tools)
-    source = chat_template(vocabulary, with_tools=bool(offered))
-    if effort is not None:
-        probe = probe_of(source, vocabulary.named_tokens, False)
-        keywords = effort_variables(effort, probe, keywords) | keywords
-    thinking: Thinking = "no"
-
-    # All that is added in here comes after markers in the data have been made harmless, so the
-    # tags that Forerun writes are control tokens and nothing of the caller's is.
-    def text(
-        data: tuple[list[Message], list[Tool], dict[str, Any]], check: Callable[[str], object]
-    ) -> str:
-        nonlocal thinking
-        chat, tools, variables = data
-        # With tools, or a message to go on with, a rendering may be given up for another.
-        is_watched = room and len(chat) > _MANY_MESSAGES and not (tools or continue_final)
-        render = _Renderer(
-            vocabulary, source, tools, variables, check if is_watched else None
-        ).render
-        format, may_think = vocabulary.thought_format, effort != "none"
-        if continue_final:
-            prompt, thinking = continued(chat, render, format, may_think)
-        else:
-            prompt, thinking = new_turn(render(chat, True), format, may_think)
-        return prompt
-
-    return vocabulary.encode_rendered(text, (checked, offered, keywords), room), thinking
 
 
 class _Renderer(NamedTuple):

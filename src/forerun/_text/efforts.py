@@ -17,12 +17,13 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
 }
 _DIALS = ("reasoning_effort", "reasoning_strength", "thinking_effort")
 _USUAL_LEVELS = ("low", "medium", "high")
+_UNUSUAL_LEVELS = ("none", "no_think", "minimal", "xhigh")
 _NEAREST_LEVELS = {
     "none": ("none", "no_think", "minimal", "low"),
     "minimal": ("minimal", "low"),
     "low": ("low", "medium"),
     "medium": ("medium", "high"),
-    "high": ("high",),
+    "high": ("high", "xhigh"),
 }
 
 
@@ -57,7 +58,7 @@ def effort_variables(
 def _levels(name: str, probe: TemplateProbe, thinking: list[tuple[str, Any]]) -> list[str]:
     """A template may print any level that it is given, so it has to name the unusual ones."""
     source = probe.source.replace('"', "'")
-    named = [level for level in _NEAREST_LEVELS["none"] if f"'{level}'" in source]
+    named = [level for level in _UNUSUAL_LEVELS if f"'{level}'" in source]
     prompts = {level: probe.under(*thinking, (name, level)) for level in (*named, *_USUAL_LEVELS)}
     known = [level for level, prompt in prompts.items() if prompt]
     return known if len({prompts[level] for level in known}) > 1 else []

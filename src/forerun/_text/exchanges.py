@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 from typing import Any
 
 from forerun._text.call_formats import CallFormat
@@ -28,7 +29,11 @@ def adapted_exchanges(
     for at, (message, results) in enumerate(groups):
         if needs_short_ids:
             message, *results = _with_short_ids(message, results, at)
-        if "tool_calls" in message:
+        if "tool_calls" in message and results and probe.takes_results_inline:
+            adapted.append(_with_results_inline(message, results, format, splices))
+        elif _is_answer(message) and at and groups[at - 1][1] and probe.takes_results_inline:
+            adapted[-1] |= {"content": message["content"] or splices.here("")}  # the same turn
+        elif "tool_calls" in message:
             # A template may drop the text beside calls once a final answer has followed.
             shape = "uctau" if at < last_answer else "uct"
             adapted += _exchange(message, results, shape, probe, format, splices)
@@ -56,8 +61,18 @@ def _exchange(
         several=len(calls) > 1,
         raw_arguments=any(isinstance(call["function"]["arguments"], str) for call in calls),
     )
-    results = _with_strays_named(calls, results)
-    by_call = _by_call(calls, results)
+    callers = _callers(calls, results)
+    if probe.hides_ids:  # it may still find names by them, so none may be absent or repeated
+        calls = [call | {"id": f"call {at}"} for at, call in enumerate(calls)]
+        message = message | {"tool_calls": calls}
+        pairs = zip(results, callers, strict=True)
+        results = [result | {"tool_call_id": f"call {at}"} for result, at in pairs]
+    by_call: list[list[Message]] = [[] for _ in calls]
+    for number, (result, at) in enumerate(zip(results, callers, strict=True)):
+        # Templates name a result by its call's id, and may fail if there is no such call.
+        if at is None or result.get("tool_call_id") != calls[at].get("id"):
+            results[number] = result = {"name": _name(calls, at, result)} | result
+        by_call[-1 if at is None else at].append(result)
     in_order = [result for own in by_call for result in own]
     if probe.written_format is format:
         if probe.renders(shape, has):
@@ -76,30 +91,50 @@ def _exchange(
     return [_with_calls_as_text(message, format, splices), *in_order]
 
 
-def _with_strays_named(calls: list[dict[str, Any]], results: list[Message]) -> list[Message]:
-    """Templates name a result by its call's id, and may fail if there is no such call."""
-    ids, named = {repr(call.get("id")) for call in calls}, []  # an id may be any JSON value
-    for position, result in enumerate(results):
-        id = result.get("tool_call_id")
-        is_in_place = id is None and position < len(calls)
-        name = calls[position]["function"]["name"] if is_in_place else "unknown"
-        named.append(result if repr(id) in ids else {"name": name} | result)
-    return named
+def _callers(calls: list[dict[str, Any]], results: list[Message]) -> list[int | None]:
+    """The call that each result answers: by id, then by name, then in order. None for a stray."""
+    waiting: dict[tuple[str, str], collections.deque[int]] = collections.defaultdict(
+        collections.deque
+    )
+    for at, call in enumerate(calls):  # an id may be any JSON value
+        for key in {*itertools.product((str(call.get("id") or ""), ""), (_name(calls, at), ""))}:
+            waiting[key].append(at)
+    has_ids = any(call.get("id") for call in calls)
+    callers: list[int | None] = []
+    answered = set()
+    for result in results:
+        id = str(result.get("tool_call_id") or "") * has_ids
+        queue = waiting.get((id, _given_name(result))) or waiting.get((id, ""))
+        while queue and len(queue) > 1 and queue[0] in answered:
+            queue.popleft()
+        callers.append(queue[0] if queue else None)
+        answered.add(callers[-1])
+    return callers
 
 
-def _by_call(calls: list[dict[str, Any]], results: list[Message]) -> list[list[Message]]:
-    """Each call's results: by id, or by position if they have none. Strays go to the last call."""
-    waiting: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
-    for at, call in enumerate(calls):
-        waiting[str(call.get("id"))].append(at)
-    by_call: list[list[Message]] = [[] for _ in calls]
-    for position, result in enumerate(results):
-        if queue := waiting.get(str(result.get("tool_call_id"))):
-            at = queue.popleft() if len(queue) > 1 else queue[0]
-        else:
-            at = len(calls) if "tool_call_id" in result else position
-        by_call[min(at, len(calls) - 1)].append(result)
-    return by_call
+def _given_name(result: Message) -> str:
+    return str(result.get("name") or result.get("tool_name") or "")  # the second is Ollama's
+
+
+def _name(calls: list[dict[str, Any]], at: int | None, result: Message | None = None) -> str:
+    """Of the call at this place, or else as a stray result gives it."""
+    if at is None:
+        return _given_name(result or {}) or "unknown"
+    return str(calls[at]["function"]["name"])
+
+
+def _with_results_inline(
+    message: Message, results: list[Message], format: CallFormat, splices: Splices
+) -> Message:
+    calls = message["tool_calls"]
+    pairs = zip(_callers(calls, results), results, strict=True)
+    responses = [
+        {"name": _name(calls, at, result), "response": result["content"]}
+        for at, result in sorted(pairs, key=lambda pair: len(calls) if pair[0] is None else pair[0])
+    ]
+    if message["content"]:  # the template would write it after the results
+        message = _with_text_spliced(message, format, splices)
+    return message | {"tool_responses": responses}
 
 
 def _with_short_ids(message: Message, results: list[Message], at: int) -> list[Message]:
@@ -108,13 +143,14 @@ def _with_short_ids(message: Message, results: list[Message], at: int) -> list[M
         return [message | {"tool_call_id": _short(message.get("tool_call_id") or at)}]
     if not (calls := message.get("tool_calls")):
         return [message]
+    callers = _callers(calls, results)
     ids = [_short(call.get("id") or (at, number)) for number, call in enumerate(calls)]
     calls = [call | {"id": short} for call, short in zip(calls, ids, strict=True)]
     return [
         message | {"tool_calls": calls},
         *(
-            result | {"tool_call_id": _short(result.get("tool_call_id") or ids[number % len(ids)])}
-            for number, result in enumerate(results)
+            result | {"tool_call_id": _short(result["tool_call_id"]) if n is None else ids[n]}
+            for result, n in zip(results, callers, strict=True)
         ),
     ]
 

@@ -98,9 +98,19 @@ class TemplateProbe:
         """Not so if the template only prints "tool" as it would print any role."""
         if self.lists_tools or self.is_foreign:
             return self.lists_tools
-        *before, result = chat = _chat("uat")[0]
-        any_role = self._text([*before, result | {"role": "probe_role"}])
-        return any_role.replace("probe_role", "tool") != self._text(chat)
+        return not self._prints_any_role("uat")
+
+    @functools.cached_property
+    def takes_results_inline(self) -> bool:
+        """Whether results belong in their calls' message, as in Gemma 4's first template."""
+        if "tool_responses" not in self.source or not self.written_format:
+            return False
+        return self._prints_any_role("uct")
+
+    @functools.cached_property
+    def hides_ids(self) -> bool:
+        """Whether the template writes calls, and none of their ids."""
+        return _NAME in self._called and _id(1, 0) not in self._called
 
     @functools.cached_property
     def shows_ids(self) -> bool:
@@ -152,6 +162,11 @@ class TemplateProbe:
         if shape[:1] not in ("", "u") and self._takes_first_for_user:
             return False
         return all(max(one) < min(other) for one, other in itertools.pairwise(places))
+
+    def _prints_any_role(self, shape: str) -> bool:
+        *before, result = chat = _chat(shape)[0]
+        any_role = self._text([*before, result | {"role": "probe_role"}])
+        return any_role.replace("probe_role", "tool") == self._text(chat)
 
     def _under(self, *variables: tuple[str, Any]) -> str:
         """The prompt for one question, with these variables set."""

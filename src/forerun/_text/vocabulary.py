@@ -1,15 +1,18 @@
 """A tokenizer, with what generation needs beyond encoding and decoding."""
 
+import bisect
 import contextlib
 import functools
+import itertools
 import re
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, processors
 
+from forerun._cache.prefix_index import common_length
 from forerun._errors import ModelError, SettingError
 from forerun._text.literals import any_of, byte_of_symbol
 from forerun._text.room import Room
@@ -96,44 +99,55 @@ class Vocabulary:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]
 
-    def encode_rendered(
-        self,
-        render: Callable[[Any, Callable[[str], object]], str],
-        data: Any,
-        room: Room | None = None,
-    ) -> list[int]:
-        """The ids of render(data). Control markers count only if they do not come from `data`.
-
-        `render` gets a copy with placeholders for those, so any marker that it writes is trusted.
-        It also gets a function that refuses the start of its text, if that is far too long already.
-        """
-        escaped = 0
-        markers: dict[str, str] = {}  # by the id in their placeholders
+    def escaped(self, data: Any, room: Room | None = None) -> Any:
+        """A copy with placeholders for control markers, which `encode_rendered` reads as text."""
+        count = itertools.count(1)
 
         def escape(match: re.Match[str]) -> str:
-            nonlocal escaped
-            escaped += 1
-            if room and escaped > room.values:
+            if room and next(count) > room.values:
                 raise room.chat_refusal(room.values, "control markers in its text")
-            id = str(self._markers[match[0]][0])
-            markers[id] = match[0]
-            return f"{self._nonce}t{id}Z"
+            return f"{self._nonce}t{self._markers[match[0]][0]}Z"
 
-        def checked(text: str) -> str:
-            if escaped:
-                text = self._marker_pattern.sub(lambda match: self._alias(match[0]), text)
-                text = re.sub(rf"{self._nonce}t(\d+)Z", lambda match: markers[match[1]], text)
-            if room:
-                self.refuse_if_far_too_long(text, room, aliased=bool(escaped))
-            return text
+        return map_strings(data, functools.partial(self._marker_pattern.sub, escape))
 
-        harmless = map_strings(data, functools.partial(self._marker_pattern.sub, escape))
-        # A marker that is still to come may take the white space before it.
-        text = checked(render(harmless, lambda start: checked(start.rstrip())))
-        if not escaped:
+    def resolved(self, text: str, room: Room | None) -> tuple[str, bool]:
+        """Text made from `escaped` data as it is tokenized, and whether that takes aliases.
+
+        With `room`, it is refused if it is far too long.
+        """
+        if aliased := f"{self._nonce}t" in text:
+            spelt = self.tokenizer.id_to_token
+            text = self._marker_pattern.sub(lambda match: self._alias(match[0]), text)
+            text = re.sub(rf"{self._nonce}t(\d+)Z", lambda m: spelt(int(m[1])) or m[0], text)
+        if room:
+            self.refuse_if_far_too_long(text, room, aliased=aliased)
+        return text, aliased
+
+    def encode_rendered(self, text: str, room: Room | None = None) -> list[int]:
+        """The ids of text that was made from `escaped` data: any marker in it is trusted."""
+        text, aliased = self.resolved(text, room)
+        if not aliased:
             return self.encode(text, False)
         tokenizer, real_ids = self._alias_tokenizer
         return [real_ids.get(token, token) for token in self._encode(tokenizer, text, False)]
+
+    def tokens_before(self, text: str, ids: list[int], offsets: Iterable[int]) -> Iterator[int]:
+        """For each offset in rendered text, how many of its `ids` stay if the rest is changed.
+
+        Only the text since the last control marker is tokenized again.
+        """
+        control = {id for id, _ in self._markers.values()}
+        matches = list(self._marker_pattern.finditer(text))
+        places = [at for at, token in enumerate(ids) if token in control]
+        if [ids[at] for at in places] != [self._markers[match[0]][0] for match in matches]:
+            matches = []  # as with unknown tokens, the two cannot be paired
+        for offset in offsets:
+            passed = bisect.bisect(matches, offset, key=re.Match.end)
+            start, first = (matches[passed - 1].start(), places[passed - 1]) if passed else (0, 0)
+            piece = self.encode_rendered(text[start:offset])
+            if piece and piece[-1] not in control:
+                piece.pop()  # other text might join it
+            yield first + common_length(piece, ids[first : first + len(piece)])
 
     @functools.cached_property
     def added_tokens(self) -> frozenset[str]:
@@ -192,22 +206,24 @@ class Vocabulary:
 
         Encoding the text between markers piece by piece would get the spaces around them wrong.
         """
-        copy = Tokenizer.from_str(self.tokenizer.to_str())
+        own = self.tokenizer
+        copy = Tokenizer(own.model)  # which is shared: reading a large one again takes seconds
+        copy.normalizer, copy.pre_tokenizer = own.normalizer, own.pre_tokenizer
         copy.encode_special_tokens = True
-        copy.add_tokens(
-            [
-                AddedToken(
-                    self._alias(marker),
-                    lstrip=token.lstrip,
-                    rstrip=token.rstrip,
-                    normalized=token.normalized,
-                )
-                for marker, (_, token) in self._markers.items()
-            ]
-        )
-        aliases = {self._alias(marker): id for marker, (id, _) in self._markers.items()}
-        added = copy.get_added_tokens_decoder().items()
-        return copy, {id: aliases[token.content] for id, token in added if token.content in aliases}
+        added = own.get_added_tokens_decoder()
+        aliases = {
+            id: AddedToken(
+                self._alias(marker),
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for marker, (id, token) in self._markers.items()
+        }
+        pairs = [*sorted(added.items()), *aliases.items()]
+        copy.add_tokens([token for _, token in pairs])
+        ids = {token.content: id for id, token in pairs}
+        return copy, {id: ids[t.content] for id, t in copy.get_added_tokens_decoder().items()}
 
 
 def _utf8_size(text: str) -> int:
