@@ -1,15 +1,17 @@
-"""`info`, `remove` on the user's own files, and models too large for memory.
+"""`info`, `remove` on the user's own files, and advice when memory or the context is too small.
 
 tests/formats/test_hub.py has the commands on downloaded models.
 """
 
 import json
+import re
 import shutil
 
 import pytest
 from support.command import assert_one_line_error, forerun_command
+from support.families import family_model
 from support.gguf_files import write_gguf
-from support.tiny import byte_tokenizer, random_model
+from support.tiny import byte_tokenizer, random_model, save_model
 
 import forerun
 from forerun._cli import main
@@ -122,3 +124,20 @@ def test_a_model_too_large_is_refused_with_what_would_fit(tiny_folder, cache, mo
     forerun.load(tiny_folder, backend="torch").close()  # which has a check of its own
     leave(q8)
     forerun.load(tiny_folder).close()
+
+
+@pytest.mark.parametrize(
+    ("family", "context", "remedy"),
+    [
+        ("phi4-mini", None, "raise context (--context), which may go up to 600"),
+        ("llama", 300, "raise context (--context), which may go up to 600"),
+        ("llama", None, "use a model with a longer context"),
+        ("phi4-mini", 600, "use a model with a longer context"),
+    ],
+)
+def test_a_long_prompt_is_told_what_context_is_to_be_had(tmp_path, family, context, remedy):
+    with (
+        forerun.load(save_model(tmp_path, family_model(family)), context=context) as model,
+        pytest.raises(forerun.ContextLengthError, match=re.escape(remedy)),
+    ):
+        model.generate([5] * (model.info.context + 1))

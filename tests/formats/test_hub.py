@@ -100,7 +100,7 @@ def test_a_downloaded_gguf_file_does_not_stand_in_for_safetensors(hub, tiny_fold
 def test_models_that_cannot_be_had(hub, tiny_folder):
     hub.repositories["owner/gated"] = files_of(tiny_folder)
     hub.repositories["owner/pickled"] = {"config.json": b"{}", "pytorch_model.bin": b"x"}
-    hub.gated.add("owner/gated")
+    hub.refusals["owner/gated"] = 401, {"X-Error-Code": "GatedRepo"}
     assert_one_line_error(generate(hub, "owner/absent"), 1, "owner/absent", "check the name")
     assert_one_line_error(generate(hub, "owner/gated"), 1, "gated", "hf auth login")
     assert_one_line_error(generate(hub, "owner/pickled"), 1, "no safetensors")
@@ -173,7 +173,7 @@ def test_a_split_model_is_fetched_listed_and_removed_as_one(hub, gguf_path, tmp_
     assert hub.downloaded() == sorted(files)
     assert generate(hub, f"o/m:Q4_0/{parts[1].name}", HF_HUB_OFFLINE="1").stdout == expected
 
-    other = Path(hub.run("download", "o/m:Q8_0").stdout.strip())
+    other = Path(hub.run("download", "o/m:Q8_0", "--force").stdout.strip())
     models = listed(hub)
     assert list(models) == ["o/m:Q4_0/m-Q4_0.gguf", "o/m:m-Q8_0.gguf", str(gguf_path)]
     assert models["o/m:Q4_0/m-Q4_0.gguf"]["downloaded_bytes"] == sum(map(len, files.values()))

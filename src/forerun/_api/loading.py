@@ -7,6 +7,8 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
+from forerun._api.fetching import fetch_model, require_readable
+from forerun._api.forecast import forecast
 from forerun._api.memory import Fit, crowding, enter_in_ledger
 from forerun._api.model import Model
 from forerun._api.opening import open_drafts, open_model, open_vocabulary
@@ -17,7 +19,7 @@ from forerun._engine.engine import Engine
 from forerun._engine.loop import Loop
 from forerun._errors import ModelError, OutOfMemory, SettingError
 from forerun._formats.handles import ModelFiles, Touched, require_one_version
-from forerun._formats.source import is_program, locate
+from forerun._formats.source import is_program
 from forerun._machine import usable_memory
 from forerun._models.network import ModelInfo, Network
 from forerun._progress import wanted
@@ -39,6 +41,7 @@ class Parts(NamedTuple):
     sampling: Mapping[str, Any]  # the generation settings that the model's makers chose
     drafts: list[Network]  # none, or one
     backends: list[Backend]  # the model's, then the draft model's
+    longest_context: int  # that the context option may ask for
 
 
 def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
@@ -50,7 +53,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     began = time.perf_counter()
     name, chosen = SOURCE.check("source", source), resolve_options(options)
     chosen = dataclasses.replace(chosen, progress=wanted(chosen.progress))
-    path = locate(name, progress=bool(chosen.progress))
+    path = fetch_model(name, chosen, _require_loadable)
     try:
         parts = _parts(name, path, chosen)
     except Touched:
@@ -83,11 +86,23 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
             end_tokens=all_end_tokens(parts.vocabulary, parts.end_tokens),
             defaults={"accumulate_tokens": capabilities.accumulate_tokens, **parts.sampling},
             cache_tokens=capabilities.cache.tokens,
+            longest_context=parts.longest_context,
             needs_checkpoints=loop.cache.needs_checkpoints,
             lacks=capabilities.lacks,
             load_ms=1000 * (time.perf_counter() - began),
         )
     )
+
+
+def _require_loadable(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> None:
+    """Raises what loading would, from headers alone."""
+    if is_program(path):
+        require_readable(name, path, options, files)
+        return
+    checkpoint, vocabulary = open_model(path, options, files)
+    networks = [checkpoint.network, *open_drafts(name, vocabulary, options, files)]
+    if shortage := forecast(name, networks, vocabulary, options, usable_memory()).shortage:
+        raise shortage
 
 
 def _parts(name: str, path: Path, options: LoadOptions) -> Parts:
@@ -101,7 +116,8 @@ def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelF
     network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
     backends = _open_backends(name, [network, *drafts], vocabulary, options)
     end_tokens, sampling = checkpoint.end_tokens, checkpoint.sampling
-    return Parts(network.info, vocabulary, end_tokens, sampling, drafts, backends)
+    longest = network.config.contexts[1]
+    return Parts(network.info, vocabulary, end_tokens, sampling, drafts, backends, longest)
 
 
 def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
@@ -121,7 +137,8 @@ def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles
     drafts, backends = open_drafts(name, vocabulary, options, files), list[Backend]([backend])
     if drafts:
         backends += _open_backends(None, drafts, vocabulary, options)
-    return Parts(manifest.model_info, vocabulary, end_tokens, manifest.sampling, drafts, backends)
+    sampling, longest = manifest.sampling, backend.capabilities.cache.tokens
+    return Parts(manifest.model_info, vocabulary, end_tokens, sampling, drafts, backends, longest)
 
 
 def _check_template(path: Path, vocabulary: Vocabulary, expected: str, notes: list[str]) -> None:

@@ -1,81 +1,119 @@
-"""What `load` would give, from a model's headers alone: nothing is fetched or packed."""
+"""What `load` would give, from a model's headers alone: no weight is fetched or packed."""
 
 import dataclasses
+import shutil
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from forerun._api.fetching import find_sources
+from forerun._api.forecast import forecast
 from forerun._api.loading import describe, program_parts
-from forerun._api.memory import Fit
 from forerun._api.opening import open_drafts, open_model
-from forerun._backends.choose import choose_device
-from forerun._backends.native.backend import plan_capabilities
-from forerun._backends.protocol import Capabilities
 from forerun._formats.files import shown_bytes
 from forerun._formats.handles import ModelFiles
-from forerun._formats.source import is_program, locate_offline
-from forerun._machine import usable_cores, usable_memory
-from forerun._models.network import Network
+from forerun._formats.hub_cache import hub_folder
+from forerun._formats.hub_errors import Unreachable
+from forerun._formats.packed import cache_folder
+from forerun._formats.packed_budget import nearest_folder
+from forerun._formats.remote import HubFiles
+from forerun._formats.source import is_program
+from forerun._machine import usable_memory
+from forerun._progress import wanted
 from forerun._results import Info
 from forerun._settings.options import LoadOptions, resolve_options
-from forerun._text.calibration_prompts import calibration_prompts
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Download:
+    """What a first load would put on the disk."""
+
+    download_bytes: int
+    packed_bytes: int
+    free_bytes: int  # where downloads are kept
+    fits: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preview:
     info: Info  # as the loaded model would have it
-    path: Path
+    path: Path | None  # None if it is not downloaded
     layers: int
     stored_formats: dict[str, int]  # parameters of each type in the files
     chat_template: bool
     sampling: dict[str, Any]  # the model's own defaults
     memory_bytes: int  # of the machine, or free on the accelerator
-    fits: bool
+    fits: bool  # in memory
+    disk: Download | None = None  # None if there are no weights to download
 
     def to_dict(self) -> dict[str, Any]:
-        fields: dict[str, Any] = dataclasses.asdict(self) | {"path": str(self.path)}
+        fields: dict[str, Any] = dataclasses.asdict(self) | {"path": self.path and str(self.path)}
         return {**fields.pop("info"), **fields}
 
 
 def preview(name: str, given: Mapping[str, object]) -> Preview:
     options = resolve_options(given)
-    path = locate_offline(name).absolute()
-    if options.tokenizer:
-        tokenizer = locate_offline(options.tokenizer, weights=False)
-        options = dataclasses.replace(options, tokenizer=str(tokenizer))
-    if options.draft_model:
-        draft = locate_offline(options.draft_model)
-        options = dataclasses.replace(options, draft_model=str(draft))
-    with ModelFiles() as files:
-        if is_program(path):
-            return _of_program(name, path, options, files)
-        checkpoint, vocabulary = open_model(path, options, files)
-        networks = [checkpoint.network, *open_drafts(name, vocabulary, options, files)]
+    try:
+        with HubFiles(progress=wanted(options.progress)) as files:
+            path, options = find_sources(name, options, files)
+            if is_program(path):
+                return _of_program(name, path.absolute(), options, files)
+            return preview_checkpoint(name, path, options, files)
+    except Unreachable as error:
+        raise Unreachable(
+            f"{error.name} is not on this machine, or only in part, and the hub cannot be asked "
+            f"about it ({error.reason}); {error.remedy}, then try again or fetch it with "
+            f"`forerun download {error.name}`"
+        ) from None
 
-    device, notes = choose_device(options)
-    fit = Fit(networks, lambda: calibration_prompts(vocabulary), usable_memory())
-    if device:
-        capabilities, memory, problem = _on_torch(networks, options, device)
-        problem = problem and problem + fit.instead_of_torch(options)
-    else:
-        memory = usable_memory()
-        capabilities = plan_capabilities(networks[0], options, memory)
-        problem = fit.shortage(name, options.quant)
-    notes = [*capabilities.notes, *notes, *filter(None, [problem])]
+
+def preview_checkpoint(name: str, path: Path, options: LoadOptions, files: HubFiles) -> Preview:
+    checkpoint, vocabulary = open_model(path, options, files)
+    network = checkpoint.network
+    networks = [network, *open_drafts(name, vocabulary, options, files)]
+    found = forecast(name, networks, vocabulary, options, usable_memory())
+    notes = [*found.capabilities.notes, *([str(found.shortage)] if found.shortage else [])]
+    disk = None
+    if files.lacks_weights:
+        disk, shortages = _on_disk(files.missing_bytes, found.packed_bytes)
+        notes += shortages
     stored: Counter[str] = Counter()
-    for weight in networks[0].weights:
+    for weight in network.weights:
         stored[weight.stored.type] += weight.size
+    place: Path | None = path.absolute()
+    if stand_in := files.stand_ins.get(path):
+        place = None if stand_in.lacks_weights else stand_in.offer.earlier()
     return Preview(
-        info=describe(name, networks[0].info, dataclasses.replace(capabilities, notes=notes)),
-        path=path,
-        layers=len(networks[0].layers),
+        info=describe(name, network.info, dataclasses.replace(found.capabilities, notes=notes)),
+        path=place,
+        layers=len(network.layers),
         stored_formats=dict(stored.most_common()),
         chat_template=bool(vocabulary.templates),
         sampling=checkpoint.sampling,
-        memory_bytes=memory,
-        fits=problem is None,
+        memory_bytes=found.memory,
+        fits=found.shortage is None,
+        disk=disk,
     )
+
+
+def _on_disk(download: int, packed: int) -> tuple[Download, list[str]]:
+    """With a note for each cache that lacks room."""
+    hub, cache = nearest_folder(hub_folder()), nearest_folder(cache_folder())
+    free, notes = shutil.disk_usage(hub).free, []
+    left = shutil.disk_usage(cache).free - download * (hub.stat().st_dev == cache.stat().st_dev)
+    if download > free:
+        notes.append(
+            f"the download takes {shown_bytes(download)}, but {shown_bytes(free)} is free at "
+            f"{hub_folder()}; free some space or set HF_HUB_CACHE to another place"
+        )
+    if packed > (left := max(0, left)):
+        notes.append(
+            f"the packed weights take {shown_bytes(packed)}, but {shown_bytes(left)} would be free "
+            f"at {cache_folder()}; free some space or set FORERUN_CACHE to another place"
+        )
+    facts = Download(download_bytes=download, packed_bytes=packed, free_bytes=free, fits=not notes)
+    return facts, notes
 
 
 def _of_program(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Preview:
@@ -93,23 +131,3 @@ def _of_program(name: str, path: Path, options: LoadOptions, files: ModelFiles) 
         memory_bytes=memory,
         fits=capabilities.weight_bytes + capabilities.cache.budget <= memory,
     )
-
-
-def _on_torch(
-    networks: list[Network], options: LoadOptions, device_name: str
-) -> tuple[Capabilities, int, str | None]:
-    """The capabilities, the device's free memory, and a message if the weights do not fit."""
-    from forerun._backends.torch import backend
-    from forerun._backends.torch.device import open_device
-
-    device = open_device(device_name, options.threads or usable_cores())
-    free = device.free_memory()
-    capabilities, *drafts = (
-        backend.plan_capabilities(network, options, device, free) for network in networks
-    )
-    size = sum(each.weight_bytes for each in (capabilities, *drafts))
-    problem = (
-        f"the weights take {shown_bytes(size)} and only {shown_bytes(free)} is free; "
-        "use a smaller model"
-    )
-    return capabilities, free, problem if size > free else None

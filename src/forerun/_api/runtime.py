@@ -51,6 +51,7 @@ class Runtime:
     end_tokens: Set[int]
     defaults: Mapping[str, Any]  # settings from the backend and the model's generation config
     cache_tokens: int
+    longest_context: int  # that a load of this model may ask for
     needs_checkpoints: bool  # the cache has to be told where later requests may go on from
     lacks: Mapping[Feature, str]
     load_ms: float
@@ -66,11 +67,13 @@ class Runtime:
         """The most tokens that a sequence may have, and what would allow more."""
         tokens = min(self.info.context, self.cache_tokens)
         limit = f"the context is {tokens}"
-        remedy = "raise context" if self.options.context else "use a model with a longer context"
+        remedy = "use a model with a longer context"
+        if tokens < self.longest_context:
+            remedy = f"raise context (--context), which may go up to {self.longest_context}"
         if self.info.backend in ("onnx", "executorch") and tokens == self.cache_tokens:
             remedy = "export the model again with a larger context"
         if tokens < self.info.context:
-            limit, remedy = f"the KV cache holds {tokens}", "raise cache_bytes"
+            limit, remedy = f"the KV cache holds {tokens}", "raise cache_bytes (--cache-bytes)"
         return Room(tokens, limit, remedy)
 
     def generation(

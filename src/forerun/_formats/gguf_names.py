@@ -1,7 +1,7 @@
 """What the names of GGUF files say: which parts belong together, and which type they hold."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE | re.ASCII)
 
@@ -28,6 +28,34 @@ def gguf_models(names: Iterable[str], selector: str | None = None) -> list[str]:
         return [first]
     ending = re.compile(rf"(^|[-._/]){re.escape(selector)}(\.gguf)?$", re.IGNORECASE)
     return [model for model in models if ending.search(model) or ending.search(unsplit(model))]
+
+
+def distinct_models(
+    names: Collection[str], selector: str | None = None, held: Collection[str] = ()
+) -> list[str]:
+    """As `gguf_models`, with one choice for a model that is there both whole and split.
+
+    That is a complete one; then one whose files are `held` already; then the one in fewest parts.
+    """
+
+    def preference(model: str) -> tuple[bool, bool, int]:
+        parts = set(part_names(model))
+        return not parts.issubset(names), not parts.issubset(held), len(parts)
+
+    chosen: dict[str, str] = {}
+    for model in sorted(gguf_models(names, selector), key=preference):
+        *folders, base = unsplit(model).lower().split("/")
+        if folders and folders[-1] in base:  # parts often lie in a folder named for their type
+            folders.pop()
+        chosen.setdefault("/".join([*folders, base]), model)
+    if selector:  # Q4_K_M means UD-Q4_K_M only where there is no plain one
+        plain = {
+            key: key.replace(f"-ud-{selector.lower()}", f"-{selector.lower()}") for key in chosen
+        }
+        return sorted(
+            chosen[key] for key in chosen if plain[key] == key or plain[key] not in chosen
+        )
+    return sorted(chosen.values())
 
 
 def unsplit(name: str) -> str:

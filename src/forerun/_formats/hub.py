@@ -5,14 +5,19 @@ download code.
 """
 
 import contextlib
+import errno
+import re
+import shutil
 import warnings
-from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from forerun._errors import ForerunError, ModelError
-from forerun._formats.atomic import lack_of_space
-from forerun._formats.gguf_names import gguf_models, part_names
-from forerun._formats.hub_cache import Repository, hub_folder, whole_model
+from forerun._errors import ModelError
+from forerun._formats.atomic import replacing
+from forerun._formats.gguf_names import distinct_models, gguf_models, part_names
+from forerun._formats.hub_cache import PARTIAL, Repository, whole_model
+from forerun._formats.hub_errors import Unavailable, explained
 from forerun._formats.safetensors import INDEX, SINGLE, shard_names
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -23,31 +28,136 @@ _TEMPLATES = "additional_chat_templates/"
 _OPTIONAL_FILES = (*_TOKENIZER_FILES, "generation_config.json")
 
 
-class Unreachable(ModelError):
-    """The network or the disk failed; the hub did not refuse the request."""
+class Listed(NamedTuple):
+    size: int
+    blob: str  # its name among the cache's blobs
+    large: bool  # kept in large file storage, under its SHA-256
 
-    reason = ""
+
+class Offer:
+    """One model of the hub's newest revision. Making an offer fetches none of its files."""
+
+    def __init__(self, name: str, selector: str | None, *, weights: bool = True) -> None:
+        self.name, self.repository = name, Repository(name)
+        self._selector, self._weights = selector, weights
+        with explained(name):
+            self.files = files = _listing(name)
+            self.gguf: str | None = None  # the first part, if it is a GGUF model
+            self.small_files: list[str] = []
+            if selector is not None or (not files.keys() & {SINGLE, INDEX} and gguf_models(files)):
+                self.gguf = _choose_gguf(self.repository, files, selector)
+            else:
+                self.small_files = _small_files(name, files, weights)
+            first = self.gguf or self.small_files[0]
+            self._require_listed(part_names(first))
+            self.revision = _newest_revision(name, first)
+
+    def weight_files(self, fetch_index: Callable[[str], Path]) -> list[str]:
+        if self.gguf:
+            return part_names(self.gguf)
+        if not self._weights:
+            return []
+        names = [SINGLE] if SINGLE in self.files else shard_names(fetch_index(INDEX))
+        self._require_listed(names)
+        return names
+
+    def held(self, file: str) -> Path | None:
+        """Where the cache has this file already."""
+        link = self.repository.folder / "snapshots" / self.revision / file
+        return next((path for path in (link, self._blob(file)) if path.is_file()), None)
+
+    def missing_bytes(self, files: Iterable[str]) -> int:
+        missing = [file for file in files if not self.held(file)]
+        partials = (self._blob(file).with_suffix(PARTIAL) for file in missing)
+        arrived = sum(path.stat().st_size for path in partials if path.is_file())
+        return sum(self.files[file].size for file in missing) - arrived
+
+    def keep(self, file: str, content: bytes) -> None:
+        """Takes a file that was read whole, so that `download` has only to link it."""
+        with explained(self.name):
+            (blob := self._blob(file)).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(blob) as partial:
+                partial.write_bytes(content)
+
+    def earlier(self) -> Path | None:
+        """What this machine has under the name, for when the hub fails."""
+        return self.repository.find(self._selector, weights=self._weights)
+
+    def download(self, *, progress: bool) -> Path:
+        """Fetches the files that are not cached."""
+        with explained(self.name), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Not enough free disk space")  # the error says so
+            # Weights come last, so that having them means having everything.
+            for file in self.small_files:
+                snapshot = self._fetch(file, progress).parents[file.count("/")]
+            if self.small_files:
+                _mark_absent(snapshot, set(_OPTIONAL_FILES) - self.files.keys())
+            weights = self.weight_files(lambda index: self._fetch(index, progress))
+            self._require_room(weights)
+            paths = [self._fetch(file, progress, resumable=True) for file in weights]
+            if not self.gguf:
+                return snapshot
+            _mark_absent(
+                paths[0].parents[self.gguf.count("/")], {SINGLE, INDEX} - self.files.keys()
+            )
+            return paths[0]
+
+    def _fetch(self, file: str, progress: bool, resumable: bool = False) -> Path:
+        import huggingface_hub
+        from tqdm import tqdm
+
+        from forerun._formats.resume import fetch_blob
+
+        class Bar(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: object, **keywords: object) -> None:
+                keywords.pop("name", None)
+                keywords |= {"disable": not progress, "leave": False}
+                super().__init__(*args, **keywords)  # type: ignore[call-overload]
+
+        if resumable or self.files[file].large:
+            fetch_blob(self.repository, file, progress=progress)
+        return Path(huggingface_hub.hf_hub_download(self.name, file, tqdm_class=Bar))
+
+    def _blob(self, file: str) -> Path:
+        return self.repository.folder / "blobs" / self.files[file].blob
+
+    def _require_listed(self, files: Iterable[str]) -> None:
+        if absent := [file for file in files if file not in self.files]:
+            raise Unavailable(
+                f"{self.name} lacks {absent[0]}, a part of the model; look for another copy"
+            )
+
+    def _require_room(self, files: Iterable[str]) -> None:
+        """For all of them: otherwise the first shards would fill the disk for nothing."""
+        if missing := self.missing_bytes(files):
+            self.repository.folder.parent.mkdir(parents=True, exist_ok=True)
+            if missing > (free := shutil.disk_usage(self.repository.folder.parent).free):
+                problem = f"it takes {missing:,} more bytes, and {free:,} are free on the disk"
+                raise OSError(errno.ENOSPC, problem)
 
 
-def fetch(name: str, selector: str | None, *, progress: bool, weights: bool) -> Path:
+def find(name: str, selector: str | None, *, weights: bool) -> Path | Offer:
+    """What a name means: a cached model, or one that the hub has."""
     repository = Repository(name)
     snapshot = repository.newest()
     cached = whole_model(snapshot, selector, weights=weights) if snapshot else None
     if snapshot and cached and (selector or not weights or _is_meant(snapshot, cached)):
         return cached
     try:
-        return download(name, selector, progress=progress, weights=weights)
-    except ModelError:
+        return Offer(name, selector, weights=weights)
+    except Unavailable:
         if cached := repository.find(selector, weights=weights):
             return cached
         raise
 
 
-def download(name: str, selector: str | None, *, progress: bool, weights: bool = True) -> Path:
-    """Asks the hub for the newest revision, and fetches its files that are not cached."""
-    with _explained(name), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Not enough free disk space")  # the error says so
-        return _download(Repository(name), selector, progress, weights)
+def download_or_earlier(offer: Offer, *, progress: bool) -> Path:
+    try:
+        return offer.download(progress=progress)
+    except ModelError:
+        if cached := offer.earlier():
+            return cached
+        raise
 
 
 def _absence_marker(snapshot: Path, file: str) -> Path:
@@ -73,99 +183,49 @@ def _is_meant(snapshot: Path, model: Path) -> bool:
     return all((model / file).exists() or _is_absent(snapshot, file) for file in _OPTIONAL_FILES)
 
 
-def _download(repository: Repository, selector: str | None, progress: bool, weights: bool) -> Path:
+def _newest_revision(name: str, file: str) -> str:
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+    about = get_hf_file_metadata(hf_hub_url(name, file), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return about.commit_hash or "main"
+
+
+def _listing(name: str) -> dict[str, Listed]:
     import huggingface_hub
-    from tqdm import tqdm
+    from huggingface_hub.errors import HfHubHTTPError
 
-    from forerun._formats.resume import fetch_blob
+    # With no network this fails at once. The listing would be tried again for half a minute.
+    with contextlib.suppress(HfHubHTTPError):
+        _newest_revision(name, "config.json")
+    files = {}
+    for entry in huggingface_hub.list_repo_tree(name, recursive=True):
+        if isinstance(entry, huggingface_hub.RepoFile):
+            path, blob = PurePosixPath(entry.path), entry.lfs.sha256 if entry.lfs else entry.blob_id
+            # Both become names on this machine, so neither may lead out of its folder.
+            if not path.is_absolute() and ".." not in path.parts:
+                blob = re.sub(r"\W", "_", blob or entry.path)
+                files[entry.path] = Listed(entry.size, blob, bool(entry.lfs))
+    return files
 
-    class Bar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: object, **keywords: object) -> None:
-            keywords.pop("name", None)
-            keywords |= {"disable": not progress, "leave": False}
-            super().__init__(*args, **keywords)  # type: ignore[call-overload]
 
-    def small(file: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(name, file, tqdm_class=Bar))
-
-    def large(wanted: list[str]) -> list[Path]:
-        if absent := [file for file in wanted if file not in files]:
-            raise ModelError(
-                f"{name} lacks {absent[0]}, a part of the model; look for another copy"
-            )
-        paths = []
-        for file in wanted:
-            fetch_blob(repository, file, progress=progress)
-            paths.append(small(file))
-        return paths
-
-    name = repository.name
-    files = set(huggingface_hub.list_repo_files(name))
-    has_weights = SINGLE in files or INDEX in files
-    if selector is not None or (not has_weights and gguf_models(files)):
-        model = _choose_gguf(name, files, selector)
-        path = large(part_names(model))[0]
-        _mark_absent(path.parents[model.count("/")], {SINGLE, INDEX} - files)
-        return path
-    if weights and not (has_weights and "config.json" in files):
-        raise ModelError(f"{name} has no safetensors or GGUF model; look for a converted copy")
-
-    # Weights come last, so that having them means having everything.
+def _small_files(name: str, files: Collection[str], weights: bool) -> list[str]:
+    if weights and not ((SINGLE in files or INDEX in files) and "config.json" in files):
+        raise Unavailable(f"{name} has no safetensors or GGUF model; look for a converted copy")
     templates = sorted(f for f in files if f.startswith(_TEMPLATES) and f.endswith(".jinja"))
-    for file in templates:
-        small(file)
-    wanted = (*_EXTRA_FILES, *_CONFIG_FILES, *_TOKENIZER_FILES)
-    paths = [small(file) for file in wanted if file in files]
-    if not paths:
-        raise ModelError(f"{name} has no tokenizer.json; name another source for the tokenizer")
-    snapshot = paths[0].parent
-    _mark_absent(snapshot, set(_OPTIONAL_FILES) - files)
-    if weights:
-        large([SINGLE] if SINGLE in files else shard_names(small(INDEX)))
-    return snapshot
+    wanted = [file for file in (*_EXTRA_FILES, *_CONFIG_FILES, *_TOKENIZER_FILES) if file in files]
+    if not wanted:
+        raise Unavailable(f"{name} has no tokenizer.json; name another source for the tokenizer")
+    return templates + wanted
 
 
-def _choose_gguf(name: str, files: Collection[str], selector: str | None) -> str:
-    matches, ggufs = gguf_models(files, selector), gguf_models(files)
+def _choose_gguf(repository: Repository, files: Collection[str], selector: str | None) -> str:
+    name, ggufs = repository.name, gguf_models(files)
+    matches = distinct_models(files, selector, held=repository.file_names())
     if len(matches) == 1:
         return matches[0]
     if not ggufs:
-        raise ModelError(f"{name} has no GGUF files; leave out ':{selector}'")
+        raise Unavailable(f"{name} has no GGUF files; leave out ':{selector}'")
     problem = "several GGUF files" if matches else f"no GGUF file that matches {selector!r}"
-    raise ModelError(
+    raise Unavailable(
         f"{name} has {problem}; write {name}:FILE with one of {', '.join(matches or ggufs)}"
     )
-
-
-@contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except ForerunError:
-        raise
-    except errors.GatedRepoError:
-        raise ModelError(
-            f"{name} is gated: accept its terms at https://huggingface.co/{name}, then log in "
-            "with `hf auth login` or set HF_TOKEN"
-        ) from None
-    except Exception as error:  # the hub lets the errors of its HTTP client through
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise ModelError(
-                f"{name} is not a local path, and Hugging Face has no such model open to you; "
-                "check the name, or log in with `hf auth login` if it is private"
-            ) from None
-        reason = (str(error).splitlines() or [type(error).__name__])[0]
-        remedy = "check the network and the free disk space"
-        if full := lack_of_space(error):
-            reason = f"{full} at {hub_folder()}: {getattr(error, 'strerror', '')}"
-            remedy = "free some space or set HF_HUB_CACHE to another place"
-        held = "" if Repository(name).folder.exists() else "is not on this machine and "
-        failure = Unreachable(
-            f"{name} {held}could not be downloaded ({reason}); {remedy}, then try again: a "
-            "download carries on where it stopped"
-        )
-        failure.reason = reason
-        raise failure from None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun._errors import ModelError
-from forerun._formats.gguf_names import gguf_models, part_names
+from forerun._formats.gguf_names import distinct_models, part_names
 from forerun._formats.safetensors import INDEX, SINGLE, shard_names
 
 _PREFIX = "models--"
@@ -107,7 +107,7 @@ def whole_model(snapshot: Path, selector: str | None, *, weights: bool) -> Path 
             return snapshot
         if "tokenizer.json" in files:  # an interrupted download; GGUF repositories have configs too
             return None
-    models = gguf_models(files, selector)
+    models = distinct_models(files, selector)
     if len(models) == 1 and files >= set(part_names(models[0])):
         return snapshot / models[0]
     return None

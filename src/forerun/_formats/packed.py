@@ -7,15 +7,15 @@ file was made from. If the header is not the expected one, the file is built aga
 import contextlib
 import errno
 import hashlib
+import itertools
 import json
 import mmap
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import platformdirs
 
@@ -23,6 +23,7 @@ from forerun._errors import OutOfMemory
 from forerun._formats.atomic import lack_of_space, replacing
 from forerun._formats.files import shown_bytes
 from forerun._formats.handles import ModelFile
+from forerun._formats.packed_budget import free_the_disk, hold, make_room, mark_used
 from forerun._progress import progress_bar
 
 _VERSION = 1  # of this container and of the layouts within
@@ -36,6 +37,7 @@ class PackedEntry:
     recipe: str  # whatever decides the content, apart from the source files
     size: int
     produce: Callable[[], Iterable[bytes | bytearray]]
+    calibrated: bool = False  # it takes minutes to make again, so its file is kept longer
 
 
 def cache_folder() -> Path:
@@ -72,14 +74,16 @@ def load_packed(
     memory = _map(path, identity)
     if memory is None:
         try:
-            memory = _build(path, identity, pieces)
+            memory = _build(path, identity, pieces, any(entry.calibrated for entry in entries))
         except OSError as error:  # a read-only or full disk only costs time
             if full := lack_of_space(error):
                 notes.append(
                     f"{full} at {path.parent}, so the weights are packed again at each load; "
                     f"free {shown_bytes(offsets[-1])} there, or set FORERUN_CACHE to another place"
                 )
-    if memory is None:
+    if memory is not None:
+        mark_used(path)
+    else:
         try:
             memory = mmap.mmap(-1, offsets[-1], flags=mmap.MAP_PRIVATE)
         except OSError:
@@ -105,9 +109,27 @@ def packed_sources() -> dict[Path, Path]:
     """For each packed file, the first of the files that it was made from."""
     sources = {}
     for path in cache_folder().glob("*.packed"):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
-            sources[path] = Path(json.loads(file.read(_HEADER_BYTES))["source"])
+        if isinstance(source := _header_at(path).get("source"), str):
+            sources[path] = Path(source)
     return sources
+
+
+def _header(file: BinaryIO) -> dict[str, Any]:
+    """Empty if the file is damaged."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(header := json.loads(os.pread(file.fileno(), _HEADER_BYTES, 0)), dict):
+            return header
+    return {}
+
+
+def _header_at(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return _header(file)
+    return {}
+
+
+def _is_calibrated(path: Path) -> bool:
+    return bool(_header_at(path).get("calibrated"))
 
 
 def _offsets(entries: Sequence[PackedEntry]) -> list[int]:
@@ -148,7 +170,8 @@ def _map(path: Path, identity: dict[str, object]) -> mmap.mmap | None:
     with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
         status = os.fstat(file.fileno())
         expected = identity | {"size": status.st_size, "modified": status.st_mtime}
-        if json.loads(os.pread(file.fileno(), _HEADER_BYTES, 0)) == expected:
+        if _header(file).items() >= expected.items() and status.st_size == identity["size"]:
+            hold(file.fileno())
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             _advise_huge_pages(memory)
             return memory
@@ -156,7 +179,10 @@ def _map(path: Path, identity: dict[str, object]) -> mmap.mmap | None:
 
 
 def _build(
-    path: Path, identity: dict[str, Any], pieces: Callable[[], Iterable[bytes | bytearray]]
+    path: Path,
+    identity: dict[str, Any],
+    pieces: Callable[[], Iterable[bytes | bytearray]],
+    calibrated: bool,
 ) -> mmap.mmap | None:
     import filelock  # slow to import, and a cached model needs no lock
 
@@ -168,23 +194,36 @@ def _build(
         _remove_orphans()
         partial = path.with_suffix(".partial")  # under the lock a fixed name will do
         partial.unlink(missing_ok=True)  # a killed build's remains
+        make_room(path, identity["size"], _is_calibrated)
         # Finding out by writing would fill the disk for everyone, and waste minutes of calibration.
-        if shutil.disk_usage(path.parent).free < identity["size"]:
+        if not free_the_disk(path, identity["size"], _is_calibrated):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         # Backdate the file and record that time in its header, so that a later write is detected.
         modified = int(time.time()) // 2 * 2 - 2
-        header = json.dumps(identity | {"modified": modified}).encode().ljust(_HEADER_BYTES)
+        facts = identity | {"modified": modified} | ({"calibrated": True} if calibrated else {})
+        header = json.dumps(facts).encode().ljust(_HEADER_BYTES)
         with replacing(path, partial):
             with partial.open("wb") as file:
-                waiting = bytearray(header)
-                for piece in pieces():
-                    waiting += piece
-                    whole = len(waiting) - len(waiting) % _WRITE_BYTES
-                    file.write(waiting[:whole])
-                    del waiting[:whole]
-                file.write(waiting)
+                _write(file, itertools.chain([header], pieces()))
             os.utime(partial, (modified, modified))
+        with contextlib.suppress(OSError):  # for what was packed meanwhile, as calibration does
+            make_room(path, identity["size"], _is_calibrated)
         return _map(path, identity)
+
+
+def _write(file: BinaryIO, pieces: Iterable[bytes | bytearray]) -> None:
+    """In writes of _WRITE_BYTES, with no copy of a whole piece."""
+    waiting = bytearray()
+    for piece in pieces:
+        rest = memoryview(piece)
+        while rest:
+            room = _WRITE_BYTES - len(waiting)
+            waiting += rest[:room]
+            rest = rest[room:]
+            if len(waiting) == _WRITE_BYTES:
+                file.write(waiting)
+                waiting.clear()
+    file.write(waiting)
 
 
 def _remove_orphans() -> None:

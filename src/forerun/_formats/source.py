@@ -3,9 +3,13 @@
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from forerun._errors import ModelError
-from forerun._formats.gguf_names import gguf_models
+from forerun._formats.gguf_names import distinct_models
+
+if TYPE_CHECKING:
+    from forerun._formats.hub import Offer
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<file>.+))?", re.ASCII)
 _PROGRAM_ENDINGS = (".onnx", ".pte")
@@ -22,13 +26,22 @@ def weights_beside(program: Path) -> Path:
     return program.with_name(f"{program.name}.data")
 
 
-def locate(source: str, *, progress: bool, weights: bool = True) -> Path:
-    """A model's folder or single file, downloaded if need be. A local path wins over a hub name."""
+def find(source: str, *, weights: bool = True) -> "Path | Offer":
+    """A model's folder or single file, or what the hub offers. A local path wins over a name."""
     if path := local_model(source, weights=weights):
         return path
     from forerun._formats import hub
 
-    return hub.fetch(*hub_name(source), progress=progress, weights=weights)
+    return hub.find(*hub_name(source), weights=weights)
+
+
+def locate(source: str, *, progress: bool, weights: bool = True) -> Path:
+    """As `find`, downloaded if need be. `_api.fetching` checks a model before it does that."""
+    if isinstance(found := find(source, weights=weights), Path):
+        return found
+    from forerun._formats import hub
+
+    return hub.download_or_earlier(found, progress=progress)
 
 
 def locate_offline(source: str, *, weights: bool = True) -> Path:
@@ -41,7 +54,7 @@ def locate_offline(source: str, *, weights: bool = True) -> Path:
     repository = Repository(name)
     if path := repository.find(selector, weights=weights):
         return path
-    if len(models := gguf_models(repository.file_names(), selector)) > 1:
+    if len(models := distinct_models(repository.file_names(), selector)) > 1:
         raise ModelError(
             f"{name} has several GGUF files; write {name}:FILE with one of {', '.join(models)}"
         )
@@ -64,7 +77,7 @@ def local_model(source: str, *, weights: bool = True) -> Path | None:
         return path.parent if path.suffix in (".safetensors", ".json") else path
     if not weights and (path / "tokenizer.json").exists():
         return path
-    models = gguf_models(file.name for file in path.glob("*"))
+    models = distinct_models([file.name for file in path.glob("*")])
     kind = "GGUF files" if models else "exported programs"
     if not (path / "config.json").exists():
         models = models or sorted(file.name for file in path.glob("*") if is_program(file))

@@ -36,14 +36,14 @@ class Options(TypedDict, total=False):
     progress: bool | None
 
 
-def _parse_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMG])i?)?B?", text, re.IGNORECASE)
+def parse_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", text, re.IGNORECASE)
     if not match:
         raise ValueError
-    return int(float(match[1]) * 1024 ** " KMG".index((match[2] or " ").upper()))
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
 
 
-_BYTES = replace(whole(1, 2**46), parse=_parse_bytes, metavar="SIZE")
+_BYTES = replace(whole(1, 2**46), parse=parse_bytes, metavar="SIZE")
 _DTYPE_NAME = one_of("auto", "float32", "bfloat16", "float16")
 # PyTorch's own dtype objects are taken too: they print as "torch.float32".
 _DTYPE = replace(_DTYPE_NAME, convert=lambda x: _DTYPE_NAME.convert(str(x).removeprefix("torch.")))

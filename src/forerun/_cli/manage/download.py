@@ -2,16 +2,24 @@
 
 import argparse
 
+from forerun import ModelError
+from forerun._api.preview import preview_checkpoint
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.terminal import say, write_text
-from forerun._formats import hub
+from forerun._formats.hub import Offer
 from forerun._formats.hub_cache import Repository
+from forerun._formats.hub_errors import Unavailable, Unreachable
+from forerun._formats.remote import HubFiles, RangesIgnored
 from forerun._formats.source import hub_name, local_model
 from forerun._progress import wanted
+from forerun._settings.options import LoadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
+    parser.add_argument(
+        "--force", action="store_true", help="download it even if Forerun cannot run it"
+    )
     parser.add_argument(
         "--progress",
         action=argparse.BooleanOptionalAction,
@@ -24,11 +32,32 @@ def run(arguments: argparse.Namespace) -> None:
     if path := local_model(source):
         say(f"{source} is a path on this machine, so there is nothing to download")
     else:
-        name, selector = hub_name(source)
+        (name, selector), progress = hub_name(source), wanted(arguments.progress)
         try:
-            path = hub.download(name, selector, progress=wanted(arguments.progress))
-        except hub.Unreachable as error:
+            offer = Offer(name, selector)
+            if not arguments.force:
+                _check(source, offer, progress)
+            path = offer.download(progress=progress)
+        except Unreachable as error:
             if not (path := Repository(name).find(selector, weights=True)):
                 raise
             say(f"{source} is on this machine, but may not be the newest revision: {error.reason}")
     write_text(f"{path.absolute()}\n")
+
+
+def _check(source: str, offer: Offer, progress: bool) -> None:
+    """Too little memory is only a note: the model may be meant for a GPU, or another machine."""
+    with HubFiles(progress=progress) as files:
+        try:
+            path = files.add(offer)
+            if files.lacks_weights:
+                facts = preview_checkpoint(source, path, LoadOptions(backend="native"), files)
+                if not facts.fits:
+                    say(f"note: {source} is too large for main memory; `forerun info` says more")
+        except Unavailable:
+            raise
+        except RangesIgnored:
+            say(f"note: {source} is not checked, since the server sends only whole files")
+        except ModelError as error:
+            raise ModelError(f"{error}. To download it anyway, add --force") from None
+        files.keep_small_files()

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from forerun._api.preview import Preview, preview
+from forerun._api.preview import Download, Preview, preview
 from forerun._cli.flags import options_from
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.report import counted
@@ -39,7 +39,7 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
     sampling = ", ".join(f"{name} {value:g}" for name, value in facts.sampling.items())
     return [
         ("model", info.source),
-        ("path", str(facts.path)),
+        ("path", str(facts.path or "none; it is supported, but not downloaded")),
         ("family", info.family + (f", {counted(facts.layers, 'layer')}" if facts.layers else "")),
         ("parameters", f"{info.parameters:,}" if info.parameters else ""),
         ("vocabulary", f"{info.vocabulary:,} tokens"),
@@ -53,10 +53,19 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
             "memory",
             f"{shown_bytes(facts.memory_bytes)}: {'enough' if facts.fits else 'too little'}",
         ),
+        ("disk", _disk(facts.disk) if facts.disk else ""),
         ("backend", ", ".join(filter(None, place))),
         ("reproducible", "yes: one seed, one text" if info.reproducible else "no"),
         *(("note", note) for note in info.notes),
     ]
+
+
+def _disk(disk: Download) -> str:
+    packed = f" and {shown_bytes(disk.packed_bytes)} to pack" if disk.packed_bytes else ""
+    return (
+        f"{shown_bytes(disk.download_bytes)} to download{packed}; "
+        f"{shown_bytes(disk.free_bytes)} free: {'enough' if disk.fits else 'too little'}"
+    )
 
 
 def _shares(counts: dict[str, int]) -> str:

@@ -3,12 +3,23 @@
 import argparse
 import dataclasses
 import json
+import os
+from pathlib import Path
 
-from forerun._cli.manage.holdings import Holding, holdings
+from forerun import ModelError
+from forerun._api.memory import Fit
+from forerun._api.opening import open_checkpoint, open_vocabulary
+from forerun._backends.choose import visible_accelerator
+from forerun._backends.native.backend import plan_capabilities
+from forerun._cli.manage.holdings import Holding, holdings, size_of
 from forerun._cli.terminal import say, write_text
 from forerun._formats.files import shown_bytes
+from forerun._formats.handles import ModelFiles
 from forerun._formats.hub_cache import hub_folder
 from forerun._formats.packed import cache_folder
+from forerun._formats.packed_budget import VARIABLE, budget
+from forerun._machine import usable_memory
+from forerun._settings.options import LoadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,25 +27,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    models = holdings()
+    models, folder = holdings(), cache_folder()
     if arguments.json:
-        print(json.dumps([dataclasses.asdict(model) for model in models], default=str))
+        print(json.dumps([_facts(model) for model in models], default=str))
         return
+    most, width = budget(folder), max([len("MODEL"), *(len(model.source) for model in models)])
+
+    def show(source: str, downloaded: str, packed: str, remark: str) -> None:
+        write_text(f"{source:<{width}}  {downloaded:>10}  {packed:>9}  {remark}".rstrip() + "\n")
+
     if models:
-        rows = [("MODEL", "DOWNLOADED", "PACKED", ""), *map(_row, models)]
-        width = max(len(row[0]) for row in rows)
-        for source, downloaded, packed, remark in rows:
-            write_text(
-                f"{source:<{width}}  {downloaded:>10}  {packed:>9}  {remark}".rstrip() + "\n"
-            )
+        show("MODEL", "DOWNLOADED", "PACKED", "")
     else:
         say("There are no models here yet; `forerun download` fetches one.")
-    say(f"Downloads are kept in {hub_folder()}, packed weights in {cache_folder()}.")
+    for model in models:
+        show(*_row(model))
+    say(f"Downloads are kept in {hub_folder()}, packed weights in {folder}.")
+    used = shown_bytes(size_of(folder.glob("*.packed")))
+    say(f"Packed weights take {used} of a budget of {shown_bytes(most)}, which {VARIABLE} sets.")
+
+
+def _facts(model: Holding) -> dict[str, object]:
+    problem = _problem(model.path) if model.path else None
+    runs = problem is None if model.path else None
+    return dataclasses.asdict(model) | {"runs": runs, "problem": problem}
 
 
 def _row(model: Holding) -> tuple[str, str, str, str]:
     packed = shown_bytes(model.packed_bytes) if model.packed_bytes else "-"
     if model.downloaded_bytes is None:
-        return model.source, "-", packed, "your own files" if model.path else "its files are gone"
-    remark = "" if model.path else "incomplete"
-    return model.source, shown_bytes(model.downloaded_bytes), packed, remark
+        downloaded, remark = "-", "your own files" if model.path else "its files are gone"
+    else:
+        downloaded, remark = shown_bytes(model.downloaded_bytes), "" if model.path else "incomplete"
+    if model.path and (problem := _problem(model.path)):
+        # Only the cause; `forerun info` gives the remedy too.
+        cause = problem.replace(f"{model.path}{os.sep}", "").replace(str(model.path), "it")
+        remark = "; ".join(filter(None, [remark, f"cannot run: {cause.partition('; ')[0]}"]))
+    return model.source, downloaded, packed, remark
+
+
+def _problem(path: Path) -> str | None:
+    """Why a load with no options would refuse it."""
+    options, memory = LoadOptions(), usable_memory()
+    try:
+        with ModelFiles() as files:
+            checkpoint = open_checkpoint(path, None, files)
+            plan_capabilities(checkpoint.network, options, memory)
+            if not (path / "tokenizer.json").exists():  # to read one would only take time
+                open_vocabulary(checkpoint.files, options, files)
+    except ModelError as error:
+        return str(error)
+    if visible_accelerator() == "cuda":  # whose own memory only PyTorch can tell, and slowly
+        return None
+    return Fit([checkpoint.network], list, memory).shortage("it", options.quant)

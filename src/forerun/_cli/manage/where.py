@@ -1,11 +1,14 @@
 """`forerun where`"""
 
 import argparse
+from pathlib import Path
 
+from forerun import ModelError
 from forerun._cli.manage.holdings import own_files
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.terminal import say, write_text
 from forerun._formats.packed import packed_files
+from forerun._formats.remote import HubFiles
 from forerun._formats.source import is_program, locate_offline
 
 
@@ -15,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    paths = [source := locate_offline(source_from(arguments))]
+    paths = [source := _loaded_from(source_from(arguments))]
     if arguments.packed:
         paths = [path for path in packed_files(own_files(paths[0])) if path.suffix == ".packed"]
         if is_program(source):
@@ -24,3 +27,18 @@ def run(arguments: argparse.Namespace) -> None:
             say("It has no packed weights; the native backend makes them when it first loads it.")
     for path in paths:
         write_text(f"{path.absolute()}\n")
+
+
+def _loaded_from(source: str) -> Path:
+    """Where `load` would ask the hub what the name means, so does this."""
+    path = locate_offline(source)
+    with HubFiles() as files:
+        stand_in = files.stand_ins.get(files.find(source))
+    if not (stand_in and stand_in.lacks_weights):
+        return path
+    if path.is_file() and not stand_in.offer.gguf:
+        other = f"the GGUF model that is here is {source}:{path.name}"
+        problem = f"means the repository's safetensors, which are not on this machine ({other})"
+    else:
+        problem = "is on this machine only in an earlier revision, or in part"
+    raise ModelError(f"{source} {problem}; fetch it with `forerun download {source}`")

@@ -1,0 +1,68 @@
+"""What a backend would make of some networks, and whether they would fit. No weight is read."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forerun._api.memory import Fit
+from forerun._backends.choose import choose_device
+from forerun._backends.native.backend import choose_instruction_set, plan_capabilities
+from forerun._backends.native.calibration import calibration_memory, calibration_recipe
+from forerun._backends.native.weights import weight_bytes
+from forerun._backends.protocol import Capabilities
+from forerun._errors import ModelError, OutOfMemory
+from forerun._formats.files import shown_bytes
+from forerun._machine import usable_cores
+from forerun._models.network import Network
+from forerun._settings.options import LoadOptions
+from forerun._text.calibration_prompts import calibration_prompts
+from forerun._text.vocabulary import Vocabulary
+
+
+class Forecast(NamedTuple):
+    capabilities: Capabilities  # of the first network
+    memory: int  # of the machine, or free on the accelerator
+    shortage: ModelError | None  # what a load would raise for lack of memory
+    packed_bytes: int  # that a first load writes to the cache of packed weights
+
+
+def forecast(
+    name: str,
+    networks: Sequence[Network],
+    vocabulary: Vocabulary,
+    options: LoadOptions,
+    memory: int,
+) -> Forecast:
+    """Raises as the backend would for a model that it refuses."""
+    device, notes = choose_device(options)
+    fit = Fit(networks, functools.cache(lambda: calibration_prompts(vocabulary)), memory)
+    found = _on_torch(fit, options, device) if device else _on_native(name, fit, options)
+    notes = [*found.capabilities.notes, *notes]
+    return found._replace(capabilities=dataclasses.replace(found.capabilities, notes=notes))
+
+
+def _on_native(name: str, fit: Fit, options: LoadOptions) -> Forecast:
+    planned = [plan_capabilities(network, options, fit.memory) for network in fit.networks]
+    packed = sum(each.weight_bytes for each in planned)
+    for network in fit.networks:
+        if options.quant == "q4" and calibration_memory(network):
+            calibration_recipe(network, fit.prompts, choose_instruction_set())  # which may refuse
+            packed += weight_bytes(network, "q8")
+    problem = fit.shortage(name, options.quant)
+    return Forecast(planned[0], fit.memory, ModelError(problem) if problem else None, packed)
+
+
+def _on_torch(fit: Fit, options: LoadOptions, device_name: str) -> Forecast:
+    from forerun._backends.torch import backend
+    from forerun._backends.torch.device import open_device
+
+    device = open_device(device_name, options.threads or usable_cores())
+    free, shortage = device.free_memory(), None
+    planned = [backend.plan_capabilities(each, options, device, free) for each in fit.networks]
+    if (size := sum(each.weight_bytes for each in planned)) > free:
+        shortage = OutOfMemory(
+            f"the weights take {shown_bytes(size)} and only {shown_bytes(free)} is free; "
+            f"use a smaller model{fit.instead_of_torch(options)}"
+        )
+    return Forecast(planned[0], free, shortage, 0)
