@@ -131,7 +131,7 @@ def test_the_wheel_holds_the_package_the_extension_and_the_licences(clone, dist)
     abi = "cpython-311.*" if sys.version_info < (3, 12) else "abi3"
     assert re.fullmatch(rf"forerun/_native\.{abi}\.so", extension)
     licences = {Path(name).name for name in records if "/licenses/" in name}
-    assert licences == {"LICENSE", "marked.LICENSE.txt", "nanobind.LICENSE.txt"}
+    assert licences == {"LICENSE", "ggml.LICENSE.txt", "marked.LICENSE.txt", "nanobind.LICENSE.txt"}
 
 
 def test_the_wheel_runs_with_no_compiler(from_wheel):

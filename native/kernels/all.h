@@ -2,6 +2,7 @@
 // simd/vec.h and simd/dots.h:
 //   Vec                                   sixteen float lanes and their operations
 //   block_dots, unpack, set_offsets       exact integer dots of a quantised block
+//   group_sums, load_shifted              for the floors and the 8-bit scales of some blocks
 //   kFloatTile, kBlockTile, kUnpackFrom   tile sizes that suit its registers
 // That file includes this one inside an unnamed namespace. The kernels use nothing from the
 // standard library, whose inline functions the linker would share between instruction sets.

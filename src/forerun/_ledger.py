@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 
 class Cache(Protocol):
-    resident_bytes: int
+    @property
+    def resident_bytes(self) -> int: ...
 
 
 class LedgerEntry(NamedTuple):
@@ -36,7 +37,7 @@ class Ledger:
 
     @property
     def used_bytes(self) -> int:
-        """The weights, and the pages of the KV caches that have been used so far."""
+        """The weights, and the pages and recurrent states that have been used so far."""
         entries = self._entries()
         weights = {entry.weights_key: entry.weight_bytes for _, entry in entries}
         return sum(weights.values()) + sum(cache.resident_bytes for cache, _ in entries)

@@ -99,7 +99,7 @@ class Scheduler:
     would make both late. It joins that one's lane, and the lanes get equal shares. So a prompt
     waits only for prompts about as short as itself, and the oldest always moves.
 
-    When pages run out, the newest sequence is preempted.
+    When pages run out, the newest sequence is preempted. So is one that lost its recurrent state.
     """
 
     def __init__(self, cache: CacheManager, prefill_chunk: int, most_running: int) -> None:
@@ -118,6 +118,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.cache.tables:
+            self.cache.end_state(sequence.cache, sequence.tokens, sequence.computed)
             self._share(sequence)
             self.cache.release(sequence.cache)
             self.running.remove(sequence)
@@ -131,7 +132,12 @@ class Scheduler:
         so a step that would need that is empty. `awaited` says that another model's answers wait
         for this step.
         """
+        for sequence in [s for s in self.running if s.cache.state.lost]:
+            if not settled:
+                return []
+            self._preempt(sequence)
         for sequence in self.running:
+            self.cache.arrive(sequence.cache, sequence.tokens, sequence.computed)
             self.cache.advance(sequence.cache, sequence.confirmed)
             if sequence.shared < sequence.prefill_end:
                 self._share_progress(sequence)
@@ -227,6 +233,7 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int) -> None:
         """Sliding-window groups get their pages chunk by chunk. With too few, the chunk shrinks."""
         stop = sequence.computed + min(count, sequence.todo)
+        stop = min(stop, self.cache.next_stop(sequence.cache) or stop)
         stop = min(stop, self.cache.reach(sequence.cache, stop, len(self.running) - 1))
         self.cache.extend(sequence.cache, stop)
         sequence.computed = stop
@@ -283,7 +290,7 @@ class Scheduler:
         return ahead - known >= self._page or known < ahead == sequence.reusable
 
     def _checkpoint_partings(self, running: list[Sequence], waiting: Iterable[Sequence]) -> None:
-        """Has each prefill keep the window at which a waiting prompt parts from its own."""
+        """Has each prefill keep the window or state at which a waiting prompt parts from its own."""
         if not self.cache.needs_checkpoints:
             return
         for later, earlier in itertools.product(waiting, running):

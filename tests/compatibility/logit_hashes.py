@@ -40,6 +40,8 @@ CASES = [
 
 def load_case(case, folder):
     name, file, kinds, quant, *context = case.split("/")
+    if kinds == "Q3_K":
+        quant = "q8"  # what "auto" meant for this type in the release
     if file == "gguf":
         source = write_gguf(folder, name, kinds.split("+"))
     else:

@@ -17,9 +17,11 @@ def wait_until(condition, seconds=30):
 def assert_idle_without_leaks(model):
     loop = loop_of(model)
     draft_model = loop._speculator.draft_model
-    pools = [loop.cache.pool, *([draft_model.cache.pool] if draft_model else [])]
-    wait_until(lambda: not loop.busy and not any(pool.held_bytes for pool in pools))
-    assert [pool.lost_pages for pool in pools] == [0] * len(pools)
+    caches = [loop.cache, *([draft_model.cache] if draft_model else [])]
+    wait_until(
+        lambda: not loop.busy and not any(c.pool.held_bytes or c.states.held for c in caches)
+    )
+    assert [(c.pool.lost_pages, c.states.lost_slots) for c in caches] == [(0, 0)] * len(caches)
 
 
 def page_bytes_of(model):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from forerun._cache.layout import CacheLayout
 from forerun._cache.pool import PageMemory
+from forerun._cache.recurrence import NO_STATE
 
 if TYPE_CHECKING:
     import numpy as np
@@ -132,6 +133,9 @@ class Span:
     want: Sample | Scores | Logits | HiddenStates | None = None  # None: only fill the cache
     positions: list[int] | None = None  # for each token; by default its slot
     bounds: list[int] | None = None  # each from its slot + 1, the default, to the chain's end
+    # The slot of its recurrent state, which stands at `start`; at 0, the slot's content is ignored.
+    # The step takes it past the chain and the accepted guesses, in place.
+    state: int = NO_STATE
 
     @property
     def sample(self) -> Sample | None:
@@ -161,7 +165,7 @@ class Outcome:
 
 
 class Interrupted(Exception):
-    """A step was given up. Its rows' keys and values are not to be trusted."""
+    """A step was given up. Its rows' keys and values, and its spans' states, are not to be trusted."""
 
 
 @dataclass(frozen=True, kw_only=True)

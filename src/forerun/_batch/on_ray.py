@@ -144,7 +144,7 @@ def _outcomes(dataset: ray.data.Dataset) -> Generator[list[Record] | ForerunErro
         batches.close()
         deadline = time.monotonic() + _SETTLING_SECONDS
         for thread in set(threading.enumerate()) - earlier:
-            if type(thread) is not threading._DummyThread:  # type: ignore[attr-defined]
+            if type(thread) is not threading._DummyThread:  # a foreign one cannot be joined
                 thread.join(max(0.0, deadline - time.monotonic()))
 
 

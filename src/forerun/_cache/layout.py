@@ -16,7 +16,13 @@ class GroupLayout(NamedTuple):
 class CacheLayout(NamedTuple):
     page_tokens: int
     groups: tuple[GroupLayout, ...]
-    budget: int  # bytes for all groups together, which may be less than all their pages take
+    budget: int  # bytes for the states and all groups, which may be less than all their pages take
+    state_bytes: int = 0  # of one sequence's recurrent state, if the model has one
+    states: int = 0  # for running sequences and snapshots together
+
+    @property
+    def page_budget(self) -> int:
+        return self.budget - self.states * self.state_bytes
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -36,6 +42,6 @@ class CacheLayout(NamedTuple):
         def is_too_long(pages: int) -> bool:
             needs = [(group, min(pages, self.window_pages(group))) for group in self.groups]
             size = sum(count * group.page_bytes for group, count in needs)
-            return size > self.budget or any(count > group.pages for group, count in needs)
+            return size > self.page_budget or any(count > group.pages for group, count in needs)
 
         return self.page_tokens * bisect.bisect(range(1, MOST_PAGES + 1), False, key=is_too_long)

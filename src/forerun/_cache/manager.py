@@ -7,16 +7,19 @@ from forerun._cache.hashes import PageHashes
 from forerun._cache.layout import NO_PAGE, CacheLayout
 from forerun._cache.pool import PageMemory, PagePool
 from forerun._cache.prefix_index import CachedPage, PrefixIndex
+from forerun._cache.recurrence import NO_STATE, Recurrence, SequenceState
+from forerun._cache.states import StateCache
 
 _LEAST_MARGIN = 64  # tokens before a prompt's end at which an edit can still reuse the rest
 _SLACK = 4  # tokens before a checkpoint, since another text may be tokenized differently there
+_GENERATION_PROMPT = 8  # tokens; no message starts this close to a prompt's end
 
 
 class SequenceCache:
     """One sequence's share of the cache. Only a manager changes its tables.
 
     A checkpoint is a position from which a later request is likely to go on. Sliding-window groups
-    keep the pages that such a request would need.
+    keep the pages that such a request would need, and a recurrent state leaves a snapshot there.
     """
 
     def __init__(self, salt: bytes, turn_starts: Iterable[int] = ()) -> None:
@@ -24,11 +27,17 @@ class SequenceCache:
         self.tables: list[list[int]] = []  # each group's pages in order; empty until it is claimed
         self.checkpoints = set(turn_starts)
         self.inherited: set[int] = set()  # the checkpoints of the request that this one continues
-        self.last_turn = max(self.checkpoints, default=0)
+        self.turn_starts = tuple(self.checkpoints)
+        self.last_turn = 0  # where its last message starts
         self.reused = 0  # tokens that its claim found in the cache
         self.prompt_end = 0  # the last position that a retry could go on from
         self.position = 0  # no row before this will be run again
         self.swept = 0  # the position up to which pages behind the windows have been released
+        self.state = SequenceState()
+
+    def lose_state(self) -> None:
+        """After a step that was given up. The sequence has to start again from a snapshot."""
+        self.state.lost = self.state.slot != NO_STATE
 
 
 class CacheManager:
@@ -41,7 +50,9 @@ class CacheManager:
     def __init__(self, layout: CacheLayout, memory: PageMemory) -> None:
         self.layout, self._memory, self._size = layout, memory, layout.page_tokens
         self.pool = PagePool(layout, memory)
-        self._index = PrefixIndex(self.pool, layout.page_tokens)
+        self.states = StateCache(layout, memory)
+        self._recurrence = Recurrence(self.states) if layout.states else None
+        self._index = PrefixIndex(self.pool, layout.page_tokens, self.states.drop_after)
         self._sliding = [(n, group) for n, group in enumerate(layout.groups) if group.window]
         windows = [group.window for group in layout.groups if group.window]
         # With the margin, a long prompt keeps just under two windows.
@@ -50,16 +61,19 @@ class CacheManager:
     @property
     def needs_checkpoints(self) -> bool:
         """Whether a text can be resumed only at some positions, rather than at any."""
-        return bool(self._sliding)
+        return bool(self._sliding or self._recurrence)
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.pool.resident_bytes + self.states.resident_bytes
 
     def known(self, own: SequenceCache, tokens: Sequence[int], prefix: int) -> int:
         """How many of the first `prefix` tokens need not be computed."""
-        return self._resumable(*self._index.match(own.hashes, tokens, prefix))
+        return self._resumable(own, tokens, *self._index.match(own.hashes, tokens, prefix))
 
     def roughly_known(self, own: SequenceCache, tokens: Sequence[int], prefix: int) -> int:
-        """A quick `known`, which counts only full pages and ignores sliding windows."""
-        chain = own.hashes.chain(tokens, self._size)
-        return self._size * self._index.known_pages(chain, prefix // self._size)
+        """A quick `known`, which counts only full pages and ignores windows and states."""
+        return self._size * self._index.known_pages(self._chain(own, tokens), prefix // self._size)
 
     def claim(
         self, own: SequenceCache, tokens: Sequence[int], prefix: int, length: int, spare: int = 0
@@ -69,9 +83,11 @@ class CacheManager:
         A sliding-window group gets only one window's pages for now. Returns None, and changes
         nothing, if fewer than `spare` pages would be left for each group.
         """
+        if self._recurrence and not self.states.has_room:
+            return None
         layout = self.layout
         path, matched = self._index.match(own.hashes, tokens, prefix)
-        known = self._resumable(path, matched)
+        known = self._resumable(own, tokens, path, matched)
         full, tables, ends, needs = known // self._size, [], [], []
         for number, group in enumerate(layout.groups):
             first = layout.first_page(group, known)
@@ -83,11 +99,18 @@ class CacheManager:
         if not self.pool.fits(needs):
             return None
 
+        if self.needs_checkpoints:
+            own.checkpoints |= {prefix, matched}  # texts that parted once may part there again
+        if self._recurrence:  # before any page is evicted, and its snapshots with it
+            self._recurrence.resume(
+                own.state, self._chain(own, tokens), tokens, known, own.checkpoints
+            )
         self._index.touch(path[: layout.pages_for(known)], known, 0)
         own.tables, own.position, own.swept, own.reused = tables, known, known, known
         own.prompt_end = own.prompt_end or prefix  # after preemption, the prefix has output too
         if self._sliding:
-            own.checkpoints |= {prefix, matched}  # texts that parted once may part there again
+            starts = (at for at in own.turn_starts if at < own.prompt_end - _GENERATION_PROMPT)
+            own.last_turn = max(starts, default=0)
             own.inherited |= self._earlier_checkpoints(path, own.prompt_end)
         for number, table in enumerate(tables):
             for page in table:
@@ -145,6 +168,25 @@ class CacheManager:
                     self._release(own, number, index)
         own.swept = max(own.swept, position)
 
+    def arrive(self, own: SequenceCache, tokens: Sequence[int], computed: int) -> None:
+        """Between steps: leaves a snapshot of its recurrent state, if one is due at `computed`."""
+        if self._recurrence and not own.state.lost:
+            chain, answering = self._chain(own, tokens), computed > own.prompt_end
+            self._recurrence.arrive(own.state, chain, tokens, computed, own.checkpoints, answering)
+
+    def next_stop(self, own: SequenceCache) -> int | None:
+        """A position that the next step must not pass, since a snapshot is due there."""
+        return self._recurrence.next_stop(own.state, own.checkpoints) if self._recurrence else None
+
+    def fork_state(self, own: SequenceCache) -> bool:
+        """Whether rows that may not stay can be run: on `state.spare`, if there is a state."""
+        return not self._recurrence or self._recurrence.fork(own.state)
+
+    def end_state(self, own: SequenceCache, tokens: Sequence[int], computed: int) -> None:
+        """Gives up its recurrent state, which stands at `computed`, to later claims."""
+        if self._recurrence:
+            self._recurrence.end(own.state, self._chain(own, tokens), tokens, computed)
+
     def keep(self, own: SequenceCache, tokens: Sequence[int], length: int) -> None:
         """Offers the pages of the first `length` tokens, which it has computed, to later claims."""
         path = self._index.insert(own.hashes, tokens, length, own.tables, 0)
@@ -160,7 +202,7 @@ class CacheManager:
         """
         firsts = (self.layout.first_page(group, start) for _, group in self._sliding)
         first = min(firsts, default=start // self._size)
-        first = self._index.known_pages(own.hashes.chain(tokens, self._size), first)
+        first = self._index.known_pages(self._chain(own, tokens), first)
         path = self._index.insert(own.hashes, tokens, stop, own.tables, first)
         self._index.touch(path, 0, len(tokens) - own.reused)
         self._drop_passed_windows(own, path, first)
@@ -189,9 +231,17 @@ class CacheManager:
                 if index < needed_from and own.tables[number][index] == NO_PAGE:
                     self._index.drop_page(entry, number)
 
-    def _resumable(self, path: list[CachedPage], length: int) -> int:
-        """The longest length, up to this one, from which every group can go on."""
+    def _chain(self, own: SequenceCache, tokens: Sequence[int]) -> list[bytes]:
+        return own.hashes.chain(tokens, self._size)
+
+    def _resumable(
+        self, own: SequenceCache, tokens: Sequence[int], path: list[CachedPage], length: int
+    ) -> int:
+        """The longest length, up to this one, from which every group and the state can go on."""
         while True:
+            if self._recurrence:
+                snapshot = self.states.latest(self._chain(own, tokens), tokens, length)
+                length = snapshot.position if snapshot else 0
             gaps = (
                 index
                 for number, group in self._sliding

@@ -7,9 +7,11 @@ from forerun._cache.layout import CacheLayout, GroupLayout
 
 
 class PageMemory(Protocol):
-    """The backend, which owns what is in the pages."""
+    """The backend, which owns what is in the pages and the recurrent states."""
 
     def copy_page(self, group: int, source: int, target: int) -> None: ...
+
+    def copy_state(self, source: int, target: int) -> None: ...
 
     def discard_page(self, group: int, page: int) -> None:
         """Gives the page's memory back to the system, so that another group can grow."""
@@ -29,7 +31,7 @@ class PagePool:
     """A page is free once no sequence holds it and the prefix index has let go of it."""
 
     def __init__(self, layout: CacheLayout, memory: PageMemory) -> None:
-        self._groups, self._budget = [_Group(group) for group in layout.groups], layout.budget
+        self._groups, self._budget = [_Group(group) for group in layout.groups], layout.page_budget
         self._memory = memory
         self.held_bytes = 0
         self.resident_bytes = 0  # of the pages that are held, cached or free

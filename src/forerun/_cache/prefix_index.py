@@ -3,7 +3,7 @@
 import bisect
 import operator
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from forerun._cache.hashes import PageHashes
@@ -39,8 +39,9 @@ class PrefixIndex:
     dropped from the end.
     """
 
-    def __init__(self, pool: PagePool, page_tokens: int) -> None:
-        self._pool, self._size = pool, page_tokens
+    def __init__(self, pool: PagePool, page_tokens: int, dropped: Callable[[bytes], None]) -> None:
+        """`dropped` is told the key of each page that is no longer known."""
+        self._pool, self._size, self._dropped = pool, page_tokens, dropped
         self._entries: dict[bytes, CachedPage] = {}
         self._children: dict[bytes, list[CachedPage]] = {}  # by the parent's key; sorted by tokens
         # By rank, each from the least recently used.
@@ -144,6 +145,7 @@ class PrefixIndex:
             entry = waiting.pop()
             waiting += self._children.pop(entry.key, ())
             del self._entries[entry.key], self._queues[entry.rank][entry]
+            self._dropped(entry.key)
             for group in range(len(entry.pages)):
                 self.drop_page(entry, group)
 
@@ -153,8 +155,10 @@ class PrefixIndex:
             entry.pages[group] = NO_PAGE
 
     def forget(self, salt: bytes) -> None:
-        for entry in self._children.get(PageHashes(salt).root, [])[::-1]:
+        root = PageHashes(salt).root
+        for entry in self._children.get(root, [])[::-1]:
             self.drop(entry)
+        self._dropped(root)
 
     def _add(self, entry: CachedPage) -> CachedPage:
         self._drop_shorter_siblings(entry)

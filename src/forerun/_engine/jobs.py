@@ -59,6 +59,11 @@ class Job(ABC):
         """Takes back work that was scheduled but not run."""
         self.sequence.computed = work.start
         self.sequence.pending -= work.samples
+        self.sequence.cache.lose_state()
+
+    def _span(self, start: int, tokens: list[int], sample: Sample | None = None) -> Span:
+        own = self.sequence.cache
+        return Span(own.tables, start, tokens, sample, state=own.state.slot)
 
     def close(self) -> None:  # noqa: B027 - most jobs hold nothing
         """Releases the job's resources."""
@@ -84,7 +89,7 @@ class Scoring(Job):
 
     def span(self, work: Work, backend: Backend) -> Span:
         sequence = self.sequence
-        span = Span(sequence.cache.tables, work.start, sequence.tokens[work.start : work.stop])
+        span = self._span(work.start, sequence.tokens[work.start : work.stop])
         if (start := max(work.start, sequence.read_from or 0)) < work.stop:
             targets = self._targets[start - self._first : work.stop - self._first]
             span.want = (
@@ -138,7 +143,7 @@ class Generation(Job):
             self._output.prefilled(work.start)
         tokens = sequence.tokens[work.start : work.stop] or [LAST_SAMPLE]
         if not work.samples:
-            return Span(sequence.cache.tables, work.start, tokens)
+            return self._span(work.start, tokens)
         if self._sampler is None:
             self._sampler = backend.new_sampler(self._sampling, sequence.tokens)
         sample = Sample(self._sampler, top_logprobs=self._settings.logprobs)
@@ -146,7 +151,7 @@ class Generation(Job):
             began = time.perf_counter()
             sample.masks = constraint.mask()
             self._output.clock.sample_seconds += time.perf_counter() - began
-        return Span(sequence.cache.tables, work.start, tokens, sample)
+        return self._span(work.start, tokens, sample)
 
     def propose(self, speculator: Speculator, budget: Budget) -> Proposal | None:
         sequence = self.sequence

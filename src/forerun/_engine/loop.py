@@ -51,6 +51,8 @@ class Loop:
         job.retired = True
         salt = job.sequence.salt
         del self.jobs[job.sequence]
+        if error:
+            job.sequence.cache.lose_state()
         self.scheduler.remove(job.sequence)
         job.close()
         self._salts[salt] -= 1

@@ -25,3 +25,13 @@ class CacheLayer(NamedTuple):
     group: int
     layer: int  # counted within the group
     number: int  # counted over all groups
+
+
+class StatePart(NamedTuple):
+    """One operation's part of a sequence's recurrent state, which is one array of float32.
+
+    It is all zeros before the first token. The backend chooses the order within it.
+    """
+
+    offset: int
+    size: int

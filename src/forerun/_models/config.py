@@ -25,6 +25,12 @@ class Config:
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         return replace(self, values=values)
 
+    def with_value(self, key: str, value: Any) -> "Config":
+        return self.with_values({**self.values, self._spelling(key): value})
+
+    def without(self, *keys: str) -> "Config":
+        return self.with_values({**self.values, **dict.fromkeys(map(self._spelling, keys))})
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(self._spelling(key))
         return default if value is None else value
@@ -36,6 +42,18 @@ class Config:
         if type(value) is not int or not least <= value <= most:
             raise self.invalid(key, f"a whole number from {least} to {most:,}")
         return value
+
+    def counts(
+        self, key: str, length: int, default: int | None = None, least: int = 1
+    ) -> list[int]:
+        """The key holds a count for each of `length` layers, or one for them all."""
+        values = self.get(key, default)
+        values = values if isinstance(values, list) else [values] * length
+        if len(values) != length or not all(
+            type(n) is int and least <= n <= 1 << 24 for n in values
+        ):
+            raise self.invalid(key, f"a whole number from {least}, or a list of {length} such")
+        return values
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

@@ -1,7 +1,10 @@
 """Finds the tensor that plays each role, and checks that it fits."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import itertools
+import math
+import struct
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from forerun._errors import ModelError
@@ -16,63 +19,151 @@ _REMEDY = "check that the config and the weights belong together"
 
 @dataclass(frozen=True)
 class Finder:
+    """A name has {} for the layer, and * if it stands for numbered pieces, such as experts."""
+
     place: Path
     tensors: Mapping[str, StoredTensor]
-    names: Mapping[str, str]  # by role, with {} for the layer
+    names: Sequence[Mapping[str, str]]  # by role. The first name that the file has counts
     transposed: bool = False
     interleaved: bool = False
-    norm_addend: float = 0.0
+    alternating_experts: bool = False
+    norm_addends: Mapping[str, float] = field(default_factory=dict)  # by role
+    _excused: set[str] = field(default_factory=set)
 
     def network(
         self, family: str, config: ModelConfig, context: int, must_use: Collection[str]
     ) -> Network:
         """Refuses a tensor in `must_use` that no block uses: without it the logits are wrong."""
-        network = build_network(family, config, context, self._find)
-        used = {weight.stored.name for weight in network.weights}
-        if unused := sorted(set(must_use) - used):
+        network = build_network(family, config, context, self)
+        used = {piece.name for weight in network.weights for piece in weight.pieces}
+        if unused := sorted(set(must_use) - used - self._excused):
             raise ModelError(
                 f"{self.place} has the tensor {unused[0]}, which is not supported in a "
                 f"{family} model with this config; {_REMEDY}"
             )
         return network
 
-    def _find(self, spec: WeightSpec) -> Weight:
-        name, shape = f"{spec.role}.{spec.kind}", spec.shape
-        first_row, rows = self._place_in_fused(spec)
-        transposed = self.transposed and spec.layer is not None and len(shape) == 2
-        expected = (shape[1], rows) if transposed else (rows, *shape[1:])
+    def weight(self, spec: WeightSpec) -> Weight:
+        name = self._name(spec.role, spec.kind, spec.layer)
+        pieces, count = self._pieces(name), spec.experts or 1
+        fused = [role for role in spec.siblings if self._name(role, spec.kind, spec.layer) == name]
+        sizes = [spec.siblings[role] for role in fused] or [spec.shape[0]]
+        index, rows = fused.index(spec.role) if fused else 0, sum(sizes)
+        first_row, runs = sum(sizes[:index]), None
+        if spec.experts and len(sizes) > 1:
+            runs = (1, len(sizes)) if self.alternating_experts else (sizes[index], rows)
+            first_row = index * runs[0]
+
+        shape = (count * spec.shape[0], *spec.shape[1:])
+        transposed = False
+        if spec.use == "table":
+            shape = self._table_shape(pieces, spec)
+        elif "*" in name:
+            self._pieces(name.replace("*", str(count - 1)))
+            del pieces[count:]
+            for piece in pieces:
+                _require_shape(piece, (rows, *spec.shape[1:]))
+        else:
+            expected = ((count,) if spec.experts else ()) + (rows, *spec.shape[1:])
+            if transposed := self._is_transposed(spec, pieces[0], expected):
+                expected = (*expected[:-2], expected[-1], expected[-2])
+            _require_shape(pieces[0], expected)
+
+        own = spec.role
+        if spec.half:
+            own, which, run = spec.half
+            first_row, runs = first_row + which * run, (run, 2 * run)
+            shape = (shape[0] // 2, *shape[1:])
+        if spec.flat or len(shape) == 1:
+            shape = (math.prod(shape),)
+        if len(shape) == 1 and pieces[0].type not in FLOAT_TYPES:
+            raise ModelError(
+                f"tensor {name} in {pieces[0].path} is a quantised vector; convert it again"
+            )
         return Weight(
-            name if spec.layer is None else f"layers.{spec.layer}.{name}",
-            self._stored(f"{self.names[spec.role].format(spec.layer)}.{spec.kind}", expected),
+            f"{own}.{spec.kind}"
+            if spec.layer is None
+            else f"layers.{spec.layer}.{own}.{spec.kind}",
+            pieces[0],
             shape,
             first_row=first_row,
             transposed=transposed,
             interleaved_heads=spec.rope_heads if self.interleaved else 0,
-            addend=self.norm_addend if name.endswith("norm.weight") else 0.0,
+            addend=self.norm_addends.get(spec.role, 0.0) if spec.kind == "weight" else 0.0,
+            runs=runs,
+            experts=spec.experts if len(shape) == 2 else 0,
+            more=tuple(pieces[1:]),
+            use=spec.use,
         )
 
-    def _place_in_fused(self, spec: WeightSpec) -> tuple[int, int]:
-        """The weight's first row in its stored tensor, and the rows of that whole tensor."""
-        fused = [role for role in spec.siblings if self.names[role] == self.names[spec.role]]
-        if not fused:
-            return 0, spec.shape[0]
-        sizes = [spec.siblings[role] for role in fused]
-        return sum(sizes[: fused.index(spec.role)]), sum(sizes)
+    def integers(self, role: str, layer: int | None, count: int) -> tuple[int, ...]:
+        stored = self._tensor(self._name(role, "weight", layer))
+        data = stored.file.read(stored.offset, 8 * count)
+        if not stored.type.endswith("I64") or stored.shape != (count,) or len(data) < 8 * count:
+            raise ModelError(
+                f"tensor {stored.name} in {stored.path} is not {count} 64-bit integers; {_REMEDY}"
+            )
+        self._excused.add(stored.name)
+        return struct.unpack(f"<{count}q", data)
 
-    def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def excuse(self, role: str, layer: int | None) -> None:
+        self._excused.update(self._name(role, kind, layer) for kind in ("weight", "bias"))
+
+    def _name(self, role: str, kind: str, layer: int | None) -> str:
+        """The one that the file has; or else the usual one."""
+        stems = [names[role].format(layer) for names in self.names if role in names]
+        # A parameter that is no module's weight or bias has no such ending.
+        endings = (".weight", "") if kind == "weight" else (".bias", "_bias")
+        options = [stem + ending for stem in stems for ending in endings]
+        return next((n for n in options if n.replace("*", "0") in self.tensors), options[0])
+
+    def _tensor(self, name: str) -> StoredTensor:
         if name not in self.tensors:
             raise ModelError(
                 f"{self.place} has no tensor {name}, which its config calls for; {_REMEDY}"
             )
-        stored = self.tensors[name]
-        stored.require_readable()
-        if stored.shape != shape:
-            raise ModelError(
-                f"tensor {name} in {stored.path} has shape {list(stored.shape)}, but the config "
-                f"calls for {list(shape)}; {_REMEDY}"
-            )
-        if len(shape) == 1 and stored.type not in FLOAT_TYPES:
-            raise ModelError(
-                f"tensor {name} in {stored.path} is a quantised vector; convert it again"
-            )
-        return stored
+        return self.tensors[name]
+
+    def _pieces(self, name: str) -> list[StoredTensor]:
+        pieces = [self._tensor(name.replace("*", "0"))]
+        if "*" in name:
+            later = (name.replace("*", str(number)) for number in itertools.count(1))
+            pieces += map(self._tensor, itertools.takewhile(self.tensors.__contains__, later))
+        for piece in pieces:
+            piece.require_readable()
+            if piece.type != pieces[0].type:
+                raise ModelError(
+                    f"tensors {pieces[0].name} and {piece.name} in {self.place} have different "
+                    "types, which is not supported; convert the model again"
+                )
+        return pieces
+
+    def _is_transposed(
+        self, spec: WeightSpec, stored: StoredTensor, expected: tuple[int, ...]
+    ) -> bool:
+        if spec.layer is None or spec.flat or len(spec.shape) < 2 or stored.type not in FLOAT_TYPES:
+            return False
+        if not spec.experts:
+            return self.transposed
+        # transformers has saved the experts of one family both ways.
+        swapped = (expected[0], expected[2], expected[1])
+        return self.alternating_experts or stored.shape == swapped != expected
+
+    def _table_shape(self, pieces: list[StoredTensor], spec: WeightSpec) -> tuple[int, ...]:
+        """A table may have more rows than are asked for."""
+        each = pieces[0].shape[0] if pieces[0].shape else 0
+        for piece in pieces[:-1]:
+            _require_shape(piece, (each, spec.shape[1]))
+        before, last = each * (len(pieces) - 1), pieces[-1].shape[0] if pieces[-1].shape else 0
+        rows = max(min(last, each), spec.shape[0] - before)
+        _require_shape(pieces[-1], (rows, spec.shape[1]))
+        return before + rows, spec.shape[1]
+
+
+def _require_shape(stored: StoredTensor, shape: tuple[int, ...]) -> None:
+    """Axes of length 1 do not count: converters drop them."""
+    if [n for n in stored.shape if n != 1] != [n for n in shape if n != 1] or not stored.shape:
+        raise ModelError(
+            f"tensor {stored.name} in {stored.path} has shape {list(stored.shape)}, but the config "
+            f"calls for {list(shape)}; {_REMEDY}"
+        )

@@ -7,6 +7,7 @@ from pathlib import Path
 from forerun._formats.files import read_json
 from forerun._formats.handles import ModelFiles
 from forerun._formats.safetensors import read_folder
+from forerun._formats.scaled import can_read_quantization
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, to_floats
 from forerun._models.checkpoint import Checkpoint, sampling_defaults, unknown_family
 from forerun._models.config import Config
@@ -19,7 +20,6 @@ from forerun._models.network import Network
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _OUTER_KEYS = ("tie_word_embeddings", "eos_token_id")  # these override those in text_config
 _REFUSED = (
-    "quantization_config",
     "quantization",
     "use_bidirectional_attention",
     "per_layer_config",
@@ -51,19 +51,27 @@ def open_folder(folder: Path, context: int | None, files: ModelFiles | None = No
     return Checkpoint(family, network, folder, frozenset(ends), sampling)
 
 
+def _family(path: Path, model_type: str) -> Family:
+    if not (family := hf_family(model_type)):
+        raise unknown_family(path, model_type, [family.name for family in all_families()])
+    return family
+
+
 def _read_config(path: Path, files: ModelFiles) -> tuple[Family, Config]:
     """The family, and the language model's part of the config with the family's defaults."""
     config = whole = Config(path, read_json(path, files))
-    if not (family := hf_family(model_type := whole.text("model_type"))):
-        raise unknown_family(path, model_type, [family.name for family in all_families()])
-    values = dict(whole.values)
+    family, values = _family(path, whole.text("model_type")), dict(whole.values)
     if "text_config" in whole:
         config = whole.section("text_config")
         values = {**config.values, **{key: values[key] for key in _OUTER_KEYS if key in whole}}
+        family = _family(path, config.text("model_type", whole.text("model_type")))
     config = replace(config, values={**family.hf.defaults, **values}, renamed=family.hf.renamed)
     for key in (*_REFUSED, *family.hf.refused):
-        if config.get(key) or whole.get(key):
+        if key not in family.hf.accepted and (config.get(key) or whole.get(key)):
             raise config.unsupported(key)
+    for each in config, whole:
+        if (how := each.section("quantization_config").values) and not can_read_quantization(how):
+            raise config.unsupported(f"a quantization_config of {how.get('quant_method')!r}")
     if not config.flag("is_causal", True):
         raise config.unsupported("attention in both directions (is_causal)")
     return family, config
@@ -76,7 +84,10 @@ def _network(
     context, tensors = model.choose_context(context), read_folder(folder, files)
     table = f"{form.tensors['embedding']}.weight"
     prefix = next((prefix for prefix in _PLACES if prefix + table in tensors), "model.")
-    names = {role: prefix + name for role, name in form.tensors.items()}
+    names, *others = (
+        {role: prefix + name for role, name in each.items()}
+        for each in (form.tensors, *form.other_tensors)
+    )
     names["head"] = _PLACES[prefix]
     of_layers = [name for name in names.values() if "{}" in name]
     if any(f"{name.format(len(model.layers))}.weight" in tensors for name in of_layers):
@@ -87,8 +98,14 @@ def _network(
     # Other parts, such as an image encoder, have no bearing on text.
     ours = (of_layers[0].partition("{}")[0], f"{names['head']}.bias")
     must_use = [name for name in tensors if name.startswith(ours) and not name.endswith(_BUFFERS)]
+    norms = (role for role in names if role.endswith("norm") and role not in form.plain_norms)
     finder = Finder(
-        folder, tensors, names, transposed=form.transposed, norm_addend=form.norm_addend
+        folder,
+        tensors,
+        (names, *others),
+        transposed=form.transposed,
+        alternating_experts=form.alternating_experts,
+        norm_addends=dict.fromkeys(norms, form.norm_addend),
     )
     return finder.network(family.name, model, context, must_use)
 

@@ -12,7 +12,7 @@ from forerun._models.blocks.attention import AttentionConfig
 from forerun._models.checkpoint import Checkpoint, sampling_defaults, unknown_family
 from forerun._models.config import Config
 from forerun._models.families import all_families, gguf_family
-from forerun._models.family import GGUF_FUSED_QKV, Family, GgufForm, GgufHeader
+from forerun._models.family import GGUF_FUSED_EXPERTS, GGUF_FUSED_QKV, Family, GgufForm, GgufHeader
 from forerun._models.finder import Finder
 from forerun._models.gguf_keys import FACTORS, LONG_FACTORS, SHORT_FACTORS
 from forerun._models.model_config import ModelConfig, checked
@@ -26,23 +26,19 @@ SAMPLING_KEYS = {
     "repetition_penalty": "penalty_repeat",
 }
 _ROPE_TENSORS = (FACTORS, SHORT_FACTORS, LONG_FACTORS)
-_REFUSED = (
-    "attention.max_alibi_bias",
-    "attention.clamp_kqv",
-    "rope.dimension_sections",
-    "rope.scaling.yarn_log_multiplier",
-    "deepstack_mapping",
-)
+_REFUSED = ("attention.max_alibi_bias", "attention.clamp_kqv", "deepstack_mapping")
 
 
 def open_gguf(path: Path, context: int | None, files: ModelFiles | None = None) -> Checkpoint:
     file = read_gguf(path, files)
     family, model = config_from_gguf(file)
-    names = dict(family.gguf.tensors)
-    if "blk.0.attn_qkv.weight" in file.tensors:
-        names |= GGUF_FUSED_QKV
-    finder = Finder(path, file.tensors, names, interleaved=family.gguf.interleaved)
-    must_use = file.tensors.keys() - set(_ROPE_TENSORS)
+    form = family.gguf
+    names = form.tensors, *form.other_tensors, GGUF_FUSED_QKV | GGUF_FUSED_EXPERTS
+    finder = Finder(path, file.tensors, names, interleaved=form.interleaved)
+    # The layers that only predict further tokens have no bearing on the logits.
+    blocks = range(len(model.layers), file.metadata[f"{form.architecture}.block_count"])
+    unused = (*_ROPE_TENSORS, *(f"blk.{number}." for number in blocks))
+    must_use = [name for name in file.tensors if not name.startswith(unused)]
     network = finder.network(family.name, model, model.choose_context(context), must_use)
     sampling = sampling_defaults(Config(path, file.metadata, SAMPLING_PREFIX), SAMPLING_KEYS)
     return Checkpoint(family, network, file, frozenset(), sampling)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from forerun._models.blocks.attention import AttentionConfig
-from forerun._models.blocks.base import NormConfig
+from forerun._models.blocks.base import BlockConfig, NormConfig
+from forerun._models.blocks.experts import MOST_EXPERTS, ExpertsConfig
 from forerun._models.blocks.mlp import MlpConfig
 from forerun._models.config import Config, is_positive
 from forerun._models.family import GgufHeader
@@ -14,6 +15,8 @@ from forerun._models.rope import USUAL_BASE, RopeConfig, Yarn, read_base, yarn_m
 # Tensors that divide the rope's frequencies: Llama 3's scaling, and longrope's two sets.
 FACTORS = "rope_freqs.weight"
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
+_STILL = 1e29  # a factor above this is the converter's way to keep a pair from turning
+_SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
 
 
 def plain_model(header: GgufHeader) -> ModelConfig:
@@ -24,7 +27,7 @@ def plain_model(header: GgufHeader) -> ModelConfig:
 def dense_model(
     header: GgufHeader,
     attention: AttentionConfig,
-    mlp: MlpConfig,
+    mlp: BlockConfig,
     *,
     full_every: int = 0,
     no_rope_every: int = 0,
@@ -66,7 +69,9 @@ def dense_model(
 
 
 def layer_count(header: GgufHeader) -> int:
-    return header.config.count("block_count", most=4096)
+    """Without the layers at the end that only predict further tokens."""
+    blocks = header.config.count("block_count", most=4096)
+    return blocks - header.config.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
 
 
 def epsilon_key(centred: bool) -> str:
@@ -80,14 +85,14 @@ def attention(
     heads, head_dim = config.count("attention.head_count"), _head_dim(config)
     return AttentionConfig(
         num_heads=heads,
-        num_kv_heads=config.count("attention.head_count_kv", heads),
+        num_kv_heads=_same_in_all_layers(config, "attention.head_count_kv", heads),
         head_dim=head_dim,
         scale=config.optional_number("attention.scale") or head_dim**-0.5,
         norm=NormConfig(config.number(epsilon_key(centred)), centred),
         rope=rope,
         cap=config.optional_number("attn_logit_softcapping"),
-        qkv_bias="blk.0.attn_q.bias" in shapes or "blk.0.attn_qkv.bias" in shapes,
-        output_bias="blk.0.attn_output.bias" in shapes,
+        qkv_bias=any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in shapes),
+        output_bias=any(name.endswith(".attn_output.bias") for name in shapes),
         residual_scale=config.optional_number("residual_scale") or 1.0,
     )
 
@@ -95,11 +100,40 @@ def attention(
 def mlp(header: GgufHeader, *, centred: bool = False) -> MlpConfig:
     config = header.config
     return MlpConfig(
-        intermediate_size=config.count("feed_forward_length"),
+        intermediate_size=_same_in_all_layers(config, "feed_forward_length"),
         norm=NormConfig(config.number(epsilon_key(centred)), centred),
         bias="blk.0.ffn_up.bias" in header.shapes,
         residual_scale=config.optional_number("residual_scale") or 1.0,
     )
+
+
+def experts(header: GgufHeader, size: int | None = None) -> ExpertsConfig:
+    """`size` is used if the file has none for experts."""
+    config = header.config
+    if (gating := config.count("expert_gating_func", _SOFTMAX)) not in (_SOFTMAX, _SIGMOID):
+        raise config.unsupported(f"expert_gating_func {gating}")
+    if config.count("expert_group_count", 1, least=0) > 1:
+        raise config.unsupported("groups of experts")
+    return ExpertsConfig(
+        count=config.count("expert_count", most=MOST_EXPERTS),
+        used=config.count("expert_used_count"),
+        intermediate_size=_same_in_all_layers(config, "expert_feed_forward_length", size),
+        norm=NormConfig(config.number(epsilon_key(False))),
+        sigmoid=gating == _SIGMOID,
+        normalized=config.flag("expert_weights_norm", True),
+        weight_scale=config.optional_number("expert_weights_scale") or 1.0,
+        shared_size=config.count("expert_shared_feed_forward_length", 0, least=0),
+        residual_scale=config.optional_number("residual_scale") or 1.0,
+    )
+
+
+def where_routed(header: GgufHeader, experts: ExpertsConfig) -> list[ExpertsConfig | None]:
+    """For each layer: the experts, unless it has a dense MLP."""
+    first = header.config.count("leading_dense_block_count", 0, least=0)
+    return [
+        None if number < first or f"blk.{number}.ffn_up.weight" in header.shapes else experts
+        for number in range(layer_count(header))
+    ]
 
 
 def rope(header: GgufHeader) -> RopeConfig:
@@ -108,6 +142,9 @@ def rope(header: GgufHeader) -> RopeConfig:
     dimensions = config.count("rope.dimension_count", head_dim, most=head_dim)
     if dimensions % 2:
         raise config.unsupported(f"rope on {dimensions} of a head's {head_dim} dimensions")
+    still = sum(value > _STILL for value in factors.get(FACTORS, ()))
+    if still:
+        factors = {**factors, FACTORS: [*factors[FACTORS][:-still], *[1.0] * still]}
     for name, values in factors.items():
         if len(values) != dimensions // 2 or not all(map(is_positive, values)):
             raise config.unsupported(f"a {name} that is not {dimensions // 2} positive numbers")
@@ -130,6 +167,7 @@ def rope(header: GgufHeader) -> RopeConfig:
             "rope.scaling.original_context_length", config.count("context_length")
         ),
         magnitude=config.number("rope.scaling.attn_factor", 1.0),
+        still_pairs=still,
     )
     if kind != "yarn":
         return rope
@@ -140,7 +178,9 @@ def rope(header: GgufHeader) -> RopeConfig:
         config.number("rope.scaling.yarn_beta_slow", Yarn.slow),
         config.flag("rope.scaling.yarn_truncate", Yarn.truncate),
     )
-    own = config.number("rope.scaling.yarn_attn_factor", yarn_magnitude(rope.factor))
+    strength = config.optional_number("rope.scaling.yarn_log_multiplier") or 0.0
+    usual = yarn_magnitude(rope.factor) / yarn_magnitude(rope.factor, strength)
+    own = config.number("rope.scaling.yarn_attn_factor", usual)
     return replace(rope, yarn=yarn, magnitude=rope.magnitude * own)
 
 
@@ -152,6 +192,11 @@ def write_window(model: ModelConfig, full_every: int = 0) -> dict[str, Any]:
     if any(slides) and slides != all_but_every(full_every, len(slides)):
         values["attention.sliding_window_pattern"] = slides
     return values
+
+
+def write_sections(model: ModelConfig) -> dict[str, Any]:
+    """For a multimodal rope that gets only text: all its pairs turn with the first axis."""
+    return {"rope.dimension_sections": [model.rope.dimensions // 2 if model.rope else 0, 0, 0, 0]}
 
 
 def write_rope(rope: RopeConfig) -> dict[str, Any]:
@@ -167,6 +212,16 @@ def write_rope(rope: RopeConfig) -> dict[str, Any]:
     if rope.magnitude != implied:
         values["scaling.attn_factor"] = rope.magnitude / implied
     return {f"rope.{key}": value for key, value in values.items()}
+
+
+def _same_in_all_layers(config: Config, key: str, default: int | None = None) -> int:
+    """Some converters write a list, with a count for each layer."""
+    values = config.get(key)
+    if isinstance(values, list) and values:
+        if any(value != values[0] for value in values):
+            raise config.unsupported(f"a {key} that differs between layers")
+        config = config.with_value(key, values[0])
+    return config.count(key, default)
 
 
 def _head_dim(config: Config) -> int:

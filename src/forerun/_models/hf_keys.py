@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from forerun._models.blocks.attention import AttentionConfig
-from forerun._models.blocks.base import NormConfig
+from forerun._models.blocks.base import BlockConfig, NormConfig
+from forerun._models.blocks.experts import MOST_EXPERTS, ExpertsConfig
 from forerun._models.blocks.mlp import MlpConfig
 from forerun._models.config import Config
 from forerun._models.model_config import ModelConfig, dense_layers
@@ -25,7 +26,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 def dense_model(
     config: Config,
     attention: AttentionConfig,
-    mlp: MlpConfig,
+    mlp: BlockConfig,
     slides: list[bool] | None = None,
     *,
     window: int | None = None,
@@ -69,16 +70,36 @@ def attention(config: Config, rope: RopeConfig | None, *, bias: bool = False) ->
     )
 
 
+def hidden_act(config: Config, usual: str = "silu") -> Activation:
+    if (name := config.text("hidden_act", usual)) not in _ACTIVATIONS:
+        raise config.unsupported(f"the activation {name!r}")
+    return _ACTIVATIONS[name]
+
+
 def mlp(
     config: Config, *, bias: bool = False, activation: str = "silu", size: int | None = None
 ) -> MlpConfig:
     """`activation` and `size` are used if the config has none."""
-    if (name := config.text("hidden_act", activation)) not in _ACTIVATIONS:
-        raise config.unsupported(f"the activation {name!r}")
-    size = config.count("intermediate_size", size)
-    return MlpConfig(
-        intermediate_size=size, norm=norm(config), activation=_ACTIVATIONS[name], bias=bias
+    kind, size = hidden_act(config, activation), config.count("intermediate_size", size)
+    return MlpConfig(intermediate_size=size, norm=norm(config), activation=kind, bias=bias)
+
+
+def experts(config: Config, size: int) -> ExpertsConfig:
+    key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    return ExpertsConfig(
+        count=config.count(key, most=MOST_EXPERTS),
+        used=config.count("num_experts_per_tok"),
+        intermediate_size=size,
+        norm=norm(config),
+        activation=hidden_act(config),
+        normalized=config.flag("norm_topk_prob", True),
     )
+
+
+def stacked_experts(place: str) -> dict[str, str]:
+    """The names under which transformers 5 holds all the experts of a layer."""
+    first = dict.fromkeys(("expert_gate", "expert_up"), f"{place}.gate_up_proj")
+    return first | {"expert_down": f"{place}.down_proj"}
 
 
 def window(config: Config, *, optional: bool = False) -> int | None:
@@ -92,10 +113,14 @@ def slides(config: Config, otherwise: Callable[[int], list[bool]]) -> list[bool]
     """Whether each layer slides. Without `layer_types`, `otherwise` gets the number of layers."""
     if "layer_types" not in config:
         return otherwise(layer_count(config))
+    return [kind == SLIDING for kind in layer_types(config, SLIDING, FULL)]
+
+
+def layer_types(config: Config, *known: str) -> list[str]:
     kinds = config.items("layer_types", str, layer_count(config))
-    if others := set(kinds) - {SLIDING, FULL}:
+    if others := set(kinds) - set(known):
         raise config.unsupported(f"layers of type {min(others)!r}")
-    return [kind == SLIDING for kind in kinds]
+    return kinds
 
 
 def rope(config: Config, *, partial: bool = False) -> RopeConfig:
@@ -121,6 +146,8 @@ def read_rope(
         values["rope_type"] = "longrope"  # some early configs give it the wrong name
     parameters = parameters.with_values(values)
     share, head_dim = parameters.number("partial_rotary_factor", 1.0), _head_dim(config)
+    if values.get("rope_type") == "proportional":  # whole heads, of which the slow pairs are still
+        share = 1
     if share != 1 and not partial:
         raise config.unsupported("a partial_rotary_factor, in a family that turns whole heads")
     dimensions = int(head_dim * share)

@@ -1,12 +1,12 @@
 """A model's blocks and weights, arranged for the forward pass."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from forerun._errors import ModelError
 from forerun._formats.handles import ModelFile
-from forerun._models.blocks.base import Block, Builder, WeightSpec
+from forerun._models.blocks.base import Block, Builder, WeightSource
 from forerun._models.caches import CacheGroup, CacheLayer
 from forerun._models.model_config import ModelConfig
 from forerun._models.ops import Linear, Norm
@@ -32,9 +32,10 @@ class Network:
     embedding: Weight
     positions: Weight | None
     layers: tuple[tuple[Block, ...], ...]
-    final_norm: Norm
+    final_norm: Norm | None
     head: Linear
     cache_groups: tuple[CacheGroup, ...]
+    state_size: int  # floats in a sequence's recurrent state
     weights: tuple[Weight, ...]  # each once, in the order of use
     stacks: tuple[tuple[Linear, ...], ...]  # the projections of each input; a backend may fuse them
 
@@ -44,12 +45,13 @@ class Network:
 
     @property
     def caches(self) -> list[CacheLayer]:
-        return [block.cache for block in self.blocks if block.cache]
+        return [block.cache for block in self.blocks if isinstance(block.cache, CacheLayer)]
 
     @property
     def files(self) -> list[ModelFile]:
         """Those that hold its weights. They can be read only until the load or export ends."""
-        return list(dict.fromkeys(weight.stored.file for weight in self.weights))
+        pieces = (piece for weight in self.weights for piece in weight.pieces)
+        return list(dict.fromkeys(part.file for each in pieces for part in (each, *each.parts)))
 
     @property
     def info(self) -> ModelInfo:
@@ -66,10 +68,8 @@ class Network:
                 )
 
 
-def build_network(
-    family: str, config: ModelConfig, context: int, find: Callable[[WeightSpec], Weight]
-) -> Network:
-    builder = Builder(config.hidden_size, context, find)
+def build_network(family: str, config: ModelConfig, context: int, source: WeightSource) -> Network:
+    builder = Builder(config.hidden_size, context, source)
     embedding = builder.matrix("embedding", config.vocab_size)
     positions = None
     if config.learned_positions:
@@ -78,7 +78,7 @@ def build_network(
     for builder.layer, blocks in enumerate(config.layers):
         layers.append(tuple(block.build(builder) for block in blocks))
     builder.layer = None
-    final_norm = builder.norm("final_norm", config.final_norm)
+    final_norm = builder.norm("final_norm", config.final_norm) if config.final_norm else None
     head = embedding if config.tied_head else builder.matrix("head", config.vocab_size)
     return Network(
         family=family,
@@ -90,6 +90,7 @@ def build_network(
         final_norm=final_norm,
         head=Linear(head),
         cache_groups=builder.cache_groups,
+        state_size=builder.state_size,
         weights=tuple(builder.weights),
         stacks=tuple(builder.stacks),
     )

@@ -43,6 +43,7 @@ class RopeConfig:
     long_divisors: tuple[float, ...] = ()  # longrope: used instead if the context is stretched
     original: int = 0  # the length before stretching, for yarn and longrope
     magnitude: float = 1.0
+    still_pairs: int = 0  # this many of the slowest pairs do not turn at all
 
     def contexts(self, length: int) -> tuple[int, int]:
         """The usual and the longest context of a model whose file states this length."""
@@ -71,7 +72,8 @@ class RopeConfig:
             frequency * _blend(self._kept(pair), self.factor) / (divisors[pair] if divisors else 1)
             for pair, frequency in enumerate(self.plain_frequencies())
         )
-        return Rope(tuple(array.array("f", frequencies)), self.magnitude)
+        turning = array.array("f", frequencies)[: self.dimensions // 2 - self.still_pairs]
+        return Rope((*turning, *[0.0] * self.still_pairs), self.magnitude)
 
     def _kept(self, pair: int) -> float:
         """The share of a pair's frequency that `factor` leaves alone."""
@@ -100,11 +102,14 @@ def read_base(config: Config, key: str, default: float) -> float:
 def rope_from_parameters(parameters: Config, dimensions: int, length: int) -> RopeConfig:
     """`parameters` has the keys of rope_parameters in a config of transformers 5."""
     plain = RopeConfig(read_base(parameters, "rope_theta", USUAL_BASE), dimensions)
-    if "mrope_section" in parameters:
-        raise parameters.unsupported("multimodal rope (mrope_section)")
     kind = parameters.text("rope_type", parameters.text("type", "default"))
-    if kind in ("default", "dynamic"):  # dynamic scaling starts only past the model's length
+    # Dynamic scaling starts only past the model's length. A multimodal rope's axes agree in text.
+    if kind in ("default", "dynamic", "mrope"):
         return plain
+    if kind == "proportional":
+        turning = int(min(parameters.number("partial_rotary_factor", 1.0), 1) * dimensions // 2)
+        factor = parameters.number("factor", 1.0)
+        return replace(plain, factor=factor, still_pairs=dimensions // 2 - turning)
     if kind == "linear":
         return replace(plain, factor=parameters.number("factor"))
     original = parameters.count("original_max_position_embeddings", length, least=2)

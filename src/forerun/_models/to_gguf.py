@@ -30,13 +30,17 @@ class GgufTensor(NamedTuple):
 def gguf_metadata(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
     """The architecture's name, and the values of whole keys such as "llama.block_count".
 
-    A value is a str, an int (to be written as UINT32), a float (FLOAT32) or a list of bool.
+    A value is a str, an int (to be written as UINT32), a float (FLOAT32) or a list.
     general.architecture, general.name, general.file_type and the tokenizer are left to the writer.
     It describes the whole model, whatever context it was opened with. Raises ModelError, with the
     feature's name, if GGUF cannot express the model.
     """
     form, network = checkpoint.family.gguf, checkpoint.network
     network.require_blocks(("attention", "mlp"), "the GGUF export", "run it from its own files")
+    if not form.features:
+        raise ModelError(
+            f"a {network.family} model cannot be written as GGUF; use llama.cpp's converter"
+        )
     values, name = _hyperparameters(form, network.config), form.architecture
     metadata = {f"{name}.{key}": value for key, value in values.items() if value is not None}
     for setting, value in checkpoint.sampling.items():
@@ -79,7 +83,8 @@ def gguf_vectors(checkpoint: Checkpoint) -> dict[str, list[float]]:
 
 def _hyperparameters(form: GgufForm, model: ModelConfig) -> dict[str, Any]:
     """A key whose value is None is not written."""
-    attention, norm = model.blocks(AttentionConfig)[0], model.final_norm
+    attention = model.blocks(AttentionConfig)[0]
+    norm = attention.norm
     values: dict[str, Any] = {
         "vocab_size": model.vocab_size,
         "block_count": len(model.layers),

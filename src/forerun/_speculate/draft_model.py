@@ -55,7 +55,10 @@ class DraftModel:
         scheduler, rows = self.scheduler, 0
         while rows < SHORT_PREFILL and (behind := self._behind()):
             works = scheduler.schedule(settled=True, awaited=behind < answers)
-            spans = [Span(s.cache.tables, at, s.tokens[at:stop]) for s, at, stop, _ in works]
+            spans = [
+                Span(s.cache.tables, at, s.tokens[at:stop], state=s.cache.state.slot)
+                for s, at, stop, _ in works
+            ]
             if not works or not self._run([work.sequence for work in works], spans):
                 for work in works:
                     work.sequence.computed = work.start
@@ -78,8 +81,9 @@ class DraftModel:
         self.reads += 1
         try:
             return self.backend.read([self.backend.submit(spans)])[0]
-        except Interrupted:
-            return None
         except Exception as error:
-            self.failures |= dict.fromkeys(sequences, error)
+            if not isinstance(error, Interrupted):
+                self.failures |= dict.fromkeys(sequences, error)
+            for sequence in sequences:
+                sequence.cache.lose_state()
             return None

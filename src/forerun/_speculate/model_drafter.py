@@ -24,7 +24,10 @@ _ANY = len(MODEL_RATES) - 1
 
 @dataclasses.dataclass(slots=True)
 class _Attempt:
-    """One draft. All but its last guess are in the cache, after the real text."""
+    """One draft. All but its last guess are in the cache, after the real text.
+
+    A recurrent state stays at the real text's end, and the guesses run on a copy of it.
+    """
 
     budget: Budget
     length: int  # of the real text
@@ -79,8 +82,9 @@ class ModelDrafter:
         if depth < 1 or not self._follow(tokens):
             return None
         own = sequence.cache
-        if not own.tables or not 0 < sequence.todo <= _LONGEST_FEED:
+        if not own.tables or own.state.lost or not 0 < sequence.todo <= _LONGEST_FEED:
             return None
+        model.cache.arrive(own, sequence.tokens, sequence.computed)
         model.cache.advance(own, sequence.computed)
         if not model.cache.extend(own, len(tokens) + depth):
             return None
@@ -91,13 +95,15 @@ class ModelDrafter:
     def span(self) -> Span:
         sequence, attempt = self.sequence, self._attempt
         assert attempt
+        state = sequence.cache.state
+        slot = state.spare if attempt.guesses and state.spare is not None else state.slot
         if attempt.guesses:
             start, feed = attempt.length + len(attempt.guesses) - 1, attempt.guesses[-1:]
         else:
             start, feed = sequence.computed, sequence.tokens[sequence.computed :]
         sampler = self._sampler if attempt.guesses else self._rewound_sampler()
         assert sampler
-        return Span(attempt.tables, start, feed, Sample(sampler, top_logprobs=0))
+        return Span(attempt.tables, start, feed, Sample(sampler, top_logprobs=0), state=slot)
 
     def take(self, outcome: Outcome, together: int) -> bool:
         attempt = self._attempt
@@ -112,7 +118,8 @@ class ModelDrafter:
         count, expected, step = len(chances), sum(chances), self._step_cost(budget, together)
         further = expected + chances[-1] * self._rates[_ANY]
         now = budget.rate(count, expected, count * step)
-        return count < budget.depth and budget.rate(count + 1, further, (count + 1) * step) > now
+        pays = count < budget.depth and budget.rate(count + 1, further, (count + 1) * step) > now
+        return pays and (count > 1 or self._model.cache.fork_state(self.sequence.cache))
 
     def observe(self, outcome: Outcome) -> None:
         assert self._attempt
@@ -152,7 +159,11 @@ class ModelDrafter:
             self._unreadable = True
             return False
         attempt, self._attempt = self._attempt, None
-        if attempt and attempt.tables is sequence.cache.tables:
+        if (
+            attempt
+            and attempt.tables is sequence.cache.tables
+            and not self._model.cache.layout.states
+        ):
             sequence.computed += common_length(attempt.guesses[:-1], new[:-1])
         is_first = not sequence.tokens
         sequence.tokens += new

@@ -71,6 +71,9 @@ class ExportedBackend:
     def copy_page(self, group: int, source: int, target: int) -> None:
         """With one page, there is never another to copy to."""
 
+    def copy_state(self, source: int, target: int) -> None:
+        """No exported model has a recurrent state."""
+
     def discard_page(self, group: int, page: int) -> None:
         """There is only one cache group, so no other group needs the page's memory."""
 

@@ -50,7 +50,9 @@ class Recorder:
     def project(self, x: Value, norm: Norm, linears: Sequence[Linear]) -> Sequence[Value]:
         return self._project(x, norm, linears)
 
-    def attend(self, queries: Value, keys: Value, values: Value, params: AttentionParams) -> Value:
+    def attend(
+        self, queries: Value, keys: Value, values: Value, params: AttentionParams, selection=None
+    ) -> Value:
         out, turned_queries, turned_keys = _like(queries), _like(queries), _like(keys)
 
         def emit() -> None:

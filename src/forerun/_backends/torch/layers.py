@@ -74,7 +74,12 @@ class TensorOps(ABC):
         return stacked.split_with_sizes([linear.weight.shape[0] for linear in linears], -1)
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        params: AttentionParams,
+        selection: None = None,
     ) -> Tensor:
         cosines, sines = self._rotations[self._rope_of_layer[params.cache.number]]
         keys = self._heads(keys, params.key_norm, params.rope, cosines, sines)

@@ -27,7 +27,7 @@ class MlpConfig:
             gate=first[0] if self.gated else None,
             up=first[-1],
             activation=self.activation,
-            down=builder.linears({"down": hidden_size}, size, self.bias)[0],
+            down=builder.linear("down", hidden_size, size, self.bias),
             post_norm=builder.norm("mlp_post_norm", self.norm) if self.post_norm else None,
             residual_scale=self.residual_scale,
         )

@@ -11,8 +11,9 @@ from forerun._models.family import Family, GgufHeader, HfForm
 from forerun._models.model_config import ModelConfig
 
 
-def _read_hf(config: Config) -> ModelConfig:
+def read_hf(config: Config, has_rope: bool = True) -> ModelConfig:
     attention, mlp = llama.hf_blocks(config)
+    attention = attention if has_rope else replace(attention, rope=None)
     scale = config.number("attention_multiplier", attention.scale)
     residual_scale = config.number("residual_multiplier", 1.0)
     model = hf_keys.dense_model(
@@ -27,7 +28,7 @@ def _read_hf(config: Config) -> ModelConfig:
     )
 
 
-def _read_gguf(header: GgufHeader) -> ModelConfig:
+def read_gguf(header: GgufHeader) -> ModelConfig:
     has_rope = header.config.flag("rope.scaling.finetuned", True)  # llama.cpp uses the key so
     attention = gguf_keys.attention(header, gguf_keys.rope(header) if has_rope else None)
     return gguf_keys.dense_model(header, attention, gguf_keys.mlp(header))
@@ -37,6 +38,7 @@ def _write_gguf(model: ModelConfig) -> dict[str, Any]:
     attention = model.blocks(AttentionConfig)[0]
     return {
         "attention.scale": attention.scale,
+        "rope.scaling.finetuned": None if attention.rope else False,
         "embedding_scale": model.embedding_scale,
         "residual_scale": attention.residual_scale,
         "logit_scale": 1 / model.logit_scale,
@@ -45,6 +47,6 @@ def _write_gguf(model: ModelConfig) -> dict[str, Any]:
 
 FAMILY = Family(
     "granite",
-    HfForm(model_types=("granite",), read=_read_hf, defaults={"attention_multiplier": 1.0}),
-    replace(llama.FAMILY.gguf, architecture="granite", read=_read_gguf, write=_write_gguf),
+    HfForm(model_types=("granite",), read=read_hf, defaults={"attention_multiplier": 1.0}),
+    replace(llama.FAMILY.gguf, architecture="granite", read=read_gguf, write=_write_gguf),
 )

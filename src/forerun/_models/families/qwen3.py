@@ -9,12 +9,12 @@ from forerun._models.family import Family, GgufForm, GgufHeader, HfForm
 from forerun._models.model_config import ModelConfig
 
 
-def _read_hf(config: Config) -> ModelConfig:
+def read_hf(config: Config) -> ModelConfig:
     attention = hf_keys.attention(config, hf_keys.rope(config), bias=config.flag("attention_bias"))
     return qwen2.read_with(config, replace(attention, qk_norm=True))
 
 
-def _read_gguf(header: GgufHeader) -> ModelConfig:
+def read_gguf(header: GgufHeader) -> ModelConfig:
     attention = gguf_keys.attention(header, gguf_keys.rope(header))
     return gguf_keys.dense_model(header, replace(attention, qk_norm=True), gguf_keys.mlp(header))
 
@@ -23,8 +23,8 @@ FAMILY = Family(
     "qwen3",
     HfForm(
         model_types=("qwen3",),
-        read=_read_hf,
+        read=read_hf,
         defaults={**qwen2.FAMILY.hf.defaults, "head_dim": 128},
     ),
-    GgufForm(architecture="qwen3", read=_read_gguf, features={"untied_head", "head_dim"}),
+    GgufForm(architecture="qwen3", read=read_gguf, features={"untied_head", "head_dim"}),
 )

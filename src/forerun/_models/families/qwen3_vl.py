@@ -1,0 +1,17 @@
+"""The text model of Qwen3-VL. For text, its multimodal rope is Qwen3's rope."""
+
+from dataclasses import replace
+
+from forerun._models import gguf_keys
+from forerun._models.families import qwen3
+from forerun._models.family import Family
+
+FAMILY = Family(
+    "qwen3_vl",
+    replace(
+        qwen3.FAMILY.hf,
+        model_types=("qwen3_vl_text", "qwen3_vl"),
+        defaults={**qwen3.FAMILY.hf.defaults, "max_position_embeddings": 128000, "rope_theta": 5e5},
+    ),
+    replace(qwen3.FAMILY.gguf, architecture="qwen3vl", write=gguf_keys.write_sections),
+)

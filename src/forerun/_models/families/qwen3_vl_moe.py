@@ -1,0 +1,24 @@
+"""The text model of Qwen3-VL with experts."""
+
+from dataclasses import replace
+
+from forerun._models.families import qwen3_moe
+from forerun._models.family import Family
+
+FAMILY = Family(
+    "qwen3_vl_moe",
+    replace(
+        qwen3_moe.FAMILY.hf,
+        model_types=("qwen3_vl_moe_text", "qwen3_vl_moe"),
+        read=lambda config: qwen3_moe.read_hf(config.without("norm_topk_prob", "sliding_window")),
+        defaults={
+            "max_position_embeddings": 128000,
+            "num_key_value_heads": 16,
+            "rope_theta": 5e5,
+            "moe_intermediate_size": 1408,
+            "num_experts": 60,
+            "num_experts_per_tok": 4,
+        },
+    ),
+    replace(qwen3_moe.FAMILY.gguf, architecture="qwen3vlmoe"),
+)
