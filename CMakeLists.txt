@@ -10,7 +10,12 @@ find_package(Threads REQUIRED)
 
 add_library(core STATIC
   native/attention.cpp
+  native/convolution.cpp
+  native/delta_rule.cpp
   native/dispatch.cpp
+  native/elementwise.cpp
+  native/experts.cpp
+  native/indexer.cpp
   native/isa/portable.cpp
   native/kv_cache.cpp
   native/pack.cpp
@@ -20,7 +25,8 @@ add_library(core STATIC
   native/gptq.cpp
   native/rowwise.cpp
   native/sampler.cpp
-  native/step.cpp)
+  native/step.cpp
+  native/tables.cpp)
 target_include_directories(core PUBLIC native)
 target_link_libraries(core PUBLIC Threads::Threads)
 # Results must not depend on where the compiler chooses to fuse a multiply with an add.

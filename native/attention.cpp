@@ -3,14 +3,15 @@
 #include <cmath>
 
 #include "ops.h"
+#include "scalar_math.h"
 
 namespace forerun {
 namespace {
 
 class Attend : public Op {
  public:
-  Attend(KvCache& cache, Attention attention, const Rotary& rotary, Tensor& queries, Tensor& keys,
-         Tensor& values, Tensor& output)
+  Attend(KvCache& cache, Attention attention, const Rotary& rotary, Tensor& queries, Tensor* keys,
+         Tensor* values, Tensor& output)
       : cache_(cache),
         attention_(std::move(attention)),
         head_dim_(cache.head_dim),
@@ -22,18 +23,30 @@ class Attend : public Op {
         output_(output) {
     const int kv_width = cache.heads * cache.head_dim;
     require(0 <= attention_.layer && attention_.layer < cache.layers, "layer out of range");
-    if (attention_.query_norm) attention_.query_norm->require_width(head_dim_);
-    if (attention_.key_norm) attention_.key_norm->require_width(head_dim_);
-    require(int(rotary.frequencies.size()) * 2 <= head_dim_, "too many rotary frequencies");
-    require(keys.width == kv_width && values.width == kv_width && keys.rows == RowSet::all &&
-                values.rows == RowSet::all && queries.width == gqa_ * kv_width &&
+    for (const auto* norm :
+         {&attention_.query_norm, &attention_.key_norm, &attention_.value_norm}) {
+      if (*norm) (*norm)->require_width(head_dim_);
+    }
+    require(rotary.fits(head_dim_), "too many rotary frequencies");
+    for (const Tensor* own : {keys, values}) {
+      require(own ? own->width == kv_width && own->rows == RowSet::all : !keys && !values,
+              "bad shape for keys or values");
+    }
+    require(queries.width == gqa_ * kv_width &&
                 (queries.rows == RowSet::all || queries.rows == RowSet::outputs) &&
                 output.width == queries.width && output.rows == queries.rows && &output != &queries,
             "bad attention shape");
+    require(attention_.sinks.empty() || int(attention_.sinks.size()) == gqa_ * cache.heads,
+            "each head needs a sink");
+    require(attention_.temperature_length > 0, "bad temperature");
+    require(!attention_.selection || (attention_.selection->rows == queries.rows &&
+                                      attention_.block_size > 0 && !cache.window),
+            "bad selection");
   }
 
   void run(Context& context) override {
     rotate_and_store(context);
+    if (attention_.selection) mark_chosen(context);
     const int segments = cut_into_tiles(context);
     // With few tiles, threads share a tile's segments. The merges are the same either way.
     if (int(tiles_.size()) < 4 * context.team.size() && segments > int(tiles_.size())) {
@@ -43,7 +56,7 @@ class Attend : public Op {
     }
   }
 
-  bool has_cache() const override { return true; }
+  bool has_cache() const override { return keys_; }
 
   void commit(const Context&, std::span<const Row* const> accepted) override {
     for (const Row* row : accepted) {
@@ -60,7 +73,7 @@ class Attend : public Op {
   };
 
   int row_of(const Context& context, int query_row) const {
-    return queries_.rows == RowSet::outputs ? context.rows.outputs[query_row] : query_row;
+    return context.index_of(queries_, query_row);
   }
 
   float* head_of(Tensor& tensor, const Tile& tile, int index) const {
@@ -74,46 +87,79 @@ class Attend : public Op {
 
   size_t tile_floats() const { return kMaxQueries * partial_floats(head_dim_); }
 
-  void rotate(const Context& context, const std::optional<Norm>& norm, float* heads, int width,
-              int row) const {
-    const size_t pairs = rotary_.frequencies.size();
-    const float *cosines = rotary_.table.data() + row * 2 * pairs, *sines = cosines + pairs;
+  // A negative row is not rotated.
+  void prepare_heads(const Context& context, const std::optional<Norm>& norm, float* heads,
+                     int width, int row) const {
     for (float* head = heads; head < heads + width; head += head_dim_) {
       if (norm) context.kernels.normalize(head, norm->view(), head_dim_, head);
-      float* __restrict first = head;
-      float* __restrict second = head + pairs;
-      for (size_t i = 0; i < pairs; ++i) {
-        const float a = first[i], b = second[i];
-        first[i] = a * cosines[i] - b * sines[i];
-        second[i] = b * cosines[i] + a * sines[i];
-      }
+      if (row >= 0) rotary_.turn(head, row);
     }
   }
 
+  // `room` is for the row's keys and values as halves.
+  void store(const Context& context, int index, Half* room) {
+    const Row& row = context.rows.all[index];
+    const size_t stride = keys_->stride();
+    prepare_heads(context, attention_.key_norm, keys_->row(index), keys_->width, index);
+    prepare_heads(context, attention_.value_norm, values_->row(index), values_->width, -1);
+    context.kernels.to_half(keys_->row(index), int(stride), room);
+    context.kernels.to_half(values_->row(index), int(stride), room + stride);
+    const KvCache::Cell cell = row.scratch_slot < 0 ? paged(row) : cache_.scratch(row.scratch_slot);
+    for (int head = 0; head < cache_.heads; ++head) {
+      const Half* key = room + head * head_dim_;
+      cache_.write(cell, attention_.layer, head, key, key + stride);
+    }
+  }
+
+  void prepare_query(const Context& context, int query_row) {
+    const int index = row_of(context, query_row);
+    float *query = queries_.row(query_row), scale = attention_.scale;
+    prepare_heads(context, attention_.query_norm, query, queries_.width, index);
+    if (attention_.temperature_scale != 0) {
+      const int lengths = context.rows.all[index].position / attention_.temperature_length;
+      scale *= float(1 + attention_.temperature_scale * log1p_of(lengths));
+    }
+    for (int i = 0; i < queries_.width; ++i) query[i] *= scale;
+    std::fill(output_.row(query_row) + output_.width, output_.row(query_row + 1), 0.0f);
+  }
+
   void rotate_and_store(Context& context) {
-    const int rows = context.row_count(keys_), query_rows = context.row_count(queries_);
+    const int query_rows = context.row_count(queries_);
+    const int rows = keys_ ? context.row_count(*keys_) : query_rows;
     // A head's values are stored in whole panels, so the last head may read past the row.
-    const size_t stride = keys_.stride(), room = round_up(int(2 * stride) + kPanel, 64);
+    const size_t room = keys_ ? round_up(int(2 * keys_->stride()) + kPanel, 64) : 0;
     Half* halves = grow(context.halves, context.team.size() * room);
     context.team.run(ceil_div(rows, kPanel), [&](int task, int thread) {
-      Half *key = halves + thread * room, *value = key + stride;
       for (int index = task * kPanel; index < lesser(rows, (task + 1) * kPanel); ++index) {
-        const Row& row = context.rows.all[index];
-        rotate(context, attention_.key_norm, keys_.row(index), keys_.width, index);
-        context.kernels.to_half(keys_.row(index), int(stride), key);
-        context.kernels.to_half(values_.row(index), int(stride), value);
-        const KvCache::Cell cell =
-            row.scratch_slot < 0 ? paged(row) : cache_.scratch(row.scratch_slot);
-        for (int head = 0; head < cache_.heads; ++head) {
-          cache_.write(cell, attention_.layer, head, key + head * head_dim_,
-                       value + head * head_dim_);
-        }
-        if (index >= query_rows) continue;
-        float* query = queries_.row(index);
-        rotate(context, attention_.query_norm, query, queries_.width, row_of(context, index));
-        for (int i = 0; i < queries_.width; ++i) query[i] *= attention_.scale;
-        std::fill(output_.row(index) + output_.width, output_.row(index + 1), 0.0f);
+        if (keys_) store(context, index, halves + thread * room);
+        if (index < query_rows) prepare_query(context, index);
       }
+    });
+  }
+
+  // Turns the selection into a bit for each slot, for the rows that had to choose.
+  void mark_chosen(Context& context) {
+    Tensor& selection = *attention_.selection;
+    const int rows = context.row_count(queries_), size = attention_.block_size;
+    int end = 0;
+    for (const Row& row : context.rows.all) end = greater(end, row.bound + row.path_length);
+    const size_t words = round_up(end, kSegment) / kPanel;
+    uint16_t* room = grow(context.halves, rows * words);
+    chosen_.assign(rows, nullptr);
+    context.for_each_row(rows, [&](int query_row, int) {
+      const Row& row = context.rows.all[row_of(context, query_row)];
+      const int blocks = (row.slot + 1) / size;
+      if (blocks <= selection.width) return;
+      uint16_t* bits = room + query_row * words;
+      std::fill_n(bits, words, 0);
+      const auto mark = [&](int first, int last) {
+        for (int slot = first; slot < last; ++slot) bits[slot / kPanel] |= 1 << slot % kPanel;
+      };
+      for (float block : std::span(selection.row(query_row), selection.width)) {
+        if (0 <= block && block < float(blocks)) mark(int(block) * size, (int(block) + 1) * size);
+      }
+      mark(blocks * size, row.bound + row.path_length);
+      chosen_[query_row] = bits;
     });
   }
 
@@ -149,6 +195,7 @@ class Attend : public Op {
       row = &context.rows.all[row_of(context, (tile.first_query + q) / gqa_)];
       queries[q] = {head_of(queries_, tile, q), cache_.first_seen(row->slot), row->bound,
                     context.rows.paths.data() + row->path_start, row->path_length};
+      if (attention_.selection) queries[q].chosen = chosen_[(tile.first_query + q) / gqa_];
     }
     context.kernels.attend(
         cache_.head(attention_.layer, tile.kv_head, row->table(attention_.group)), queries,
@@ -165,7 +212,12 @@ class Attend : public Op {
   void finish(const Tile& tile, const float* partial) const {
     for (int q = 0; q < tile.queries; ++q, partial += partial_floats(head_dim_)) {
       float* __restrict out = head_of(output_, tile, q);
-      const float inverse = 1 / partial[1];
+      float sum = partial[1];
+      if (!attention_.sinks.empty()) {
+        const float sink = attention_.sinks[tile.kv_head * gqa_ + (tile.first_query + q) % gqa_];
+        sum += float(exp_of(std::min(double(sink) - partial[0], 80.0)));
+      }
+      const float inverse = 1 / sum;
       for (int d = 0; d < head_dim_; ++d) out[d] = partial[kPartialHeader + d] * inverse;
     }
   }
@@ -207,7 +259,8 @@ class Attend : public Op {
   const int head_dim_;
   const int gqa_;  // query heads for each KV head
   const Rotary& rotary_;
-  Tensor &queries_, &keys_, &values_, &output_;
+  Tensor &queries_, *keys_, *values_, &output_;
+  std::vector<const uint16_t*> chosen_;  // for each query row; see Query
   std::vector<Tile> tiles_;
 };
 
@@ -218,7 +271,7 @@ void Rotary::run(Context& context) {
   float* out = grow(table, context.rows.all.size() * 2 * pairs);
   for (const Row& row : context.rows.all) {
     for (size_t i = 0; i < pairs; ++i) {
-      const float angle = float(row.position) * frequencies[i];  // in float, as models are trained
+      const float angle = float(row.position + shift) * frequencies[i];  // in float, as in training
       out[i] = std::cos(angle) * magnitude;
       out[pairs + i] = std::sin(angle) * magnitude;
     }
@@ -226,10 +279,21 @@ void Rotary::run(Context& context) {
   }
 }
 
+void Rotary::turn(float* head, int row) const {
+  const size_t pairs = frequencies.size();
+  const float *cosines = table.data() + row * 2 * pairs, *sines = cosines + pairs;
+  float* __restrict first = head;
+  float* __restrict second = head + pairs;
+  for (size_t i = 0; i < pairs; ++i) {
+    const float a = first[i], b = second[i];
+    first[i] = a * cosines[i] - b * sines[i];
+    second[i] = b * cosines[i] + a * sines[i];
+  }
+}
+
 std::unique_ptr<Op> attend_op(const Context& context, Attention attention, const Rotary& rotary,
-                              Tensor& queries, Tensor& keys, Tensor& values, Tensor& output) {
-  require(0 <= attention.group && attention.group < int(context.caches.size()), "no such group");
-  KvCache& cache = *context.caches[attention.group];
+                              Tensor& queries, Tensor* keys, Tensor* values, Tensor& output) {
+  KvCache& cache = context.cache(attention.group);
   return std::make_unique<Attend>(cache, std::move(attention), rotary, queries, keys, values,
                                   output);
 }

@@ -25,7 +25,7 @@ struct Activations {
   const ActivationBlock* blocks;  // [token][block]
 };
 
-enum class Activation { silu, gelu_tanh };
+enum class Activation { silu, gelu_tanh, sigmoid, identity };
 
 // Root-mean-square norm, or layer norm if `centred`. The bias may be null.
 struct NormView {
@@ -43,6 +43,19 @@ struct Query {
   int paged;
   const int* path;
   int path_length;
+  // Unless null, it sees only the slots whose bits are set: one word for each 16 of them.
+  const uint16_t* chosen = nullptr;
+};
+
+// One query's scores in a segment. A little longer than that, so that rows fall in different sets
+// of the processor's cache.
+using Scores = float[kSegment + kPanel];
+
+// One row's inputs to one head of the delta rule.
+struct DeltaRow {
+  const float *query, *key, *value;
+  float decay, beta;
+  float* out;  // may be null
 };
 
 // One KV head of one layer, as one sequence sees it.
@@ -91,6 +104,14 @@ struct Kernels {
                  float* partials);
   // Folds the next segment's partial into the running one.
   void (*merge)(float* running, const float* next, int head_dim);
+  // Only the dot products of one row's queries with the keys that it sees in one segment.
+  void (*score)(const HeadCache& cache, const Query* queries, int count, int segment,
+                Scores* scores);
+
+  // sums += x * weights. Only `sums` is padded.
+  void (*multiply_add)(const float* x, const float* weights, int count, float* sums);
+  // Takes one head's state, [value_dim / 16][key_dim][16], through the rows in order.
+  void (*delta_rule)(float* state, int key_dim, int value_dim, const DeltaRow* rows, int count);
 
   float (*maximum)(const float* x, int count);
   // The sum of exp((x - shift) * scale) where x >= floor.

@@ -6,8 +6,9 @@
 
 namespace forerun {
 
-Plan::Plan(const Kernels& kernels, Team& team, std::vector<KvCache*> caches)
-    : context_{kernels, team, std::move(caches), {}, {}, {}, {}}, scratch_(team.size()) {
+Plan::Plan(const Kernels& kernels, Team& team, std::vector<KvCache*> caches, States states)
+    : context_{kernels, team, std::move(caches), states, {}, {}, {}, {}, {}},
+      scratch_(team.size()) {
   for (const KvCache* cache : context_.caches) require(cache, "no such cache");
 }
 
@@ -16,8 +17,9 @@ Tensor& Plan::add_tensor(int width, RowSet rows) {
   return tensors_.emplace_back(Tensor{width, rows, {}});
 }
 
-Rotary& Plan::add_rotary(std::vector<float> frequencies, float magnitude) {
-  add(std::make_unique<Rotary>(std::move(frequencies), magnitude));
+Rotary& Plan::add_rotary(std::vector<float> frequencies, float magnitude, int shift) {
+  require(-4096 <= shift && shift <= 0, "bad shift");
+  add(std::make_unique<Rotary>(std::move(frequencies), magnitude, shift));
   return static_cast<Rotary&>(*ops_.back());
 }
 
@@ -49,6 +51,7 @@ void Plan::make_room() {
 }
 
 Context& Plan::catch_up(const std::vector<Span>& spans) {
+  require(!context_.states.floats, "a plan with recurrent states cannot catch up");
   const Team::Turn turn(context_.team);
   has_results_ = false;
   context_.rows = {};
@@ -63,9 +66,17 @@ std::optional<std::vector<Outcome>> Plan::run(const std::vector<Span>& spans) {
   has_results_ = false;
   Rows& rows = context_.rows = {};
   std::vector<Outcome> outcomes(spans.size());
+  const bool has_states = context_.states.floats > 0;
+  bool may_give_up = !has_states;
   for (size_t i = 0; i < spans.size(); ++i) {
     for (size_t j = 0; spans[i].sampler && j < i; ++j) {
       require(spans[i].sampler != spans[j].sampler, "two spans share a sampler");
+    }
+    if (has_states) {
+      require(0 <= spans[i].state && spans[i].state < context_.states.slots, "state out of range");
+      for (size_t j = 0; j < i; ++j)
+        require(spans[i].state != spans[j].state, "two spans share a state");
+      may_give_up |= spans[i].tokens.size() > 1;
     }
     const bool wants_states = spans[i].want == Want::hidden_states;
     outcomes[i].first_output = rows.count(wants_states ? RowSet::hidden_states : RowSet::logits);
@@ -74,7 +85,7 @@ std::optional<std::vector<Outcome>> Plan::run(const std::vector<Span>& spans) {
   make_room();
   const Team::Turn turn(context_.team);
   for (const auto& op : ops_) {
-    if (interrupted_) return std::nullopt;
+    if (interrupted_ && may_give_up) return std::nullopt;
     op->run(context_);
   }
   has_results_ = true;

@@ -8,14 +8,14 @@
 
 namespace forerun {
 
-// The team, the caches and the weights belong to the caller and must outlive the plan.
+// The team, the caches, the states and the weights belong to the caller and must outlive the plan.
 class Plan {
  public:
-  Plan(const Kernels& kernels, Team& team, std::vector<KvCache*> caches);
+  Plan(const Kernels& kernels, Team& team, std::vector<KvCache*> caches, States states = {});
 
   // Recording: the plan owns its tensors and operations, and runs the operations in order.
   Tensor& add_tensor(int width, RowSet rows);
-  Rotary& add_rotary(std::vector<float> frequencies, float magnitude);
+  Rotary& add_rotary(std::vector<float> frequencies, float magnitude, int shift = 0);
   void add(std::unique_ptr<Op> op);
   // `hidden_states` may be null, if no span will want them.
   void finish(Tensor& logits, Tensor* hidden_states);
@@ -24,7 +24,8 @@ class Plan {
   // Runs the spans, samples, and has the operations commit the accepted guesses.
   // Returns nothing if it was interrupted: the spans' rows are then only partly written.
   std::optional<std::vector<Outcome>> run(const std::vector<Span>& spans);
-  // From any thread: while set, run() gives up at the next operation.
+  // From any thread: while set, run() gives up at the next operation. With recurrent states,
+  // a step that only decodes is finished instead: it is short, and the states would be lost.
   void set_interrupted(bool interrupted) { interrupted_ = interrupted; }
 
   // For calibration: runs the operations recorded since the last call, on the same spans each time.

@@ -1,13 +1,9 @@
 // Projections: a step's rows times weight matrices.
-#include <algorithm>
-
-#include "ops.h"
+#include "tile.h"
 
 namespace forerun {
 namespace {
 
-constexpr int kRowsPerTask = 8;             // for light work on each row
-constexpr size_t kTaskWork = 48 * 1024;     // weights in a task for one token: a few microseconds
 constexpr size_t kInputBytes = 256 * 1024;  // of activations at a time, to stay in the L2 cache
 
 // The common part of projections: prepare the input, then share out (tokens, panel) tiles.
@@ -26,43 +22,25 @@ struct Multiplying : Op {
     (is_quantized(matrix.format) ? needs_blocks : needs_floats) = true;
   }
 
-  Activations prepare(Context& context, int rows) {
-    const size_t stride = input.stride(), blocks = stride / kBlock;
-    float* normed = norm ? grow(context.floats, rows * stride) : input.row(0);
-    ActivationBlock* quantized = needs_blocks ? grow(context.blocks, rows * blocks) : nullptr;
-    context.team.run(ceil_div(rows, kRowsPerTask), [&](int task, int) {
-      for (int row = task * kRowsPerTask; row < lesser(rows, (task + 1) * kRowsPerTask); ++row) {
-        float* x = normed + row * stride;
-        if (norm) {
-          context.kernels.normalize(input.row(row), norm->view(), input.width, x);
-          std::fill(x + input.width, x + stride, 0.0f);
-        }
-        if (quantized) context.kernels.quantize(x, int(blocks), quantized + row * blocks);
-      }
-    });
-    return {normed, stride, quantized};
-  }
-
   // Calls body(panel, activations, first row, rows) for every panel and row.
   template <class Body>
   void for_each_tile(Context& context, int panels, const Body& body) {
     const int rows = context.row_count(input);
     if (rows == 0) return;
-    const Activations all = prepare(context, rows);
+    const Activations all = prepare_input(context, input, norm, needs_blocks);
     const size_t stride = all.stride, blocks = stride / kBlock;
 
     const size_t row_bytes =
         needs_floats ? stride * sizeof(float) : blocks * sizeof(ActivationBlock);
     const int most_rows = std::clamp(int(kInputBytes / row_bytes) / 4 * 4, 24, kMaxTokens);
     const int group_rows = lesser(rows, round_up(ceil_div(rows, ceil_div(rows, most_rows)), 4));
-    const int task_panels = greater(1, int(kTaskWork / (stride * kPanel)));
+    const int task_panels = panels_per_task(stride);
     const int tasks_per_group = ceil_div(panels, task_panels);
 
     context.team.run(ceil_div(rows, group_rows) * tasks_per_group, [&](int task, int) {
       const int row = task / tasks_per_group * group_rows;
       const int first = task % tasks_per_group * task_panels;
-      const Activations x{all.floats + row * stride, stride,
-                          all.blocks ? all.blocks + row * blocks : nullptr};
+      const Activations x = from_row(all, row);
       for (int panel = first; panel < lesser(panels, first + task_panels); ++panel) {
         body(panel, x, row, lesser(group_rows, rows - row));
       }
@@ -79,33 +57,6 @@ void fetch_for_writing(Tensor& output, int panel, int first_row, int rows) {
     __builtin_prefetch(output.row(row) + panel * kPanel, 1, 2);
   }
 }
-
-// One panel's products for some rows.
-struct Tile {
-  Tile(const Kernels& kernels, const Linear& linear, int panel, const Activations& x, int rows)
-      : panel(panel), rows(rows) {
-    kernels.multiply(linear.matrix, panel, x, rows, values);
-    if (linear.bias.empty()) return;
-    for (int i = 0; i < size(); ++i) values[i] += linear.bias[panel * kPanel + i % kPanel];
-  }
-
-  int size() const { return rows * kPanel; }
-
-  void write(Tensor& output, int first_row, bool add) const {
-    for (int row = 0; row < rows; ++row) {
-      float* __restrict out = output.row(first_row + row) + panel * kPanel;
-      const float* in = values + row * kPanel;
-      if (add) {
-        for (int i = 0; i < kPanel; ++i) out[i] += in[i];
-      } else {
-        for (int i = 0; i < kPanel; ++i) out[i] = in[i];
-      }
-    }
-  }
-
-  alignas(64) float values[kMaxTokens * kPanel];
-  int panel, rows;
-};
 
 struct Project : Multiplying {
   Project(Tensor& input, std::optional<Norm> norm, std::vector<Linear> linears_in,

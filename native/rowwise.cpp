@@ -59,22 +59,30 @@ struct SelectRows : Op {
 };
 
 struct Normalize : Op {
-  Normalize(Tensor& input, Norm norm_in, Tensor& output, bool add)
-      : input(input), norm(std::move(norm_in)), output(output), add(add) {
-    norm.require_width(input.width);
-    require(input.width == output.width && input.rows == output.rows, "bad shape for a norm");
+  Normalize(Tensor& input, Norm norm_in, Tensor& output, bool add, int size_in)
+      : input(input),
+        norm(std::move(norm_in)),
+        output(output),
+        add(add),
+        size(size_in ? size_in : input.width) {
+    is_shared = int(norm.weight.size()) == size;
+    norm.require_width(is_shared ? size : input.width);
+    require(size > 0 && input.width % size == 0 && input.width == output.width &&
+                input.rows == output.rows,
+            "bad shape for a norm");
   }
 
   void run(Context& context) override {
     float* room = grow(context.floats, context.team.size() * input.stride());
-    context.team.run(context.row_count(input), [&](int row, int thread) {
-      float *normed = room + thread * input.stride(), *out = output.row(row);
-      context.kernels.normalize(input.row(row), norm.view(), input.width, normed);
-      if (add) {
-        for (int i = 0; i < input.width; ++i) out[i] += normed[i];
-      } else {
-        std::copy_n(normed, input.width, out);
+    context.for_each_row(context.row_count(input), [&](int row, int thread) {
+      float *out = output.row(row), *normed = add ? room + thread * input.stride() : out;
+      for (int first = 0; first < input.width; first += size) {
+        NormView view = norm.view();
+        if (!is_shared) view.weight += first;
+        if (!is_shared && view.bias) view.bias += first;
+        context.kernels.normalize(input.row(row) + first, view, size, normed + first);
       }
+      for (int i = 0; add && i < input.width; ++i) out[i] += normed[i];
     });
   }
 
@@ -82,6 +90,8 @@ struct Normalize : Op {
   Norm norm;
   Tensor& output;
   bool add;
+  int size;
+  bool is_shared;  // each run of columns has the same weights
 };
 
 }  // namespace
@@ -95,8 +105,8 @@ std::unique_ptr<Op> select_rows_op(Tensor& input, Tensor& output) {
   return std::make_unique<SelectRows>(input, output);
 }
 
-std::unique_ptr<Op> norm_op(Tensor& input, Norm norm, Tensor& output, bool add) {
-  return std::make_unique<Normalize>(input, std::move(norm), output, add);
+std::unique_ptr<Op> norm_op(Tensor& input, Norm norm, Tensor& output, bool add, int size) {
+  return std::make_unique<Normalize>(input, std::move(norm), output, add, size);
 }
 
 }  // namespace forerun

@@ -92,10 +92,11 @@ void Rows::add(const Span& span, int vocab_size, std::span<KvCache* const> cache
     }
     paths.push_back(scratch_slots);
     add_row({&span, span.guesses[i], parent.position + 1, parent.slot + 1, scratch_slots++,
-             parent.bound, path_start, parent.path_length + 1},
+             parent.bound, path_start, parent.path_length + 1, first_guess + span.parents[i]},
             i < guesses - span.lookahead_rows);
   }
   check_tables(span, end, caches);
+  spans.push_back({first_guess - int(span.tokens.size()), first_guess, int(all.size())});
 
   const int from_chain = span.sampler ? 1 : span.read_rows;
   for (int row = first_guess - from_chain; row < int(all.size()); ++row) {

@@ -21,6 +21,7 @@ struct Span {
   int start = 0;                         // the slot of the chain's first token
   std::vector<int> tokens;
   std::vector<int> positions, bounds;  // for each token; or empty, for those of plain text
+  int state = -1;                      // the slot of its recurrent state
 
   Want want = Want::nothing;
   int read_rows = 0;         // unless it samples: how many of the chain's last rows are wanted
@@ -54,6 +55,7 @@ struct Row {
   // A guess also sees the scratch slots of its ancestors and its own, listed in Rows::paths.
   int path_start;
   int path_length;
+  int parent = -1;  // for a guess: the index of the row before it
 
   const int* table(int group) const { return span->tables[group].data(); }
 };
@@ -61,8 +63,14 @@ struct Row {
 // Which of a step's rows a tensor has. `logits` and `hidden_states` divide up the outputs.
 enum class RowSet { all, outputs, logits, hidden_states };
 
+// A span's rows are [first, end). Its guesses begin at `guesses`.
+struct SpanRows {
+  int first, guesses, end;
+};
+
 struct Rows {
   std::vector<Row> all;
+  std::vector<SpanRows> spans;
   std::vector<int> outputs;                // indexes into `all`
   std::vector<int> logits, hidden_states;  // indexes into `outputs`
   std::vector<int> paths;

@@ -38,6 +38,7 @@ Span to_span(nb::handle from) {
   span.tokens = to_ints(from.attr("tokens"));
   span.positions = to_ints(from.attr("positions"));
   span.bounds = to_ints(from.attr("bounds"));
+  span.state = nb::cast<int>(from.attr("state"));
   const nb::object want = from.attr("want");
   if (want.is_none()) return span;
   const auto kind = nb::cast<std::string>(want.attr("kind"));
@@ -141,10 +142,14 @@ void bind_plan(nb::module_& m) {
   bind_recording(m, plan);
   plan.def(
           "__init__",
-          [](Plan* self, const std::string& isa, Team& team, const nb::tuple& caches) {
-            new (self) Plan(kernels_named(isa), team, nb::cast<std::vector<KvCache*>>(caches));
+          [](Plan* self, const std::string& isa, Team& team, const nb::tuple& caches,
+             const std::optional<FloatRows>& states) {
+            new (self) Plan(kernels_named(isa), team, nb::cast<std::vector<KvCache*>>(caches),
+                            states ? States{states->data(), states->shape(1), int(states->shape(0))}
+                                   : States{});
           },
-          nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+          "isa"_a, "team"_a, "caches"_a, "states"_a.noconvert() = nb::none(),
+          nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
       .def("set_interrupted", &Plan::set_interrupted)
       .def("run",
            [](Plan& self, const nb::list& from) {

@@ -12,9 +12,11 @@
 #include "kernels/elementwise.h"
 #include "kernels/multiply.h"
 #include "kernels/attend.h"
+#include "kernels/recur.h"
 // clang-format on
 
 constexpr Kernels kernel_table(const char* name) {
-  return {name,  multiply, quantize, normalize,       activate, soft_cap,    to_half, attend,
-          merge, maximum,  exp_sum,  add_noise_bound, select,   round_block, read_all};
+  return {name,    multiply, quantize,        normalize, activate,     soft_cap,
+          to_half, attend,   merge,           score,     multiply_add, delta_rule,
+          maximum, exp_sum,  add_noise_bound, select,    round_block,  read_all};
 }

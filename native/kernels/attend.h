@@ -1,8 +1,13 @@
 // Attention over one segment of keys. A query's result depends only on the keys and values that it
 // sees, in order of position: not on its tile, nor on whether they lie in pages or scratch slots.
 
-// Rows of scores are a little longer than a segment, so that they fall in different cache sets.
-using Scores = float[kSegment + kPanel];
+// Whether sparse attention lets any of the queries see a slot of the panel from `position`.
+inline bool is_chosen(const Query* queries, int count, int position) {
+  for (int q = 0; q < count; ++q) {
+    if (!queries[q].chosen || queries[q].chosen[position / kPanel]) return true;
+  }
+  return false;
+}
 
 inline const Half* page_at(const HeadCache& cache, int position) {
   return cache.pages + cache.table[position / kPage] * cache.page_stride;
@@ -24,6 +29,7 @@ struct PathRange {
 inline void score_pages(const HeadCache& cache, const Query* queries, int count, int start,
                         int begin, int end, Scores* scores) {
   for (int position = begin; position < end; position += kPanel) {
+    if (!is_chosen(queries, count, position)) continue;
     const Half* page = page_at(cache, position);
     const Half* keys = page + key_index(cache.head_dim, position % kPage, 0);
     const Half* next = position + kPage < end ? page_at(cache, position + kPage)
@@ -62,16 +68,21 @@ inline void score_path(const HeadCache& cache, const Query& query, int start, fl
 
 // Turns scores [hidden, seen) into weights, and starts the partial with their maximum and sum.
 // Scores before `hidden` are masked: their weights become zero, so their values add nothing.
-inline void softmax(float* scores, int hidden, int seen, float cap, float* partial,
-                    const Half* fetch) {
+inline void softmax(float* scores, int hidden, int seen, const uint16_t* chosen, float cap,
+                    float* partial, const Half* fetch) {
   const int padded = round_up(seen, kPanel);
-  if (hidden >= seen) {
+  bool any = !chosen;
+  for (int i = 0; !any && i < seen; i += kPanel) any = chosen[i / kPanel];
+  if (hidden >= seen || !any) {
     for (int i = 0; i < seen; ++i) scores[i] = 0;
     return;
   }
   if (cap != 0) soft_cap(scores, padded, cap);
   for (int i = 0; i < hidden; ++i) scores[i] = -kInfinity;
   for (int i = seen; i < padded; ++i) scores[i] = -kInfinity;
+  for (int i = 0; chosen && i < seen; ++i) {
+    if (!(chosen[i / kPanel] >> i % kPanel & 1)) scores[i] = -kInfinity;
+  }
   const float largest = maximum(scores, padded);
   Vec sum = splat(0.0f);
   for (int i = 0; i < padded; i += kPanel) {
@@ -118,6 +129,13 @@ inline void add_own_values(const HeadCache& cache, const Query& query, int start
   }
 }
 
+void score(const HeadCache& cache, const Query* queries, int count, int segment, Scores* scores) {
+  const int start = segment * kSegment;
+  score_pages(cache, queries, count, start, start, lesser(queries[0].paged, start + kSegment),
+              scores);
+  for (int q = 0; q < count; ++q) score_path(cache, queries[q], start, scores[q]);
+}
+
 void attend(const HeadCache& cache, const Query* queries, int count, int segment, float cap,
             float* partials) {
   const int start = segment * kSegment, limit = start + kSegment;
@@ -140,7 +158,8 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
     const int seen = lesser(query.paged + query.path_length, limit) - start;
     // Memory would be idle during the softmax, so each query prefetches a page of values.
     const Half* values = page_at(cache, lesser(begin + (q + 1) * kPage, furthest - 1));
-    softmax(scores[q], greater(0, query.first - start), seen, cap, partial,
+    softmax(scores[q], greater(0, query.first - start), seen,
+            query.chosen ? query.chosen + start / kPanel : nullptr, cap, partial,
             values + kPage * cache.head_dim);
   }
 
@@ -150,6 +169,10 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
     for (int q = 0; q < kQueries; ++q) shared_end = lesser(shared_end, queries[first + q].paged);
     shared_end = greater(shared_end, begin);
     for (int position = begin; position < shared_end; position += kPage) {
+      if (!is_chosen(queries + first, kQueries, position) &&
+          !is_chosen(queries + first, kQueries, position + kPanel)) {
+        continue;  // all their weights are zero
+      }
       const float* weights[kQueries];
       for (int q = 0; q < kQueries; ++q) weights[q] = scores[first + q] + position - start;
       const Half* page = page_at(cache, position);

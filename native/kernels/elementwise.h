@@ -65,12 +65,14 @@ void normalize(const float* x, const NormView& norm, int count, float* out) {
 
 void activate(Activation activation, float* x, const float* factor, int padded) {
   for (int i = 0; i < padded; i += kPanel) {
-    // Both are x * sigmoid(something), since (1 + tanh(y)) / 2 = sigmoid(2 y).
+    // GELU is x * sigmoid(something) too, since (1 + tanh(y)) / 2 = sigmoid(2 y).
     const Vec in = load(x + i);
-    const Vec inner = activation == Activation::silu
-                          ? in
-                          : in * fma(in * in, splat(1.59576912f * 0.044715f), splat(1.59576912f));
-    const Vec value = in / (splat(1.0f) + exp(splat(0.0f) - inner));
+    const Vec inner = activation == Activation::gelu_tanh
+                          ? in * fma(in * in, splat(1.59576912f * 0.044715f), splat(1.59576912f))
+                          : in;
+    const Vec above = activation == Activation::sigmoid ? splat(1.0f) : in;
+    const Vec value =
+        activation == Activation::identity ? in : above / (splat(1.0f) + exp(splat(0.0f) - inner));
     store(x + i, factor ? value * load(factor + i) : value);
   }
 }

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 PAGE_TOKENS: int
 PANEL_ROWS: int
@@ -67,6 +67,8 @@ class Source(enum.Enum):
 class Activation(enum.Enum):
     silu = ...
     gelu_tanh = ...
+    sigmoid = ...
+    identity = ...
 
 class RowSet(enum.Enum):
     all = ...
@@ -145,18 +147,123 @@ class KvCache:
     def copy_page(self, source: int, target: int, /) -> None: ...
     def discard_page(self, page: int, /) -> None: ...
 
+class Table:
+    @overload
+    def __init__(self, matrix: Matrix, /) -> None: ...
+    @overload
+    def __init__(self, views: tuple[memoryview, ...], source: Source, columns: int, /) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        used: int,
+        sigmoid: bool,
+        normalized: bool,
+        scale: float,
+        choice_bias: memoryview[float] | None,
+        expert_scales: memoryview[float] | None,
+    ) -> None: ...
+
 class Tensor: ...
 class Rotary: ...
 
 class Plan:
-    def __init__(self, isa: str, team: Team, caches: tuple[KvCache, ...], /) -> None: ...
+    def __init__(
+        self,
+        isa: str,
+        team: Team,
+        caches: tuple[KvCache, ...],
+        states: memoryview[float] | None = ...,
+    ) -> None: ...
     def add_tensor(self, width: int, rows: RowSet, /) -> Tensor: ...
-    def add_rotary(self, frequencies: Sequence[float], magnitude: float, /) -> Rotary: ...
+    def add_rotary(
+        self, frequencies: Sequence[float], magnitude: float, shift: int = ...
+    ) -> Rotary: ...
     def embed(
         self, table: Matrix, scale: float, positions: Matrix | None, output: Tensor
     ) -> None: ...
     def select_rows(self, input: Tensor, output: Tensor, /) -> None: ...
-    def norm(self, input: Tensor, norm: Norm, output: Tensor, add: bool = ...) -> None: ...
+    def norm(
+        self, input: Tensor, norm: Norm, output: Tensor, add: bool = ..., size: int = ...
+    ) -> None: ...
+    def activate(
+        self, input: Tensor, activation: Activation, factor: Tensor | None, output: Tensor
+    ) -> None: ...
+    def scale(self, tensor: Tensor, factor: float, /) -> None: ...
+    def columns(self, input: Tensor, start: int, output: Tensor, /) -> None: ...
+    def spread(
+        self, input: Tensor, weights: Tensor | None, scale: float, output: Tensor, add: bool
+    ) -> None: ...
+    def mean_of_streams(self, input: Tensor, output: Tensor, /) -> None: ...
+    def match_streams(self, keys: Tensor, queries: Tensor, output: Tensor, /) -> None: ...
+    def look_up(self, table: Table, scale: float, output: Tensor, /) -> None: ...
+    def look_up_ngrams(
+        self,
+        table: Table,
+        state: int,
+        multipliers: Sequence[int],
+        sizes: Sequence[int],
+        offsets: Sequence[int],
+        boundary: int,
+        output: Tensor,
+        /,
+    ) -> None: ...
+    def experts(
+        self,
+        input: Tensor,
+        norm: Norm | None,
+        scores: Tensor,
+        gate: Linear,
+        up: Linear,
+        down: Linear,
+        activation: Activation,
+        clamp: tuple[float, float],
+        routing: Routing,
+        output: Tensor,
+        add: bool,
+    ) -> None: ...
+    def convolve(
+        self,
+        input: Tensor,
+        output: Tensor,
+        state: int,
+        taps: int,
+        dilation: int,
+        weight: memoryview[float] | None,
+        bias: memoryview[float] | None,
+        activation: Activation,
+    ) -> None: ...
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        beta: Tensor,
+        alpha: Tensor,
+        output: Tensor,
+        state: int,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        tiled: bool,
+        rates: memoryview[float],
+        log_rates: bool,
+        time_step_bias: memoryview[float],
+        /,
+    ) -> None: ...
+    def select_blocks(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        output: Tensor,
+        group: int,
+        layer: int,
+        query_rotary: Rotary,
+        key_rotary: Rotary,
+        query_norm: Norm,
+        key_norm: Norm,
+        block_size: int,
+        /,
+    ) -> None: ...
     def project(
         self,
         input: Tensor,
@@ -179,8 +286,8 @@ class Plan:
     def attend(
         self,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
         output: Tensor,
         group: int,
         layer: int,
@@ -189,6 +296,11 @@ class Plan:
         cap: float = ...,
         query_norm: Norm | None = ...,
         key_norm: Norm | None = ...,
+        value_norm: Norm | None = ...,
+        sinks: memoryview[float] | None = ...,
+        temperature: tuple[float, int] = ...,
+        selection: Tensor | None = ...,
+        block_size: int = ...,
     ) -> None: ...
     def finish(self, logits: Tensor, hidden_states: Tensor | None = ...) -> None: ...
     def run(self, spans: list[Any], /) -> list[Outcome] | None: ...

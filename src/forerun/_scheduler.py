@@ -290,7 +290,7 @@ class Scheduler:
         return ahead - known >= self._page or known < ahead == sequence.reusable
 
     def _checkpoint_partings(self, running: list[Sequence], waiting: Iterable[Sequence]) -> None:
-        """Has each prefill keep the window or state at which a waiting prompt parts from its own."""
+        """Has each prefill keep the window or state where a waiting prompt parts from its own."""
         if not self.cache.needs_checkpoints:
             return
         for later, earlier in itertools.product(waiting, running):

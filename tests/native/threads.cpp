@@ -67,7 +67,7 @@ std::vector<float> run_layer(const Kernels& kernels, int threads) {
                       {&q, &k, &v}, {}));
   const Rotary& rotary = plan.add_rotary({1, 0.1f, 0.01f}, 1);
   for (int group : {0, 1}) {
-    plan.add(attend_op(plan.context(), {group, 0, 0.3f, 0, {}, {}}, rotary, q, k, v, mixed));
+    plan.add(attend_op(plan.context(), {group, 0, 0.3f, 0, {}, {}}, rotary, q, &k, &v, mixed));
     plan.add(norm_op(mixed, norm, x, true));
   }
   plan.add(ffn_up_op(x, norm, linear(hidden, width, Format::q4), linear(hidden, width, Format::q4),

@@ -165,7 +165,7 @@ class Outcome:
 
 
 class Interrupted(Exception):
-    """A step was given up. Its rows' keys and values, and its spans' states, are not to be trusted."""
+    """A step was given up. Its keys, values and recurrent states are not to be trusted."""
 
 
 @dataclass(frozen=True, kw_only=True)

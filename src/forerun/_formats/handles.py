@@ -5,6 +5,7 @@ is overwritten in place, so every read is checked.
 """
 
 import contextlib
+import mmap
 import os
 import stat
 import time
@@ -99,6 +100,14 @@ class ModelFile:
                 raise changed(self.path)
             self._require_as_read()
         return data
+
+    def mapped(self) -> memoryview:
+        """The whole file, for scattered reads. Nothing checks them: see `rewritten`."""
+        with _explained(self.path):
+            memory = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
+            memory.madvise(mmap.MADV_RANDOM)
+            self._require_as_read()
+        return memoryview(memory)
 
     def settle(self) -> None:
         """Waits, if the file is brand new, until a further write would show in its times."""

@@ -8,7 +8,7 @@ from forerun import _native
 from forerun._backends.budget import shared_layout, smaller_cache
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
 from forerun._backends.native.packing import conversion_notes
-from forerun._backends.native.plans import new_caches, page_bytes, record_forward
+from forerun._backends.native.plans import new_caches, new_states, page_bytes, record_forward
 from forerun._backends.native.threads import start_threads
 from forerun._backends.native.weights import (
     PackedWeights,
@@ -36,7 +36,11 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-BLOCKS = ("attention", "mlp")
+BLOCKS = (
+    *("attention", "mlp", "experts", "mlp_and_experts", "short_conv", "delta_rule"),
+    *("per_layer_embedding", "per_layer_input", "layer_scale"),
+    *("streams", "hyper_connection", "ngram_embedding"),
+)
 
 
 def choose_instruction_set() -> str:
@@ -98,14 +102,19 @@ class NativeBackend:
         self._config, layout = network.config, self.capabilities.cache
         try:
             self._caches = new_caches(network.cache_groups, [g.pages for g in layout.groups])
-        except MemoryError:
+            self._states = new_states(layout.states, layout.state_bytes) if layout.states else None
+        except (MemoryError, OSError):
             raise SettingError(
                 f"cannot reserve {layout.budget:,} bytes for the KV cache; "
                 + smaller_cache(options, layout.budget)
             ) from None
         weights = pack_weights(network, options, team, prompts)
         self.packing_notes = weights.notes
-        self._plan = _native.Plan(choose_instruction_set(), team, self._caches)
+        self._tables = list(weights.tables.values())
+        states = (
+            self._states.cast("f", [layout.states, network.state_size]) if self._states else None
+        )
+        self._plan = _native.Plan(choose_instruction_set(), team, self._caches, states)
         record_forward(self._plan, network, weights)
 
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
@@ -114,10 +123,17 @@ class NativeBackend:
     def copy_page(self, group: int, source: int, target: int) -> None:
         self._caches[group].copy_page(source, target)
 
+    def copy_state(self, source: int, target: int) -> None:
+        states, size = self._states, self.capabilities.cache.state_bytes
+        assert states
+        states[target * size : (target + 1) * size] = states[source * size : (source + 1) * size]
+
     def discard_page(self, group: int, page: int) -> None:
         self._caches[group].discard_page(page)
 
     def submit(self, spans: list[Span]) -> list[Outcome]:
+        for table in self._tables:
+            table.require_unchanged()
         results = self._plan.run(spans)
         if results is None:
             raise Interrupted

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from forerun import _native
 from forerun._backends.native.packing import is_exact, not_finite
 from forerun._backends.native.plans import new_caches, page_bytes, record_forward
-from forerun._backends.native.recorder import Recorder, Value
+from forerun._backends.native.recorder import Recorder
+from forerun._backends.native.steps import Value
 from forerun._backends.native.weights import (
     PackedWeights,
     choose_formats,
@@ -177,22 +178,31 @@ class _Fitter(Recorder):
         self._positive_scales = positive_scales
         self.packed: dict[Weight, bytearray] = {}
 
-    def project(self, x: Value, norm: Norm, linears: Sequence[Linear]) -> Sequence[Value]:
+    def project(
+        self, x: Value, norm: Norm | None, linears: Sequence[Linear], scale: float = 1.0
+    ) -> Sequence[Value]:
         self._fit_here(x, norm, linears)
-        return super().project(x, norm, linears)
+        return super().project(x, norm, linears, scale)
 
-    def attend(self, queries: Value, keys: Value, values: Value, params: AttentionParams) -> Value:
+    def attend(
+        self,
+        queries: Value,
+        keys: Value | None,
+        values: Value | None,
+        params: AttentionParams,
+        selection: Value | None = None,
+    ) -> Value:
         params = params._replace(cache=params.cache._replace(layer=0))
-        return super().attend(queries, keys, values, params)
+        return super().attend(queries, keys, values, params, selection)
 
     def ffn_up(
-        self, x: Value, norm: Norm, gate: Linear | None, up: Linear, activation: Activation
+        self, x: Value, norm: Norm | None, gate: Linear | None, up: Linear, activation: Activation
     ) -> Value:
         self._fit_here(x, norm, [gate, up] if gate else [up])
         return super().ffn_up(x, norm, gate, up, activation)
 
     def linear_residual(
-        self, residual: Value, x: Value, linear: Linear, norm: Norm | None, scale: float
+        self, residual: Value | None, x: Value, linear: Linear, norm: Norm | None, scale: float
     ) -> Value:
         self._fit_here(x, None, [linear])
         return super().linear_residual(residual, x, linear, norm, scale)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from forerun import _native
@@ -10,6 +10,7 @@ from forerun._backends.native.packing import is_exact, kept_format, pack
 from forerun._formats.packed import PackedEntry, is_packed, load_packed
 from forerun._formats.tensors import FLOAT_TYPES
 from forerun._models.network import Network
+from forerun._models.tables import MappedTable, can_map
 from forerun._models.weight import Weight
 from forerun._native import Format
 from forerun._settings.options import Quant
@@ -39,16 +40,23 @@ class PackedWeights:
         def entry(weight: Weight, format: Format) -> PackedEntry:
             if rounding and is_fitted(weight, format):
                 return _entry(weight, format, rounding.recipe, lambda: [rounding.packed(weight)])
-            return _entry(weight, format, None, functools.partial(pack, weight, format, team))
+            return _entry(weight, format, None, functools.partial(_pack_each, weight, format, team))
 
         self.formats = choose_formats(network, quant)
         entries = [entry(weight, format) for weight, format in self.formats.items()]
         variant = _variant(self.formats)
         views, self.notes = load_packed(network.files, variant, entries, progress=progress)
         self.views = dict(zip(self.formats, views, strict=True))
+        self.tables = {weight: MappedTable(weight) for weight in network.weights if _stays(weight)}
 
     def matrix(self, weight: Weight) -> _native.Matrix:
-        return _native.Matrix(self.views[weight], self.formats[weight], *weight.shape)
+        return _native.Matrix(self.views[weight], self.formats[weight], *_padded(weight))
+
+    def table(self, weight: Weight) -> _native.Table:
+        if weight not in self.tables:
+            return _native.Table(self.matrix(weight))
+        source = _native.Source[weight.stored.type]
+        return _native.Table(tuple(self.tables[weight].views), source, weight.shape[1])
 
     def vector(self, weight: Weight) -> "memoryview[float]":
         return self.views[weight].cast("f")
@@ -73,23 +81,44 @@ def _entry(
     return PackedEntry(recipe, packed_size(weight, format), produce)
 
 
+def _pack_each(weight: Weight, format: Format, team: _native.Team) -> Iterator[bytes | bytearray]:
+    for matrix in weight.matrices():
+        yield from pack(matrix, format, team)
+
+
+def _padded(weight: Weight) -> tuple[int, int]:
+    """A matrix's shape, with whole panels for each expert."""
+    (rows, columns), experts = weight.shape, weight.experts
+    return rows + (experts and experts * (-(rows // experts) % _native.PANEL_ROWS)), columns
+
+
+def _stays(weight: Weight) -> bool:
+    """Whether it is read from the model's own file, and never packed."""
+    return can_map(weight) and weight.stored.type in _native.Source.__members__
+
+
 def _variant(formats: dict[Weight, Format]) -> str:
     """Options that lead to the same formats share a file."""
     return "-".join(sorted({format.name for format in formats.values()}))
 
 
 def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
-    quantised_file = any(weight.stored.type not in FLOAT_TYPES for weight in network.weights)
+    """For all but the tables that stay in their files."""
+    # Safetensors with a few quantised tensors, such as gpt-oss's, still have the others to round.
+    quantised_file = any(
+        weight.stored.type not in FLOAT_TYPES and not weight.stored.parts
+        for weight in network.weights
+    )
 
     def choose(weight: Weight) -> Format:
         stored = weight.stored.type
         if len(weight.shape) == 1 or weight is network.positions:
             return Format.f32
-        if quant == "none":
+        if quant == "none" or weight.use == "router":
             return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
-        if quant == "auto" and quantised_file:
+        if quant == "auto" and (quantised_file or stored not in FLOAT_TYPES):
             return kept_format(stored)
-        if weight is network.head.weight and network.final_norm.centred:
+        if weight is network.head.weight and network.final_norm and network.final_norm.centred:
             # GPT-2's head has a few huge inputs. In 8 bits the rest of their blocks would be lost.
             return Format.bf16 if stored == "BF16" else Format.f16
         # A 4-bit head alone costs a third as much accuracy as all other matrices together.
@@ -97,7 +126,7 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
             return Format.q4
         return Format.q8
 
-    return {weight: choose(weight) for weight in network.weights}
+    return {weight: choose(weight) for weight in network.weights if not _stays(weight)}
 
 
 def is_fitted(weight: Weight, format: Format) -> bool:
@@ -108,7 +137,7 @@ def is_fitted(weight: Weight, format: Format) -> bool:
 def packed_size(weight: Weight, format: Format) -> int:
     if len(weight.shape) == 1:
         return 4 * weight.size
-    return _native.packed_bytes(format, *weight.shape)
+    return _native.packed_bytes(format, *_padded(weight))
 
 
 def weight_bytes(network: Network, quant: Quant) -> int:
