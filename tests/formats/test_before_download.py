@@ -130,6 +130,18 @@ def test_an_unsupported_model_is_refused_unfetched(hub, models, command, tmp_pat
     assert name in command("list").partition("cannot run: ")[2]
 
 
+def test_every_command_that_fetches_checks_first(hub, models, command, tmp_path):
+    hub.repositories["o/m"], name = unsupported("family", models, tmp_path / "model")
+    (requests := tmp_path / "in.jsonl").write_text('{"prompt": "Hi"}\n')
+    for arguments in [
+        ("export", tmp_path / "a.gguf"),
+        ("export", tmp_path / "a.onnx"),
+        ("batch", requests, tmp_path / "out.jsonl"),
+    ]:
+        assert name in command(*arguments, "-m", "o/m", status=1)
+    assert hub.weight_bytes == 0
+
+
 def test_options_are_checked_with_the_model(hub, models, tiny_folder, tmp_path, monkeypatch):
     hub.repositories["o/m"] = files_of(*models["shards"])
     hub.repositories["o/bert"] = unsupported("family", models, tmp_path / "bert")[0]

@@ -79,6 +79,13 @@ def test_a_calibrated_file_is_kept_a_month_longer(use, cache):
     assert kept() == "def"
 
 
+def test_q4_outlasts_what_was_loaded_after_it(use, tiny_folder, cache):
+    forerun.load(tiny_folder, quant="q4").close()
+    for name in "abcd":
+        use(name)
+    assert (kept(), len(list(cache.glob("*-q4*.packed")))) == ("bcdmodel.safetensors", 1)
+
+
 def test_what_calibration_packs_on_its_way_counts(use):
     use("a", 2, calibrated=True, meanwhile=lambda: use("b", 3))
     assert kept() == "a"

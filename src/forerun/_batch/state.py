@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from forerun import ForerunError
+from forerun._api.fetching import fetch_model
 from forerun._batch.reading import Input
 from forerun._batch.requests import Recipe
 from forerun._formats.atomic import explaining_writes, replacing
 from forerun._formats.handles import ModelFiles
 from forerun._formats.source import is_program, locate, weights_beside
 from forerun._progress import wanted
-from forerun._settings.options import LoadOptions
+from forerun._settings.options import LoadOptions, resolve_options
 from forerun._text.beside import tokenizer_folder
 
 _FORMAT, _VERSION = "forerun-batch", 1
@@ -67,7 +68,8 @@ def describe(recipe: Recipe, source: Input) -> State:
 def fingerprint(recipe: Recipe) -> str:
     """A digest of the model's files that ignores their path. It downloads them if need be."""
     progress = wanted(recipe.options.get("progress"))
-    files = _files(model := locate(recipe.model, progress=progress), _MODEL_FILES)
+    options = resolve_options({**recipe.options, "progress": progress, "draft_model": None})
+    files = _files(model := fetch_model(recipe.model, options), _MODEL_FILES)
     if tokenizer := recipe.options.get("tokenizer"):
         files += _files(locate(tokenizer, progress=progress, weights=False), _TOKENIZER_FILES)
     elif is_program(model):

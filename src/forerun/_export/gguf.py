@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun._api.fetching import fetch_model
 from forerun._api.opening import open_model
 from forerun._backends.native.backend import pack_weights
 from forerun._backends.native.packing import is_exact
@@ -19,7 +20,6 @@ from forerun._backends.native.weights import PackedWeights, choose_formats
 from forerun._errors import SettingError
 from forerun._formats.atomic import explaining_writes, replacing
 from forerun._formats.handles import ModelFiles, require_one_version, stamp_at
-from forerun._formats.source import locate
 from forerun._formats.tensors import stored_bytes
 from forerun._models.to_gguf import GgufTensor, gguf_metadata, gguf_tensors, gguf_vectors
 from forerun._models.weight import Weight
@@ -53,7 +53,7 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
 
 
 def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) -> dict[str, int]:
-    path = locate(source, progress=bool(options.progress))
+    path = fetch_model(source, options)
     checkpoint, vocabulary = open_model(path, options, files)
     network, existing = checkpoint.network, stamp_at(target)
     if existing and any(existing.same_file(file.stamp) for file in network.files):

@@ -7,13 +7,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from forerun._api.fetching import fetch_model
 from forerun._api.opening import open_checkpoint, open_vocabulary
 from forerun._backends.native.weights import parameters_by_format
 from forerun._errors import ForerunError, SettingError
 from forerun._extras import hushed, import_extra
 from forerun._formats.atomic import changing, explaining_writes
 from forerun._formats.handles import ModelFiles, require_one_version
-from forerun._formats.source import locate, weights_beside
+from forerun._formats.source import weights_beside
 from forerun._models.checkpoint import Checkpoint
 from forerun._settings.options import LoadOptions
 from forerun._text.beside import fingerprint, template_fingerprint, write_beside
@@ -112,7 +113,7 @@ def _open(source: str, options: LoadOptions, files: ModelFiles) -> tuple[Checkpo
         raise SettingError(
             f"context is {options.context}; an export needs at least {_LEAST_CONTEXT}"
         )
-    path = locate(source, progress=bool(options.progress))
+    path = fetch_model(source, options)
     with files.together():
         checkpoint = open_checkpoint(path, options.context, files)
         if not options.context and checkpoint.network.context > USUAL_CONTEXT:

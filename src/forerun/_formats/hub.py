@@ -22,7 +22,12 @@ from forerun._formats.safetensors import INDEX, SINGLE, shard_names
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _CONFIG_FILES = ("config.json", "generation_config.json")
-_EXTRA_FILES = ("chat_template.jinja", "chat_template.json", "special_tokens_map.json")
+_EXTRA_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+)
 _TEMPLATES = "additional_chat_templates/"
 # Other tools may download a model without these, though they change its answers.
 _OPTIONAL_FILES = (*_TOKENIZER_FILES, "generation_config.json")

@@ -78,7 +78,7 @@ def _entry(
     produce: Callable[[], Iterable[bytes | bytearray]],
 ) -> PackedEntry:
     recipe = " ".join(filter(None, [weight.recipe, format.name, rounding]))
-    return PackedEntry(recipe, packed_size(weight, format), produce)
+    return PackedEntry(recipe, packed_size(weight, format), produce, calibrated=bool(rounding))
 
 
 def _pack_each(weight: Weight, format: Format, team: _native.Team) -> Iterator[bytes | bytearray]:
