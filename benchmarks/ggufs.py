@@ -7,9 +7,10 @@ import sys
 import tarfile
 from pathlib import Path
 
-from forerun._formats.hub import fetch
+from forerun._formats.source import locate
 
 FOLDER = Path(os.environ.get("FORERUN_GGUF_FOLDER") or Path(__file__).parents[1] / "build/gguf")
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def smollm2(size: str) -> str:
@@ -57,10 +58,15 @@ def quantise(source: Path, target: Path, kind: str) -> Path:
 
 def gguf_file(size: str, kind: str) -> Path:
     """SmolLM2 of a size such as "360M", as a type such as "Q4_0" or "F16"."""
-    path = FOLDER / f"SmolLM2-{size}-Instruct-{kind}.gguf"
+    return converted(smollm2(size), kind)
+
+
+def converted(name: str, kind: str) -> Path:
+    """A model on the hub, as a type such as "Q4_0" or "F16"."""
+    path = FOLDER / f"{name.rpartition('/')[2]}-{kind}.gguf"
     if path.exists():
         return path
     print(f"Making {path.name}", file=sys.stderr)
     if kind != "F16":
-        return quantise(gguf_file(size, "F16"), path, kind)
-    return convert(fetch(smollm2(size), None, progress=False, weights=True), path)
+        return quantise(converted(name, "F16"), path, kind)
+    return convert(locate(name, progress=False), path)

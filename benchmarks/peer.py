@@ -6,6 +6,8 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
+_SHORT = 100  # tokens
+
 
 class Peer:
     def __init__(
@@ -33,7 +35,7 @@ class Peer:
 
     def decode(self, prompt: list[int], count: int) -> float:
         """Tokens a second. The choice is a bare argmax, cheaper than the package's own sampler."""
-        if self._held != prompt:
+        if self._held != prompt or len(prompt) <= _SHORT:  # a recurrent state cannot go back
             self.prefill(prompt)
         self.llama.n_tokens = len(prompt)  # eval() drops whatever the cache has beyond this
         token, began = prompt[-1], time.perf_counter()

@@ -27,32 +27,31 @@ def drafters(plan: Plan) -> None:
         forerun.load(path, threads=plan.threads, draft_model=small) as paired,
     ):
         sides: Sides = {
-            mode: functools.partial(_ours, model, mode) for mode in ("off", "auto", "ngram")
+            mode: functools.partial(ours, model, mode) for mode in ("off", "auto", "ngram")
         }
-        sides["draft (135M)"] = functools.partial(_ours, paired, "draft")
-        _table("360M Q4_0", model, sides, plan.rounds)
+        sides["draft (135M)"] = functools.partial(ours, paired, "draft")
+        table("360M Q4_0", model, sides, plan.rounds)
 
         # These are far from the line and slow to run, so they get one round.
-        sides = {mode: functools.partial(_ours, model, mode) for mode in ("off", "lookahead")}
+        sides = {mode: functools.partial(ours, model, mode) for mode in ("off", "lookahead")}
         sides["llama.cpp"] = functools.partial(_theirs, Peer(path, plan.threads, 1024, False))
         for length in (2, 10):  # the package suggests 2 for a CPU, and defaults to 10
             lookup = LlamaPromptLookupDecoding(num_pred_tokens=length)
             peer = Peer(path, plan.threads, 1024, False, draft_model=lookup)
             sides[f"llama.cpp, prompt lookup of {length}"] = functools.partial(_theirs, peer)
-        _table("360M Q4_0", model, sides, rounds=1)
+        table("360M Q4_0", model, sides, rounds=1)
 
 
 def draft_model(plan: Plan) -> None:
     path, small = gguf_file("1.7B", "Q4_0"), gguf_file("135M", "Q4_0")
     with forerun.load(path, threads=plan.threads, draft_model=small) as model:
         sides: Sides = {
-            mode: functools.partial(_ours, model, mode)
-            for mode in ("off", "auto", "ngram", "draft")
+            mode: functools.partial(ours, model, mode) for mode in ("off", "auto", "ngram", "draft")
         }
-        _table("1.7B Q4_0 with the 135M", model, sides, plan.rounds, prompts=1)
+        table("1.7B Q4_0 with the 135M", model, sides, plan.rounds, prompts=1)
 
 
-def _table(
+def table(
     title: str, model: forerun.Model, sides: Sides, rounds: int, prompts: int | None = None
 ) -> None:
     cells: dict[str, list[str]] = {name: [] for name in sides}
@@ -80,7 +79,7 @@ def _speeds(sides: Sides, prompts: list[list[int]], rounds: int) -> dict[str, li
     }
 
 
-def _ours(model: forerun.Model, mode: str, ids: list[int]) -> float:
+def ours(model: forerun.Model, mode: str, ids: list[int]) -> float:
     result = model.generate(ids, max_tokens=_MAX_TOKENS, temperature=0, speculate=mode)
     return result.stats.decode_tps or 0
 

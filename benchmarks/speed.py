@@ -4,6 +4,7 @@ import functools
 import random
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 
 import forerun
 from benchmarks.ggufs import gguf_file
@@ -11,6 +12,9 @@ from benchmarks.measure import Plan, alternate, median_ratio, table_head, table_
 from benchmarks.peer import Peer
 from forerun._api.model import runtime_of
 from forerun._backends.native.backend import read_bandwidth
+from forerun._backends.native.weights import choose_formats, packed_size
+from forerun._models.blocks.experts import ExpertsConfig
+from forerun._models.from_gguf import open_gguf
 
 PLAIN: forerun.Settings = {"temperature": 0, "ignore_eos": True, "speculate": "off"}
 _DECODED = 64
@@ -22,6 +26,7 @@ class Case:
     kind: str
     prefill: int = 512
     depth: int = 16  # tokens in the context when decoding starts
+    path: Path | None = None  # instead of SmolLM2, with `size` as its name
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,11 @@ def run(plan: Plan, cases: list[Case]) -> list[Comparison]:
 
 
 def _compare(plan: Plan, case: Case) -> list[Comparison]:
-    path, context = gguf_file(case.size, case.kind), max(case.prefill, case.depth) + 2 * _DECODED
+    path = case.path or gguf_file(case.size, case.kind)
+    context = max(case.prefill, case.depth) + 2 * _DECODED
     peers = {f"flash {flash}": Peer(path, plan.threads, context, flash) for flash in (False, True)}
     prompt, start = random_tokens(case.prefill, 0), random_tokens(case.depth, 0)
-    name = f"{case.size} {case.kind}"
+    name = f"{case.size} {case.kind}".strip()
 
     with forerun.load(path, threads=plan.threads, prefix_cache=False) as model:
 
@@ -79,7 +85,7 @@ def _compare(plan: Plan, case: Case) -> list[Comparison]:
         sides = {key: functools.partial(p.decode, start, _DECODED) for key, p in peers.items()}
         memory = functools.partial(read_bandwidth, plan.threads)
         decodes = alternate({"ours": decode, **sides, "memory": memory}, plan.rounds)
-        bytes_read = model.info.weight_bytes + cache_bytes_per_token(model) * (case.depth + 32)
+        bytes_read = _bytes_for_a_token(path) + cache_bytes_per_token(model) * (case.depth + 32)
 
     share = bytes_read * median_ratio(decodes["ours"], decodes["memory"])
     bandwidth = f"{share:.0%} of {statistics.median(decodes['memory']) / 1e9:.0f} GB/s"
@@ -97,5 +103,17 @@ def _compare(plan: Plan, case: Case) -> list[Comparison]:
     return comparisons
 
 
+def _bytes_for_a_token(path: Path) -> float:
+    """Of the weights, only the chosen experts count. A recurrent state is read and written."""
+    network = open_gguf(path, None).network
+    used = max((experts.used for experts in network.config.blocks(ExpertsConfig)), default=0)
+    return 2 * 4 * network.state_size + sum(
+        packed_size(weight, format) * (used / weight.experts if weight.experts else 1)
+        for weight, format in choose_formats(network, "auto").items()
+        if weight is not network.embedding or network.config.tied_head
+    )
+
+
 def cache_bytes_per_token(model: forerun.Model) -> float:
-    return model.info.cache_bytes / runtime_of(model).cache_tokens
+    layout = runtime_of(model).engine._loop.cache.layout
+    return layout.page_budget / layout.tokens

@@ -1,3 +1,4 @@
+import functools
 import os
 import platform
 import signal
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers
 from hypothesis import HealthCheck, settings
+from support.families import family_model
 from support.tiny import SMOLLM2, random_model, save_model
 
 import forerun
@@ -68,6 +70,14 @@ def tiny_folder(tmp_path_factory, tiny_reference):
 def long_folder(tmp_path_factory):
     """A tiny model with a context of 8,192."""
     return save_model(tmp_path_factory.mktemp("long"), random_model(max_position_embeddings=8192))
+
+
+@pytest.fixture(scope="session")
+def block_folders(tmp_path_factory):
+    """Gives the folder of a case in support/families.py. Shared: copy it before changing it."""
+    return functools.cache(
+        lambda name: save_model(tmp_path_factory.mktemp(name), family_model(name))
+    )
 
 
 @pytest.fixture

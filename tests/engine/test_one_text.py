@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.drafters import ScriptedDrafter, use_drafter
 from support.engine import assert_idle_without_leaks
-from support.scenarios import SCENARIOS, run_scenario
+from support.scenarios import INTERRUPTED_SCENARIOS, SCENARIOS, run_scenario
 from support.tiny import SMOLLM2, random_model, save_model, user
 
 import forerun
@@ -33,6 +33,37 @@ def test_tokens_and_logprobs_are_those_of_plain_decoding(
     for got, expected in pairs:
         assert (got.tokens, got.logprobs) == (expected.tokens, expected.logprobs)
         assert (got.text, got.finish_reason) == (expected.text, expected.finish_reason)
+
+
+@pytest.mark.parametrize(
+    ("name", "draft"),
+    [
+        ("gpt_oss", "granitemoe"),
+        ("qwen3_5_moe", "qwen3_5_moe"),
+        ("lfm2_moe", "lfm2_moe"),
+        ("gemma4-e2b", "gemma4-a4b"),
+        ("qwen4_exp", "qwen3_5"),
+    ],
+)
+@settings(max_examples=20)
+@given(
+    scenario=INTERRUPTED_SCENARIOS, quant=st.sampled_from(["q8", "none"]), threads=st.integers(1, 3)
+)
+def test_the_same_with_experts_and_recurrent_states(
+    block_folders, name, draft, scenario, quant, threads
+):
+    folders = block_folders(name), block_folders(draft)
+    for got, expected in run_scenario(scenario, *folders, {"quant": quant}, {"threads": threads}):
+        assert (got.tokens, got.logprobs) == (expected.tokens, expected.logprobs)
+        assert (got.text, got.finish_reason) == (expected.text, expected.finish_reason)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "qwen4_exp"])
+def test_a_hybrid_that_drafts_for_itself_is_never_wrong(block_folders, name):
+    with forerun.load(block_folders(name), draft_model=block_folders(name)) as model:
+        asked = {"seed": 1, "max_tokens": 200, "ignore_eos": True, "speculate": "draft"}
+        stats = model.generate(list(range(5, 90)), **asked).stats
+    assert stats.accepted_tokens == stats.drafted_tokens > 50
 
 
 @pytest.mark.parametrize(("right", "passes", "accepted"), [(1.0, 5, 25), (0.0, 30, 0)])

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from hypothesis import given, settings
 from support.families import CASES, FULL, LINEAR, SLIDING, YARN, family_model, longrope
 from support.gguf_metadata import gguf_contents, write_values
 from support.oracle import PROSE, greedy_loop, mean_kl, reference_logits
+from support.saved import edit_tensors, reloaded, with_one_change
 from support.scenarios import SCENARIOS, run_scenario
 from support.tiny import edit_json, random_model, save_model
 from support.torch_devices import load_torch
@@ -33,17 +33,6 @@ def assert_agrees(folder, reference, ids=IDS, **options):
     """What remains is the rounding of keys and values to 16 bits, which grows with the layers."""
     with forerun.load(folder, quant="none", context=len(ids), **options) as model:
         assert mean_kl(reference_logits(reference, ids), model.logits(ids)) < 3e-4
-
-
-def reloaded(folder):
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    return load(folder, attn_implementation="eager", dtype=torch.float32).eval()
-
-
-def edit_tensors(folder, change):
-    path = folder / "model.safetensors"
-    tensors = {name: t.clone() for name, t in safetensors.torch.load_file(path).items()}
-    safetensors.torch.save_file(change(tensors), path)
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +152,8 @@ def test_absent_keys_have_the_familys_own_defaults(tmp_path, name):
     sizes["num_attention_heads"] = math.lcm(8, usual.get("num_key_value_heads", 1))
     if name == "gpt2":
         sizes = {"vocab_size": 259, "n_embd": 48}
+    if name == "granite4":
+        sizes["layer_types"] = ["attention"] * 6
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(model_type, **sizes, **ids)
     torch.manual_seed(0)
@@ -254,7 +245,6 @@ REFUSALS = [
     ("qwen3", {"layer_types": [FULL, "linear_attention"]}, "type 'linear_attention'"),
     ("qwen3", {"layer_types": [FULL]}, "layer_types.*2 strings"),
     ("qwen3", {"is_causal": False}, "is_causal"),
-    ("qwen2", {"rope_scaling": {"mrope_section": [2, 3, 3]}}, "mrope_section"),
     ("qwen2", {"rope_parameters": {FULL: LINEAR}}, "for each layer type"),
     ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     ("llama", {"mlp_bias": False}, r"tensor model\.layers\.0\.mlp\.down_proj\.bias"),
@@ -269,12 +259,6 @@ def test_what_is_not_implemented_is_refused_by_name(copied, name, config, messag
     edit_json(folder / "config.json", **config)
     with pytest.raises(forerun.ModelError, match=message):
         forerun.load(folder)
-
-
-def with_one_change(values, wrongs):
-    for key, value in values.items():
-        inner = with_one_change(value, wrongs) if isinstance(value, dict) else []
-        yield from (values | {key: other} for other in [*wrongs, *inner])
 
 
 @pytest.mark.parametrize("name", CASES)

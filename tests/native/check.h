@@ -30,6 +30,7 @@ inline std::vector<float> random_floats(size_t count, float deviation = 1) {
   return values;
 }
 
+void test_blocks(const Kernels& kernels);
 void test_kernels(const Kernels& kernels);
 void test_threads(const Kernels& kernels);
 

@@ -12,6 +12,7 @@ from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
 for folder in folders:
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
+    sys.argv += ["--no-mtp"] * ("qwen3_5" in folder or "qwen4" in folder)
     runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 

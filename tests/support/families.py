@@ -160,6 +160,8 @@ def family_model(name, **overrides):
                 tensor.normal_(std=0.3)
             elif key.endswith("A_log"):
                 tensor -= 3  # so that a state lasts for many tokens
+            elif model_type == "gpt_oss" and key.endswith(("q_proj.weight", "router.weight")):
+                tensor *= 0.2  # or every rounding would be magnified, and sinks would not matter
             elif model_type.startswith("gemma4") and key.endswith("q_norm.weight"):
                 tensor *= 0.3  # its scores are not divided by the root of the head's size
     return model

@@ -20,9 +20,19 @@ def reference_logits(model, ids):
         return model(torch.tensor([ids])).logits[0].double().numpy()
 
 
-def mean_kl(reference, logits):
+def row_kls(reference, logits):
     expected, got = (log_softmax(np.asarray(x, np.float64), axis=-1) for x in (reference, logits))
-    return float((np.exp(expected) * (expected - got)).sum(-1).mean())
+    return (np.exp(expected) * (expected - got)).sum(-1)
+
+
+def mean_kl(reference, logits):
+    return float(row_kls(reference, logits).mean())
+
+
+def assert_mostly_close(reference, logits, usual=2e-5):
+    """Keys rounded to 16 bits now and then tip a row to another expert or block of keys."""
+    kls = row_kls(reference, logits)
+    assert np.median(kls) < usual and np.quantile(kls, 0.9) < 30 * usual, np.sort(kls)[::-15]
 
 
 def penalised(

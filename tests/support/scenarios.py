@@ -5,6 +5,7 @@ import random
 from hypothesis import strategies as st
 
 import forerun
+from forerun._backends.protocol import Interrupted
 from support.drafters import ScriptedDrafter, use_drafter
 from support.engine import assert_idle_without_leaks, loop_of, page_bytes_of
 
@@ -44,20 +45,50 @@ SCENARIOS = st.fixed_dictionaries(
 )
 
 
+INTERRUPTED_SCENARIOS = st.builds(
+    lambda scenario, some: scenario | {"interruptions": some}, SCENARIOS, st.booleans()
+)
+
+
+def interrupt_some(model):
+    """A few steps are given up. Those that sample nothing have by then changed all they would."""
+    loop, chance, left = loop_of(model), random.Random(0), [6]
+
+    def interrupt(backend):
+        submit = backend.submit
+
+        def unsure(spans):
+            samples = any(span.sample for span in spans)
+            ticket = None if samples else submit(spans)
+            if left[0] and chance.random() < 0.1:
+                left[0] -= 1
+                raise Interrupted
+            return submit(spans) if samples else ticket
+
+        backend.submit = unsure
+
+    interrupt(loop._backend)
+    interrupt(loop._speculator.draft_model.backend)
+
+
 def run_scenario(scenario, folder, draft_folder, common_options, busy_options):
     """Yields each result with plain decoding's. Later waves continue earlier texts."""
     common_options = common_options | {"context": scenario["context"]}
     plain = forerun.load(folder, threads=1, prefix_cache=False, **common_options)
-    page_bytes = page_bytes_of(plain)
+    budget = scenario["pages"] and scenario["pages"] * page_bytes_of(plain)
+    if budget and (state_bytes := loop_of(plain).cache.layout.state_bytes):
+        budget = max(2 * budget, budget + state_bytes)
     busy = forerun.load(
         folder,
         draft_model=draft_folder,
         prefill_chunk=scenario["prefill_chunk"],
         prefix_cache=scenario["prefix_cache"],
-        cache_bytes=scenario["pages"] and scenario["pages"] * page_bytes,
+        cache_bytes=budget,
         **common_options,
         **busy_options,
     )
+    if scenario.get("interruptions"):
+        interrupt_some(busy)
     scripted, usual = {}, loop_of(busy)._speculator.drafter
     use_drafter(busy, lambda settings, *more: scripted.get(settings.seed) or usual(settings, *more))
 

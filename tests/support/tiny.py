@@ -75,7 +75,9 @@ def random_model(seed=0, model_type="llama", **overrides):
     } | overrides
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **config), attn_implementation="eager"
+        transformers.AutoConfig.for_model(model_type, **config),
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():

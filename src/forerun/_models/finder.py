@@ -107,7 +107,8 @@ class Finder:
         return struct.unpack(f"<{count}q", data)
 
     def excuse(self, role: str, layer: int | None) -> None:
-        self._excused.update(self._name(role, kind, layer) for kind in ("weight", "bias"))
+        if role in self.names[0]:
+            self._excused.update(self._name(role, kind, layer) for kind in ("weight", "bias"))
 
     def _name(self, role: str, kind: str, layer: int | None) -> str:
         """The one that the file has; or else the usual one."""

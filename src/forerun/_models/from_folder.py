@@ -40,7 +40,7 @@ _ROWS_COMPARED = 16
 
 def open_folder(folder: Path, context: int | None, files: ModelFiles | None = None) -> Checkpoint:
     files = files or ModelFiles()
-    family, config = _read_config(folder / "config.json", files)
+    family, config = read_config(folder / "config.json", files)
     network = _network(folder, family, config, context, files)
     path = folder / "generation_config.json"
     generation = Config(path, read_json(path, files, optional=True))
@@ -57,7 +57,7 @@ def _family(path: Path, model_type: str) -> Family:
     return family
 
 
-def _read_config(path: Path, files: ModelFiles) -> tuple[Family, Config]:
+def read_config(path: Path, files: ModelFiles) -> tuple[Family, Config]:
     """The family, and the language model's part of the config with the family's defaults."""
     config = whole = Config(path, read_json(path, files))
     family, values = _family(path, whole.text("model_type")), dict(whole.values)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from forerun._models.blocks.base import Builder, NormConfig
-from forerun._models.blocks.indexer import Indexer, IndexerConfig
+from forerun._models.blocks.indexer import INDEXER_ROLES, Indexer, IndexerConfig
 from forerun._models.caches import CacheLayer, KvSpec
 from forerun._models.ops import AttentionParams, Linear, Norm, Ops, Temperature, Value
 from forerun._models.rope import Rope, RopeConfig
@@ -67,6 +67,8 @@ class AttentionConfig:
             cache = builder.attention_caches[self.lender]
             for role in "key", "value", "key_norm":
                 builder.source.excuse(role, builder.layer)
+        for role in () if self.indexer else INDEXER_ROLES:
+            builder.source.excuse(role, builder.layer)
         return Attention(
             norm=norm,
             qkv=qkv,

@@ -7,6 +7,8 @@ from forerun._models.caches import KvSpec
 from forerun._models.ops import ConvolutionParams, IndexerParams, Linear, Norm, Ops, Value
 from forerun._models.rope import Rope
 
+INDEXER_ROLES = "index_query", "index_key", "index_query_norm", "index_key_norm"
+
 
 @dataclass(frozen=True, kw_only=True)
 class IndexerConfig:

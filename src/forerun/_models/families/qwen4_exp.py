@@ -111,11 +111,13 @@ def _read_gguf(header: GgufHeader) -> ModelConfig:
     for number, recurrent in enumerate(qwen3_5.gguf_recurrent(header)):
         if recurrent:
             mixers.append(replace(delta_rule, gate_activation="sigmoid"))
-        elif 0 < ratios[number] <= 64:
+        elif not ratios[number]:  # some converters write that, and llama.cpp then attends to all
+            mixers.append(attention)
+        elif ratios[number] <= 64:
             indexer = _indexer(config, keys[0], keys[1], keys[2], ratios[number])
             mixers.append(replace(attention, indexer=indexer))
         else:
-            raise config.invalid("attention.compress_ratios", "1 to 64 in each attention layer")
+            raise config.invalid("attention.compress_ratios", "at most 64")
 
     streams, ngrams = config.count("hyper_connection.count", most=64), {}
     numbers = _layers(config, "ple.layers", 0, len(mixers))
