@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from forerun._backends.exported.program import SamplerInputs
-from forerun._backends.torch.layers import Rotary, TensorOps, grouped_attention, grouped_mask
+from forerun._backends.torch.attention import Rotary, grouped_attention, grouped_mask
+from forerun._export.ops import ProgramOps
 from forerun._export.sampler import CountingSampler
 from forerun._export.weights import GROUP, Weights
 from forerun._models.forward import forward, logits
@@ -49,7 +50,7 @@ class SampleMethod(CountingSampler):
         return token
 
 
-class _ExecuTorchOps(TensorOps):
+class _ExecuTorchOps(ProgramOps):
     """ExecuTorch's own operations write the cache in place, and attend to its filled part only."""
 
     def __init__(self, model: ForwardMethod, tokens: Tensor, input_pos: Tensor) -> None:
@@ -68,7 +69,7 @@ class _ExecuTorchOps(TensorOps):
     def _of_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(1, self._output_rows)
 
-    def _mix(
+    def _store_and_attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
     ) -> Tensor:
         caches = [

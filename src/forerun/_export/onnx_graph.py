@@ -6,7 +6,8 @@ from torch.export import Dim
 from torch.nn import functional
 
 from forerun._backends.exported.onnx import NEXT
-from forerun._backends.torch.layers import Rotary, TensorOps, grouped_attention, grouped_mask
+from forerun._backends.torch.attention import Rotary, grouped_attention, grouped_mask
+from forerun._export.ops import ProgramOps
 from forerun._export.sampler import CountingSampler, example_inputs
 from forerun._export.weights import GROUP, Weights
 from forerun._models.forward import forward, logits
@@ -61,7 +62,7 @@ class Graph(nn.Module):
         return result, *state.values()
 
 
-class _OnnxOps(TensorOps):
+class _OnnxOps(ProgramOps):
     """Replaces the keys and values in `state` with the updated tensors."""
 
     def __init__(self, graph: Graph, inputs: dict[str, Tensor], state: dict[str, Tensor]) -> None:
@@ -82,7 +83,7 @@ class _OnnxOps(TensorOps):
     def _of_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(1, self._output_rows)
 
-    def _mix(
+    def _store_and_attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
     ) -> Tensor:
         known, places = [], self._places[params.cache.group]

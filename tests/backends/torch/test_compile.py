@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support.families import family_model
+from support.families import FULL, LINEAR_ATTENTION, family_model
 from support.tiny import random_model, save_model
 from support.torch_devices import GPUS, load_torch
 
@@ -78,4 +78,31 @@ def test_a_failing_compiler_is_explained(folder, monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_compiled_kernels_give_the_same_tokens(folder, device):
     with load_torch(folder, device, compile=True) as compiled, load_torch(folder) as plain:
+        assert crowd(compiled) == crowd(plain)
+
+
+@pytest.fixture(scope="module")
+def hybrid_folder(tmp_path_factory):
+    """Every operation with a state, an indexer, a table, and experts enough for both their ways."""
+    layers = {"num_hidden_layers": 2, "layer_types": [LINEAR_ATTENTION, FULL], "ple_layer_ids": [1]}
+    model = family_model("qwen4_exp", num_experts=24, **layers)
+    return save_model(tmp_path_factory.mktemp("hybrid"), model)
+
+
+@pytest.mark.slow
+def test_nothing_recompiles_with_experts_and_states(hybrid_folder, monkeypatch):
+    graphs = []
+    compile_with(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph.forward)
+    with load_torch(hybrid_folder, compile=True) as compiled, load_torch(hybrid_folder) as plain:
+        assert len(graphs) == 8 + 3  # with several rows, experts are either copied out or all run
+        assert crowd(compiled) == crowd(plain)
+    assert len(graphs) == 8 + 3
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("device", GPUS)
+def test_compiled_kernels_for_experts_and_states(hybrid_folder, device):
+    compiled = load_torch(hybrid_folder, device, compile=True)
+    with compiled, load_torch(hybrid_folder) as plain:
         assert crowd(compiled) == crowd(plain)

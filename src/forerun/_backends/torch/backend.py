@@ -15,13 +15,26 @@ from forerun._backends.torch.readback import Readback, download_together
 from forerun._backends.torch.runner import Runner
 from forerun._backends.torch.sampler import TensorSampler
 from forerun._backends.torch.slots import Slots, SlotSampler, sampler_of
-from forerun._backends.torch.weights import FORMATS, conversion_notes, load_weights
+from forerun._backends.torch.states import States
+from forerun._backends.torch.tables import Tables, needs_host
+from forerun._backends.torch.weights import (
+    FORMATS,
+    conversion_notes,
+    held_bytes,
+    held_types,
+    load_weights,
+    weight_formats,
+)
 from forerun._errors import OutOfMemory
 from forerun._formats.files import shown_bytes
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
-BLOCKS = ("attention", "mlp")
+BLOCKS = (
+    *("attention", "mlp", "experts", "mlp_and_experts", "delta_rule", "short_conv"),
+    *("per_layer_embedding", "per_layer_input", "layer_scale"),
+    *("streams", "hyper_connection", "ngram_embedding"),
+)
 _ACCUMULATE_TOKENS = 8  # on an accelerator
 _CHEAP_ROWS = 128  # on an accelerator, this many padding rows cost less than another pass
 _SMALLER = "use a smaller model"  # `load` adds the native backend, if the model fits there
@@ -39,8 +52,15 @@ def plan_capabilities(
 ) -> Capabilities:
     """The backend's capabilities on a device with `free` bytes free. No weight is read."""
     network.require_blocks(BLOCKS, "the torch backend", 'try backend="native"')
-    dtype, parameters = choose_dtype(options, device), network.info.parameters
-    weight_bytes = parameters * dtype.itemsize
+    dtype = choose_dtype(options, device)
+    types = held_types(network, dtype)
+    weight_bytes, notes = held_bytes(types), conversion_notes(types)
+    runs_ahead = device.asynchronous and not needs_host(network)
+    if device.asynchronous and not runs_ahead:
+        notes.append(
+            "this model's tables are looked up on the host, so each step waits for the token "
+            "before it, whatever accumulate_tokens is"
+        )
     sizes = [page_bytes(group, dtype) for group in network.cache_groups]
     cache = shared_layout(network, options, PAGE_TOKENS, sizes, free - weight_bytes)
     return Capabilities(
@@ -49,12 +69,12 @@ def plan_capabilities(
         instruction_set=None,
         threads=device.threads,
         reproducible=False,
-        weight_formats={FORMATS[dtype]: parameters},
+        weight_formats=weight_formats(types),
         weight_bytes=weight_bytes,
-        notes=conversion_notes(network, dtype),
+        notes=notes,
         cache=divided_layout(cache, network.context),
         most_sequences=options.most_sequences,
-        accumulate_tokens=_ACCUMULATE_TOKENS if device.asynchronous else 1,
+        accumulate_tokens=_ACCUMULATE_TOKENS if runs_ahead else 1,
     )
 
 
@@ -79,15 +99,18 @@ class TorchBackend:
             )
         with device.working("loading the weights", _SMALLER):
             weights = load_weights(network, device.place, dtype, bool(options.progress))
+        tables = Tables(network)
 
         reserving = f"reserving {shown_bytes(capabilities.cache.budget)} for the KV cache"
         with device.working(reserving, smaller_cache(options, capabilities.cache.budget)):
             groups = zip(network.cache_groups, capabilities.cache.groups, strict=True)
             self._caches = [KvCache(g, layout.pages, dtype, device.place) for g, layout in groups]
+            self._states = States(network, capabilities.cache.states, device.place)
             slots = 1 + capabilities.most_sequences
             sampler = TensorSampler(network.config.vocab_size, slots).to(device.place)
             self._slots = Slots(device, sampler)
-            self._runner = Runner(device, Transformer(network, weights, self._caches), sampler)
+            model = Transformer(network, weights, self._caches, self._states, device)
+            self._runner = Runner(device, model, sampler, tables)
         if compiled:
             with self._running():
                 self._runner.compile(options.max_autotune)
@@ -98,6 +121,10 @@ class TorchBackend:
     def copy_page(self, group: int, source: int, target: int) -> None:
         with self._running():
             self._caches[group].copy_page(source, target)
+
+    def copy_state(self, source: int, target: int) -> None:
+        with self._running():
+            self._states.copy(source, target)
 
     def discard_page(self, group: int, page: int) -> None:
         """Each group has its own part of the budget, so none ever needs another's memory."""

@@ -16,12 +16,17 @@ from numpy.typing import NDArray
 from forerun._backends.protocol import LAST_SAMPLE, Draft, Span
 from forerun._backends.sampling import SETTINGS, noise_key
 from forerun._backends.torch.slots import IDLE_SLOT, SlotSampler, sampler_of
+from forerun._cache.recurrence import NO_STATE
 
 PAGE_TOKENS = 32
 # Cells of the cache that come before the pages.
 ZERO_CELL = 0  # never written. Padding reads it, since even a masked NaN would spread
 SINK_CELL = 1  # never read: rows that are not kept are written to it
 FIRST_CELL = 2
+# The same for the recurrent states.
+ZERO_STATE, SINK_STATE, FIRST_STATE = range(3)
+
+SCAN_CHUNK = 64  # rows that a recurrence takes at once
 
 MOST_FIXED_ROWS = 256  # in a pass of fixed shape
 LEAST_FIXED_KEYS = 256
@@ -39,7 +44,8 @@ class RowColumn:
     LEAVE = 4
     BOUND = 5  # the row sees its ancestors, and also this many of the line's first rows
     NEEDS = 6  # the row is stored only if the output with this index is on the accepted path
-    CELLS = 7  # and on, one for each cache group: the cell for the row's keys and values
+    PARENT = 7  # the row before it in its text; -1 for the line's first
+    CELLS = 8  # and on, one for each cache group: the cell for the row's keys and values
 
 
 class OutputColumn:
@@ -57,7 +63,11 @@ class LineColumn:
 
     START = 0
     SAMPLER = 1  # the sequence's slot in the device's sampler
-    COUNT = 2
+    OLD_STATE = 2  # where its recurrent state is read
+    NEW_STATE = 3  # and where it is written
+    LEAD = 4  # how many rows come before the tail; see Layout
+    STORABLE = 5  # the rows of the chain and the guesses
+    COUNT = 6
 
 
 class TableColumn:
@@ -82,6 +92,10 @@ class Layout(NamedTuple):
     outputs: NDArray[np.int64]  # (lines, outputs, OutputColumn.COUNT)
     settings: NDArray[np.float32]  # (lines, len(SETTINGS))
     tables: list[NDArray[np.int64]]  # for each cache group: (lines, 1 + pages)
+    # A recurrence takes each line's lead in chunks, and then its tail, which may branch, at once.
+    # In a long pass a tail is the chain's last row and the draft, and this is the longest one's
+    # length. In a short pass it is None, and all rows are the tail.
+    tail: int | None
 
 
 def plan_passes(
@@ -116,20 +130,30 @@ def plan_passes(
 
 def lay_out(spans: Sequence[Span], shape: PassShape, windows: Sequence[int | None]) -> Layout:
     """`windows` has each cache group's sliding window. The samplers must have slots already."""
+    is_long = not shape.fixed and shape.rows > SCAN_CHUNK
     layout = Layout(
         np.zeros((shape.lines, LineColumn.COUNT), np.int64),
         np.zeros((shape.lines, shape.rows, RowColumn.CELLS + len(windows)), np.int64),
         np.zeros((shape.lines, shape.outputs, OutputColumn.COUNT), np.int64),
         np.ones((shape.lines, len(SETTINGS)), np.float32),
         [_table(spans, shape, group, window) for group, window in enumerate(windows)],
+        1 + max(len(s.draft.tokens) if s.draft else 0 for s in spans) if is_long else None,
     )
     # A row of padding sees itself, so that no softmax is empty. No other row sees it.
     layout.lines[:, LineColumn.SAMPLER] = IDLE_SLOT
     layout.rows[..., RowColumn.ENTER] = np.arange(shape.rows)
     layout.rows[..., RowColumn.LEAVE] = layout.rows[..., RowColumn.ENTER] + 1
+    layout.rows[..., RowColumn.PARENT] = layout.rows[..., RowColumn.ENTER] - 1
     layout.rows[..., RowColumn.CELLS :] = SINK_CELL
+    layout.lines[:, LineColumn.OLD_STATE] = ZERO_STATE
+    layout.lines[:, LineColumn.NEW_STATE] = SINK_STATE
     for span, line, rows, outputs, settings in zip(spans, *layout[:4], strict=False):
         line[LineColumn.START] = span.start
+        line[LineColumn.LEAD] = len(span.tokens) - 1 if is_long else 0
+        line[LineColumn.STORABLE] = len(span.tokens) + (span.draft.guesses if span.draft else 0)
+        if span.state != NO_STATE:
+            line[LineColumn.OLD_STATE] = FIRST_STATE + span.state if span.start else ZERO_STATE
+            line[LineColumn.NEW_STATE] = FIRST_STATE + span.state
         depths = _fill_rows(rows, span)
         if sampler := sampler_of(span):
             line[LineColumn.SAMPLER], settings[:] = sampler.slot, sampler.settings
@@ -147,6 +171,20 @@ def lay_out_masks(spans: Sequence[Span], shape: PassShape, vocab_size: int) -> N
             rows = 1 + (span.draft.guesses if span.draft else 0)
             line[:rows] = np.frombuffer(span.sample.masks, np.int32).reshape(rows, -1)
     return masks
+
+
+def lay_out_ancestors(layout: Layout, reach: int) -> NDArray[np.int64]:
+    """At [line, row, n]: the row n + 1 before it in its text. Earlier passes' count down from -1.
+
+    On the device this would be a chain of gathers, which takes torch.compile exponential time.
+    """
+    parents = layout.rows[..., RowColumn.PARENT]
+    ancestors = np.empty((*parents.shape, reach), np.int64)
+    last = np.indices(parents.shape)[1]
+    for n in range(reach):
+        further = np.take_along_axis(parents, last.clip(0), 1)
+        last = ancestors[..., n] = np.where(last < 0, last - 1, further)
+    return ancestors
 
 
 def bucket(lines: int, rows: int, keys: int) -> PassShape:
@@ -228,6 +266,7 @@ def _fill_rows(rows: NDArray[np.int64], span: Span) -> list[int]:
         rows[:chain, RowColumn.BOUND] = [bound - span.start for bound in span.bounds]
     rows[chain - 1 : count, RowColumn.ENTER] = enters
     rows[:chain, RowColumn.LEAVE] = count
+    rows[chain:count, RowColumn.PARENT] = [chain + parent for parent in draft.parents]
     rows[chain - 1 : count, RowColumn.LEAVE] = [
         sum(pair) for pair in zip(enters, sizes, strict=True)
     ]

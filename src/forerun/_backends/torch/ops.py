@@ -1,132 +1,221 @@
-"""A pass over the paged cache.
+"""A pass over the paged cache and the recurrent states.
 
-A pass only reads the cache. It returns its rows' keys and values, and the caller commits them once
-it knows which rows are kept. So a draft needs no scratch space.
+A pass only reads those. It returns what its rows would add to them, and the caller commits that
+once it knows which rows are kept. So a draft needs no scratch space.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from forerun._backends.torch.attention import Rotary, grouped_attention, grouped_mask
 from forerun._backends.torch.cache import KvCache
-from forerun._backends.torch.layers import Rotary, TensorOps, grouped_attention, grouped_mask
-from forerun._backends.torch.layout import (
-    FIRST_CELL,
-    PAGE_TOKENS,
-    ZERO_CELL,
-    LineColumn,
-    OutputColumn,
-    RowColumn,
-    TableColumn,
-)
+from forerun._backends.torch.device import Device
+from forerun._backends.torch.experts import ExpertMlps, gathered_rows, route
+from forerun._backends.torch.layers import TensorOps, plus, scaled
+from forerun._backends.torch.layout import LineColumn, OutputColumn, RowColumn
+from forerun._backends.torch.parts import parts_of
+from forerun._backends.torch.recurrence import RecurrentPass
+from forerun._backends.torch.states import States, take_rows
+from forerun._backends.torch.views import GroupView, choose_blocks, sees, selected
 from forerun._models.forward import forward, logits
 from forerun._models.network import Network
-from forerun._models.ops import AttentionParams
+from forerun._models.ops import (
+    AttentionParams,
+    ConvolutionParams,
+    DeltaRuleParams,
+    ExpertsParams,
+    IndexerParams,
+    NgramParams,
+    Norm,
+)
+from forerun._models.weight import Weight
+
+
+class Batch(NamedTuple):
+    """A Layout, on the device."""
+
+    lines: Tensor
+    rows: Tensor
+    outputs: Tensor
+    tables: list[Tensor]
+    ancestors: Tensor | None  # from lay_out_ancestors, if anything looks back
+    looked_up: dict[str, Tensor]  # from Tables.look_up
+    tail: int | None
+    fixed: bool  # then the host must not wait for any value
+
+
+class Pending(NamedTuple):
+    """What a pass leaves to be committed."""
+
+    fresh: list[Tensor]  # each group's new keys and values
+    log: Tensor | None  # for the recurrent states, if there are any
+    after_lead: dict[int, Tensor]
 
 
 class Transformer:
-    """The state that all passes share: weights, KV caches and rope tables."""
+    """The state that all passes share: weights, caches and rope tables."""
 
-    def __init__(self, network: Network, weights: dict[str, Tensor], caches: list[KvCache]) -> None:
-        self.network, self.weights, self.caches = network, weights, caches
-        self.rotary = Rotary(network, weights[network.embedding.name].device)
+    def __init__(
+        self,
+        network: Network,
+        weights: dict[str, Tensor],
+        caches: list[KvCache],
+        states: States,
+        device: Device,
+    ) -> None:
+        self.network, self.weights, self.device = network, weights, device
+        self.caches, self.states, self.rotary = caches, states, Rotary(network, device.place)
+        self.gathered_rows = min(map(gathered_rows, parts_of(network, ExpertsParams)), default=0)
 
     def run(
         self,
-        lines: Tensor,
-        rows: Tensor,
-        outputs: Tensor,
-        tables: Sequence[Tensor],
+        batch: Batch,
         last_samples: Tensor,
         between_layers: Callable[[], None] | None = None,
         hidden_states: bool = False,
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Returns the outputs' logits or hidden states, and each group's new keys and values."""
-        ops = _PagedOps(self, lines, rows, outputs, tables, last_samples, between_layers)
+    ) -> tuple[Tensor, Pending]:
+        """Returns the outputs' logits or hidden states."""
+        ops = _PagedOps(self, batch, last_samples, between_layers)
         network, x = self.network, forward(ops, self.network)
         x = ops.hidden_states(x, network.final_norm) if hidden_states else logits(ops, network, x)
-        return x, [torch.stack(view.fresh).flatten(1, 2) for view in ops.views]
-
-
-def sees(enter: Tensor, leave: Tensor) -> Tensor:
-    """At [line, i, j]: whether j is i or one of its ancestors."""
-    return (enter[:, None] <= enter[..., None]) & (enter[..., None] < leave[:, None])
-
-
-class _GroupView:
-    """One cache group in a pass. A line's keys are the cached ones, padding, then its own rows'."""
-
-    def __init__(self, cache: KvCache, table: Tensor, starts: Tensor, slots: Tensor, own: Tensor):
-        offsets, count = torch.arange(PAGE_TOKENS, device=table.device), slots.shape[1]
-        cells = (table[:, TableColumn.PAGES :, None] * PAGE_TOKENS + offsets + FIRST_CELL).flatten(
-            1
-        )
-        columns = torch.arange(cells.shape[1], device=table.device)
-        key_slots = table[:, TableColumn.FIRST_SLOT, None] + columns
-        cached = key_slots < starts[:, None]
-        self.cells = torch.where(cached, cells, ZERO_CELL)  # (lines, keys)
-        self.visible = torch.cat([cached[:, None, :-count].expand(-1, count, -1), own], 2)
-        if cache.window:
-            key_slots = torch.cat([key_slots[:, :-count], slots], 1)
-            self.visible = self.visible & (slots[..., None] - key_slots[:, None] < cache.window)
-        self.fresh: list[Tensor] = []  # by layer
+        return x, ops.pending()
 
 
 class _PagedOps(TensorOps):
     def __init__(
         self,
         model: Transformer,
-        lines: Tensor,
-        rows: Tensor,
-        outputs: Tensor,
-        tables: Sequence[Tensor],
+        batch: Batch,
         last_samples: Tensor,
         between_layers: Callable[[], None] | None,
     ) -> None:
+        lines, rows = batch.lines, batch.rows
         tokens = rows[..., RowColumn.TOKEN]
         last = last_samples.index_select(0, lines[:, LineColumn.SAMPLER])
         tokens = torch.where(tokens < 0, last[:, None], tokens)
         dtype = model.weights[model.network.embedding.name].dtype
         super().__init__(model.weights, model.rotary, tokens, rows[..., RowColumn.POSITION], dtype)
-        self._caches, self._between_layers = model.caches, between_layers
-        self._output_rows = outputs[..., OutputColumn.ROW, None]
+        self._model, self._batch, self._between_layers = model, batch, between_layers
 
         own = sees(rows[..., RowColumn.ENTER], rows[..., RowColumn.LEAVE])
         own = own | (
             torch.arange(rows.shape[1], device=rows.device) < rows[..., RowColumn.BOUND, None]
         )
-        starts, slots = lines[:, LineColumn.START], rows[..., RowColumn.SLOT]
-        self.views = [
-            _GroupView(cache, table, starts, slots, own)
-            for cache, table in zip(model.caches, tables, strict=True)
+        starts, self._slots = lines[:, LineColumn.START], rows[..., RowColumn.SLOT]
+        self._views = [
+            GroupView(cache, table, starts, self._slots, own)
+            for cache, table in zip(model.caches, batch.tables, strict=True)
         ]
         self._masks: dict[tuple[int, int, bool], Tensor] = {}
+        self._recurrent_pass: RecurrentPass | None = None  # most models have no use for one
+
+    @property
+    def _recurrent(self) -> RecurrentPass:
+        if self._recurrent_pass is None:
+            batch, states = self._batch, self._model.states
+            self._recurrent_pass = RecurrentPass(
+                states, batch.lines, batch.rows, batch.ancestors, batch.tail
+            )
+        return self._recurrent_pass
+
+    def pending(self) -> Pending:
+        by_layer = ([view.fresh[n] for n in range(len(view.fresh))] for view in self._views)
+        fresh = [torch.stack(layers).flatten(1, 2) for layers in by_layer]
+        if not self._model.states.log_width:
+            return Pending(fresh, None, {})
+        return Pending(fresh, self._recurrent.log(), self._recurrent.after_lead)
+
+    def look_up(self, table: Weight, scale: float) -> Tensor:
+        if table.name in self._weights:
+            return self.embed(table, scale, None)
+        return scaled(self._batch.looked_up[table.name], scale).to(self._dtype)
+
+    def look_up_ngrams(self, table: Weight, params: NgramParams) -> Tensor:
+        self._recurrent.remember((self._tokens[..., None] + 1).float(), params.state.offset)
+        found = self._batch.looked_up[table.name]
+        if table.name in self._weights:
+            return self._look_up(found, table).flatten(2)
+        return found.to(self._dtype)
+
+    def select_blocks(self, queries: Tensor, keys: Tensor, params: IndexerParams) -> Tensor:
+        first, rotary = self._positions - (params.block_size - 1), self._rotary
+        rotation = rotary.at(first, rotary.of_cache[params.cache.number], self._dtype)
+        keys = self._heads(keys, params.key_norm, params, rotation)
+        view = self._views[params.cache.group]
+        view.fresh[params.cache.layer] = torch.cat([keys, keys], 2)  # its values are never read
+        slots, visible = self._going_on(self._slots[..., None]), self._going_on(view.visible)
+        return choose_blocks(view, self._query_heads(queries, params), slots, visible, params)
+
+    def experts(
+        self,
+        residual: Tensor | None,
+        x: Tensor,
+        norm: Norm | None,
+        scores: Tensor,
+        params: ExpertsParams,
+    ) -> Tensor:
+        chosen, shares = route(scores.flatten(0, 1), params.routing, self._weights)
+        mlps, rows = ExpertMlps(params, self._weights), self._norm(x, norm).flatten(0, 1)
+        if not self._batch.fixed:
+            results = mlps.by_expert(rows, chosen, self._model.device)
+        elif rows.shape[0] <= self._model.gathered_rows:
+            results = mlps.gathered(rows, chosen)
+        else:
+            results = mlps.of_all(rows, chosen)
+        return plus(residual, (results * shares[..., None]).sum(1).to(x.dtype).view(x.shape))
+
+    def convolve(self, x: Tensor, params: ConvolutionParams) -> Tensor:
+        self._check_in()
+        weight, bias = self._held(params.weight), self._held(params.bias)
+        return self._recurrent.convolve(x.float(), params, weight, bias).to(x.dtype)
+
+    def delta_rule(
+        self, qkv: Tensor, beta: Tensor, alpha: Tensor, params: DeltaRuleParams
+    ) -> Tensor:
+        rates = self._weights[params.rates.name]
+        steps = functional.softplus(alpha.float() + self._weights[params.time_step_bias.name])
+        decays = steps * (-rates.exp() if params.log_rates else rates)
+        mixed = self._recurrent.delta_rule(qkv.float(), beta.float().sigmoid(), decays, params)
+        return mixed.to(qkv.dtype)
 
     def select_rows(self, x: Tensor) -> Tensor:
         return x if self._positions.shape[1] == 1 else super().select_rows(x)
 
     def _of_outputs(self, x: Tensor) -> Tensor:
-        return x.gather(1, self._output_rows.expand(-1, -1, x.shape[2]))
+        return take_rows(x, self._batch.outputs[..., OutputColumn.ROW])
 
-    def _mix(
-        self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
-    ) -> Tensor:
+    def _check_in(self) -> None:
         if self._between_layers is not None:
             self._between_layers()
-        group, fresh = params.cache.group, torch.cat([keys, values], 2)
-        view = self.views[group]
-        view.fresh.append(fresh)
-        known = self._caches[group].cells[params.cache.layer].index_select(0, view.cells.flatten())
-        known = known.view(*view.cells.shape, *fresh.shape[2:])
-        known[:, -fresh.shape[1] :] = fresh
-        mask = self._mask(group, queries.shape[2] // keys.shape[2], fresh.dtype)
-        keys, values = known.transpose(1, 2).chunk(2, 1)
-        return grouped_attention(queries, keys, values, mask, params, fused=True)
 
-    def _mask(self, group: int, gqa: int, dtype: torch.dtype) -> Tensor:
+    def _mix(
+        self,
+        queries: Tensor,
+        fresh: tuple[Tensor, Tensor] | None,
+        params: AttentionParams,
+        selection: Tensor | None,
+    ) -> Tensor:
+        self._check_in()
+        cache, view = params.cache, self._views[params.cache.group]
+        if fresh is not None:
+            view.fresh[cache.layer] = torch.cat(fresh, 2)
+        keys, values = view.known(cache.layer).transpose(1, 2).chunk(2, 1)
+        gqa = queries.shape[2] // cache.spec.kv_heads
+        if selection is None:
+            mask = self._mask(cache.group, gqa)
+        else:
+            slots = self._going_on(self._slots[..., None])
+            chosen = selected(view, selection, slots, params.block_size)
+            mask = grouped_mask(self._going_on(view.visible) & chosen, gqa, self._dtype)
+        sinks = self._held(params.sinks)
+        return grouped_attention(queries, keys, values, mask, params, fused=True, sinks=sinks)
+
+    def _mask(self, group: int, gqa: int) -> Tensor:
         if (key := (group, gqa, self._outputs_only)) not in self._masks:
-            visible = self.views[group].visible
-            visible = self._of_outputs(visible) if self._outputs_only else visible
-            self._masks[key] = grouped_mask(visible, gqa, dtype)
+            visible = self._going_on(self._views[group].visible)
+            self._masks[key] = grouped_mask(visible, gqa, self._dtype)
         return self._masks[key]

@@ -1,4 +1,4 @@
-"""Queues one pass on the device: the model, the sampler, then the commit to the KV cache."""
+"""Queues one pass on the device: the model, the sampler, then the commit to the caches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,11 +20,15 @@ from forerun._backends.torch.layout import (
     RowColumn,
     bucket,
     lay_out,
+    lay_out_ancestors,
     lay_out_masks,
 )
-from forerun._backends.torch.ops import Transformer, sees
+from forerun._backends.torch.ops import Batch, Pending, Transformer
+from forerun._backends.torch.recurrence import tail_of
 from forerun._backends.torch.sampler import TensorSampler
 from forerun._backends.torch.slots import sampler_of
+from forerun._backends.torch.tables import Tables
+from forerun._backends.torch.views import sees
 from forerun._errors import SettingError
 
 
@@ -37,10 +41,7 @@ class Stages(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    lines: Tensor
-    rows: Tensor
-    outputs: Tensor
-    tables: list[Tensor]
+    batch: Batch
     settings: Tensor
     masks: Tensor | None
 
@@ -55,18 +56,21 @@ class Results(NamedTuple):
 class Runner:
     """A pass of fixed shape uses only buffers that never move, so the device can replay it."""
 
-    def __init__(self, device: Device, model: Transformer, sampler: TensorSampler) -> None:
-        self._device, self._model, self._sampler = device, model, sampler
+    def __init__(
+        self, device: Device, model: Transformer, sampler: TensorSampler, tables: Tables
+    ) -> None:
+        self._device, self._model, self._sampler, self._tables = device, model, sampler, tables
         self._vocab_size = model.network.config.vocab_size
         self._last_samples = sampler.ids.new_zeros(sampler.counts.shape[0])  # by slot
         self._compiled = False
-        self._fixed_model: Callable[..., tuple[Tensor, list[Tensor]]] = model.run
+        self._fixed_model: Callable[..., tuple[Tensor, Pending]] = model.run
         self._fixed_sample: Callable[..., Tensor] = _sample
         self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         # Passes of every fixed shape leave their large results at the start of these buffers.
         self._logits = sampler.counts.new_empty(MOST_FIXED_ROWS * self._vocab_size)
         cells = [cache.cells for cache in model.caches]
         self._fresh = [each.new_empty(MOST_FIXED_ROWS * each[:, 0].numel()) for each in cells]
+        self._log = sampler.counts.new_empty(MOST_FIXED_ROWS * model.states.log_width)
 
     def compile(self, max_autotune: bool) -> None:
         """Compiles for all fixed shapes now: one line or many, each with one row or many."""
@@ -82,7 +86,7 @@ class Runner:
         try:
             self._fixed_model = torch.compile(self._model.run, **options)
             self._fixed_sample = torch.compile(_sample, **options)
-            for lines, rows in (1, 1), (4, 1), (1, 8), (4, 8):
+            for lines, rows in _variants(self._model.gathered_rows):
                 self.run([], bucket(lines, rows, rows), None)
         except torch._dynamo.exc.TorchDynamoException as error:
             inner = getattr(error, "inner_exception", error)
@@ -107,23 +111,32 @@ class Runner:
         )
         layout = lay_out(spans, shape, [cache.window for cache in self._model.caches])
         masks = lay_out_masks(spans, shape, self._vocab_size) if stages.masks else None
-        inputs = Inputs(
+        found = self._tables.look_up(layout, self._last_samples, self._model.states, self._device)
+        reach = self._model.states.reach
+        batch = Batch(
             self._upload("lines", layout.lines, shape),
             self._upload("rows", layout.rows, shape),
             self._upload("outputs", layout.outputs, shape),
             [self._upload(f"table {i}", table, shape) for i, table in enumerate(layout.tables)],
+            self._upload("ancestors", lay_out_ancestors(layout, reach), shape) if reach else None,
+            {name: self._upload(name, array, shape) for name, array in found.items()},
+            layout.tail,
+            shape.fixed,
+        )
+        inputs = Inputs(
+            batch,
             self._upload("settings", layout.settings, shape),
             None if masks is None else self._upload("masks", masks, shape),
         )
         if shape.fixed:
             return self._run_fixed(inputs, shape, stages)
         states = isinstance(spans[0].want, HiddenStates)  # such a span has a pass to itself
-        outputs, fresh = self._model.run(*inputs[:4], self._last_samples, between_layers, states)
+        outputs, pending = self._model.run(batch, self._last_samples, between_layers, states)
         if not shape.sampled:
-            commit(self._model.caches, inputs.rows[..., RowColumn.CELLS :], fresh)
+            self._commit(batch, pending, None)
             return Results(outputs, None, None)
         began = self._device.mark()
-        samples = self._conclude(_sample, outputs[:, : shape.sampled], fresh, inputs, stages)
+        samples = self._conclude(_sample, outputs[:, : shape.sampled], pending, inputs, stages)
         return Results(outputs, samples, began)
 
     def _run_fixed(self, inputs: Inputs, shape: PassShape, stages: Stages) -> Results:
@@ -132,18 +145,24 @@ class Runner:
             _front(buffer, len(cache.cells), shape.lines * shape.rows, *cache.cells.shape[2:])
             for buffer, cache in zip(self._fresh, self._model.caches, strict=True)
         ]
+        log = _front(self._log, shape.lines, shape.rows, self._model.states.log_width)
+        batch, pending = inputs.batch, Pending(fresh, log if log.numel() else None, {})
         samples = self._buffer("samples", (shape.lines, 2, shape.rows), torch.int32)
 
         def run_model() -> None:
-            self._flexible(inputs.rows, inputs.outputs, *inputs.tables)
-            self._flexible(inputs.lines, sizes=1)
-            results = self._fixed_model(*inputs[:4], self._last_samples)
-            logits.copy_(results[0])
-            for buffer, rows in zip(fresh, results[1], strict=True):
+            self._flexible(batch.rows, batch.outputs, *batch.tables, *batch.looked_up.values())
+            if batch.ancestors is not None:
+                self._flexible(batch.ancestors)
+            self._flexible(batch.lines, sizes=1)
+            outputs, made = self._fixed_model(batch, self._last_samples)
+            logits.copy_(outputs)
+            for buffer, rows in zip(fresh, made.fresh, strict=True):
                 buffer.copy_(rows)
+            if made.log is not None:
+                log.copy_(made.log)
 
         def conclude() -> None:
-            samples.copy_(self._conclude(self._sample_fixed, logits, fresh, inputs, stages))
+            samples.copy_(self._conclude(self._sample_fixed, logits, pending, inputs, stages))
 
         self._device.repeat(shape, run_model)
         began = self._device.mark()
@@ -154,21 +173,33 @@ class Runner:
         self,
         sample: Callable[..., Tensor],
         logits: Tensor,
-        fresh: list[Tensor],
+        pending: Pending,
         inputs: Inputs,
         stages: Stages,
     ) -> Tensor:
-        slots, rows = inputs.lines[:, LineColumn.SAMPLER].clone(), inputs.rows
-        tensors = rows, inputs.outputs, inputs.settings, inputs.masks
+        batch = inputs.batch
+        slots = batch.lines[:, LineColumn.SAMPLER].clone()
+        tensors = batch.rows, batch.outputs, inputs.settings, inputs.masks
         samples = sample(self._sampler, logits, slots, *tensors, stages.draws, stages.filters)
         tokens, kept = samples[:, 0], samples[:, 1] > 0
         self._sampler.count(slots, tokens, kept)
         # The first sample is enough: a step with a draft is read by the host before the next.
         self._last_samples.index_copy_(0, slots, tokens[:, 0].clamp(min=0))
-        stays = kept.gather(1, rows[..., RowColumn.NEEDS])[..., None]
-        cells = torch.where(stays, rows[..., RowColumn.CELLS :], SINK_CELL)
-        commit(self._model.caches, cells, fresh)
+        self._commit(batch, pending, kept.gather(1, batch.rows[..., RowColumn.NEEDS]))
         return samples.int()
+
+    def _commit(self, batch: Batch, pending: Pending, accepted: Tensor | None) -> None:
+        """`accepted` is (lines, rows), and false for the guesses that were wrong."""
+        cells = batch.rows[..., RowColumn.CELLS :]
+        if accepted is not None:
+            cells = torch.where(accepted[..., None], cells, SINK_CELL)
+        commit(self._model.caches, cells, pending.fresh)
+        if pending.log is not None:
+            places = torch.arange(batch.rows.shape[1], device=cells.device)
+            stays = places < batch.lines[:, LineColumn.STORABLE, None]
+            stays = stays if accepted is None else stays & accepted
+            stays = tail_of(stays[..., None], batch.lines, batch.tail)[..., 0]
+            self._model.states.commit(batch.lines, stays, pending.log, pending.after_lead)
 
     def _sample_fixed(
         self, sampler: TensorSampler, logits: Tensor, slots: Tensor, *more: Any
@@ -193,6 +224,16 @@ class Runner:
         if (name, sizes) not in self._buffers:
             self._buffers[name, sizes] = torch.empty(sizes, dtype=dtype, device=self._device.place)
         return self._buffers[name, sizes]
+
+
+def _variants(gathered_rows: int) -> list[tuple[int, int]]:
+    """Lines and rows for each graph that is compiled. Experts run one way or another by rows."""
+    many = max(4, 1 << gathered_rows.bit_length())
+    shapes = [(1, 1), (4, 1), (1, 8), (4, 8)]
+    if gathered_rows:
+        shapes += [(2, 1), (1, 2), (2, 2), (many, 1), (1, many), (2, many // 2)]
+    kinds = {(n > 1, rows > 1, n * rows > gathered_rows): (n, rows) for n, rows in shapes}
+    return list(kinds.values())
 
 
 def _front(buffer: Tensor, *sizes: int) -> Tensor:

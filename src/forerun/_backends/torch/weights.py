@@ -1,15 +1,18 @@
-"""Puts a network's weights on the device, in one float type."""
+"""Puts a network's weights on the device, nearly all in one float type."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from forerun._backends.torch.parts import parts_of
 from forerun._errors import ModelError, SettingError
 from forerun._formats.tensors import FLOAT_TYPES
 from forerun._models.network import Network
+from forerun._models.ops import AttentionParams, ConvolutionParams, DeltaRuleParams, Routing
+from forerun._models.tables import can_map
 from forerun._models.weight import Weight
 from forerun._progress import progress_bar
 
@@ -18,21 +21,50 @@ FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _PIECE_WEIGHTS = 1 << 22  # converted at a time, so that host memory does not grow with a matrix
 
 
+def held_types(network: Network, dtype: torch.dtype) -> dict[Weight, torch.dtype]:
+    """For each weight that is loaded. Routers, sinks and recurrences work in float32."""
+    exact: set[Weight | None] = {weight for weight in network.weights if weight.use == "router"}
+    exact.update(params.sinks for params in parts_of(network, AttentionParams))
+    for routing in parts_of(network, Routing):
+        exact |= {routing.choice_bias, routing.expert_scales}
+    for convolution in parts_of(network, ConvolutionParams):
+        exact |= {convolution.weight, convolution.bias}
+    for rule in parts_of(network, DeltaRuleParams):
+        exact |= {rule.rates, rule.time_step_bias}
+    loaded = (weight for weight in network.weights if not can_map(weight))
+    return {weight: torch.float32 if weight in exact else dtype for weight in loaded}
+
+
+def held_bytes(types: Mapping[Weight, torch.dtype]) -> int:
+    return sum(weight.size * dtype.itemsize for weight, dtype in types.items())
+
+
+def weight_formats(types: Mapping[Weight, torch.dtype]) -> dict[str, int]:
+    """How many parameters each format has."""
+    counts: Counter[str] = Counter()
+    for weight, dtype in types.items():
+        counts[FORMATS[dtype]] += weight.size
+    return dict(counts.most_common())
+
+
 def load_weights(
     network: Network, place: torch.device, dtype: torch.dtype, progress: bool
 ) -> dict[str, Tensor]:
     """By name. Projections that share an input are stacked, under the name of the first."""
-    total = sum(weight.size for weight in network.weights) * dtype.itemsize
-    with progress_bar("loading", total, shown=progress) as advance:
+    types = held_types(network, dtype)
+    with progress_bar("loading", held_bytes(types), shown=progress) as advance:
         return {
-            stack[0].name: load_stack(stack, place, dtype, advance) for stack in stacks(network)
+            stack[0].name: load_stack(stack, place, types[stack[0]], advance)
+            for stack in stacks(network)
+            if stack[0] in types
         }
 
 
-def conversion_notes(network: Network, dtype: torch.dtype) -> list[str]:
+def conversion_notes(types: Mapping[Weight, torch.dtype]) -> list[str]:
     """Notes on the matrices that are converted from the file's type."""
-    held, notes = FORMATS[dtype], []
-    for stored, count in Counter(w.stored.type for w in network.weights if w.shape[1:]).items():
+    kinds = Counter((w.stored.type, FORMATS[dtype]) for w, dtype in types.items() if w.shape[1:])
+    notes = []
+    for (stored, held), count in kinds.items():
         if stored not in FLOAT_TYPES:
             notes.append(
                 f"{count} {stored} tensors are widened to {held}; only the native backend runs "
@@ -58,6 +90,7 @@ def load_stack(
     dtype: torch.dtype,
     advance: Callable[[int], object] = lambda size: None,
 ) -> Tensor:
+    stack = [matrix for weight in stack for matrix in weight.matrices()]
     heights = [weight.shape[0] for weight in stack]
     whole = torch.empty((sum(heights), *stack[0].shape[1:]), dtype=dtype, device=place)
     for weight, part in zip(stack, whole.split(heights), strict=True):  # type: ignore[no-untyped-call]
