@@ -189,6 +189,17 @@ def test_gemma_with_unused_keys_in_the_layers_that_borrow(copied):
     assert_agrees(folder, family_model("gemma4-e2b"))
 
 
+def test_tokens_that_the_makers_suppress_are_not_written(copied):
+    folder, asked = copied("gemma4-12b"), {"temperature": 0, "max_tokens": 1}
+    first, second = np.argsort(-reference_logits(family_model("gemma4-12b"), IDS[:9])[-1])[
+        :2
+    ].tolist()
+    edit_json(folder / "generation_config.json", suppress_tokens=[first, 999])
+    with forerun.load(folder, quant="none") as model:
+        assert model.generate(IDS[:9], **asked, logit_bias={3: -1}).tokens == [second]
+        assert model.generate(IDS[:9], **asked, logit_bias={first: 0}).tokens == [first]
+
+
 def test_gemma_with_its_config_as_first_published(copied):
     folder = copied("gemma4-a4b")
     sizes = {"global_head_dim": 32, "num_global_key_value_heads": 1}

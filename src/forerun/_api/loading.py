@@ -42,6 +42,7 @@ class Parts(NamedTuple):
     drafts: list[Network]  # none, or one
     backends: list[Backend]  # the model's, then the draft model's
     longest_context: int  # that the context option may ask for
+    suppressed: Set[int] = frozenset()
 
 
 def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
@@ -71,10 +72,10 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
         small = parts.drafts[0].info
         shared_ids = min(model_info.vocab_size, small.vocab_size)
         draft_model = DraftModel(backends[1], shared_ids, small.context, chosen.prefill_chunk)
-        enter_in_ledger(str(chosen.draft_model), backends[1].capabilities, draft_model.cache.pool)
+        enter_in_ledger(str(chosen.draft_model), backends[1].capabilities, draft_model.cache)
     speculator = Speculator(draft_model, capabilities)
     loop = Loop(backends[0], speculator, model_info.context, chosen.prefill_chunk)
-    enter_in_ledger(name, capabilities, loop.cache.pool)
+    enter_in_ledger(name, capabilities, loop.cache)
     if capabilities.device == "cpu" and (note := crowding(usable_memory())):
         capabilities = dataclasses.replace(capabilities, notes=[*capabilities.notes, note])
     return Model(
@@ -84,6 +85,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
             options=chosen,
             vocabulary=parts.vocabulary,
             end_tokens=all_end_tokens(parts.vocabulary, parts.end_tokens),
+            suppressed=parts.suppressed,
             defaults={"accumulate_tokens": capabilities.accumulate_tokens, **parts.sampling},
             cache_tokens=capabilities.cache.tokens,
             longest_context=parts.longest_context,
@@ -116,8 +118,9 @@ def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelF
     network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
     backends = _open_backends(name, [network, *drafts], vocabulary, options)
     end_tokens, sampling = checkpoint.end_tokens, checkpoint.sampling
-    longest = network.config.contexts[1]
-    return Parts(network.info, vocabulary, end_tokens, sampling, drafts, backends, longest)
+    longest, info = network.config.contexts[1], network.info
+    suppressed = {token for token in checkpoint.suppressed if 0 <= token < info.vocab_size}
+    return Parts(info, vocabulary, end_tokens, sampling, drafts, backends, longest, suppressed)
 
 
 def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:

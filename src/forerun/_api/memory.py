@@ -13,7 +13,7 @@ from forerun._backends.native.calibration import (
 )
 from forerun._backends.native.weights import has_packed_q4, weight_bytes
 from forerun._backends.protocol import Capabilities
-from forerun._cache.pool import PagePool
+from forerun._cache.manager import CacheManager
 from forerun._errors import ModelError
 from forerun._formats.files import shown_bytes
 from forerun._ledger import LEDGER, LedgerEntry
@@ -122,9 +122,9 @@ class Fit(NamedTuple):
         return False
 
 
-def enter_in_ledger(name: str, capabilities: Capabilities, pool: PagePool) -> None:
+def enter_in_ledger(name: str, capabilities: Capabilities, cache: CacheManager) -> None:
     if capabilities.device == "cpu":
-        LEDGER.record(pool, LedgerEntry(name, capabilities.weight_bytes, capabilities.weights_key))
+        LEDGER.record(cache, LedgerEntry(name, capabilities.weight_bytes, capabilities.weights_key))
 
 
 def crowding(memory: int) -> str | None:

@@ -49,6 +49,7 @@ class Runtime:
     options: LoadOptions
     vocabulary: Vocabulary
     end_tokens: Set[int]
+    suppressed: Set[int]  # the model's makers rule these out; only a logit_bias brings one back
     defaults: Mapping[str, Any]  # settings from the backend and the model's generation config
     cache_tokens: int
     longest_context: int  # that a load of this model may ask for
@@ -260,10 +261,13 @@ class Runtime:
 
     def _settings(self, layers: Sequence[Mapping[str, object]]) -> GenerationSettings:
         for layer in layers:
-            if isinstance(biases := layer.get("logit_bias"), Mapping):
-                require_at_most("logit_bias", len(biases), self.info.vocabulary, "token ids")
+            if isinstance(given := layer.get("logit_bias"), Mapping):
+                require_at_most("logit_bias", len(given), self.info.vocabulary, "token ids")
         settings = resolve_settings(self.defaults, *layers)
         self._require_known(max(settings.logit_bias or [0]), " in logit_bias")
+        if self.suppressed:
+            biases = dict.fromkeys(self.suppressed, -100.0) | (settings.logit_bias or {})
+            settings = replace(settings, logit_bias=biases)
         if settings.speculate == "draft" and not self.options.draft_model:
             raise SettingError('speculate="draft" needs a model loaded with draft_model')
         if settings.speculate not in ("auto", "off"):

@@ -20,6 +20,7 @@ class Checkpoint:
     files: Path | GgufFile  # the folder or GGUF file that has the model's own tokenizer
     end_tokens: frozenset[int]
     sampling: dict[str, Any]  # the generation settings that its makers chose
+    suppressed: frozenset[int]  # tokens that its makers do not let it write
 
 
 def sampling_defaults(config: Config, keys: Mapping[str, str]) -> dict[str, Any]:

@@ -48,7 +48,8 @@ def open_folder(folder: Path, context: int | None, files: ModelFiles | None = No
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0.0
     ends = config.token_ids("eos_token_id") | generation.token_ids("eos_token_id")
-    return Checkpoint(family, network, folder, frozenset(ends), sampling)
+    suppressed = frozenset(generation.token_ids("suppress_tokens"))
+    return Checkpoint(family, network, folder, frozenset(ends), sampling, suppressed)
 
 
 def _family(path: Path, model_type: str) -> Family:

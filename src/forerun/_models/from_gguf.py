@@ -41,7 +41,8 @@ def open_gguf(path: Path, context: int | None, files: ModelFiles | None = None) 
     must_use = [name for name in file.tensors if not name.startswith(unused)]
     network = finder.network(family.name, model, model.choose_context(context), must_use)
     sampling = sampling_defaults(Config(path, file.metadata, SAMPLING_PREFIX), SAMPLING_KEYS)
-    return Checkpoint(family, network, file, frozenset(), sampling)
+    suppressed = Config(path, file.metadata).token_ids("tokenizer.ggml.suppress_tokens")
+    return Checkpoint(family, network, file, frozenset(), sampling, frozenset(suppressed))
 
 
 def config_from_gguf(file: GgufFile) -> tuple[Family, ModelConfig]:
