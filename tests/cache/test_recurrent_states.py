@@ -58,6 +58,12 @@ def common_length(a, b):
     )
 
 
+def limit_slots(model, count):
+    """Without shrinking the KV cache, as `cache_bytes` would."""
+    states = loop_of(model).cache.states
+    states.layout = states.layout._replace(states=count)
+
+
 def system(seed=0):
     return [{"role": "system", "content": text(203, seed)}]
 
@@ -82,7 +88,7 @@ def test_a_retry_an_edit_a_next_turn_and_a_new_chat(folder):
 def test_the_system_text_outlasts_a_chat_that_fills_every_slot(folder):
     state = loop_of(forerun.load(folder)).cache.layout.state_bytes
     client, chat = Client(folder, cache_bytes=1 << 24), system()
-    loop_of(client.model).cache.states._slots = 10
+    limit_slots(client.model, 10)
     for turn in range(12):
         chat += user("A" + text(60, turn))
         client.ask(chat, max_tokens=30)
@@ -109,6 +115,35 @@ def test_a_text_goes_on_after_a_stop_that_the_state_ran_past(folder, settings, g
     assert client.again <= MOST_AGAIN + 8
 
 
+@pytest.mark.parametrize(("chats", "slots"), [(4, 16), (6, 21), (3, 8)])
+def test_chats_that_take_turns_each_keep_their_history(folder, chats, slots):
+    client, histories = Client(folder), [system(number) for number in range(chats)]
+    limit_slots(client.model, slots)
+    for turn in range(6):
+        for chat in histories:
+            chat += user(text(100, turn))
+            client.ask(chat, max_tokens=40)
+            assert client.again < 600  # at most the last two exchanges, of a text of up to 1,400
+            chat += answer(turn)
+
+
+@pytest.mark.parametrize("slots", [4, 16])
+def test_a_batch_with_more_requests_than_slots_keeps_what_they_share(folder, slots):
+    with forerun.load(folder) as model:
+        limit_slots(model, slots)
+        prompts = [[*ids(600, 0), 80 + seed, *ids(50, seed)] for seed in range(40)]
+        results = model.generate_batch(prompts, max_tokens=30, ignore_eos=True)
+    assert sum(result.stats.cached_tokens < 500 for result in results) <= 2
+
+
+@pytest.mark.parametrize(("changed", "most"), [(0, MOST_AGAIN), (30, MOST_AGAIN), (300, 300)])
+def test_an_edit_near_the_end_of_a_long_message(folder, changed, most):
+    client, message = Client(folder), text(1500, 1)
+    client.ask(system() + user(message), max_tokens=2)
+    client.ask(system() + user(message[: 1500 - changed] + "Other words."), max_tokens=2)
+    assert client.again <= most
+
+
 def test_prompts_that_parted_once_part_there_cheaply(folder):
     client = Client(folder)
     for seed in range(1, 4):
@@ -125,7 +160,7 @@ def test_a_batch_reads_a_shared_start_once(folder):
 
 def test_a_long_text_has_a_grid_and_outlasts_many_short_ones(folder):
     client, long = Client(folder), ids(5000, 0)
-    loop_of(client.model).cache.states._slots = 12
+    limit_slots(client.model, 12)
     client.ask(long, max_tokens=1)
     for seed in range(1, 60):
         client.model.generate(ids(40, seed), max_tokens=1)
@@ -170,6 +205,7 @@ def test_the_least_budget_has_one_state_and_says_what_is_too_little(folder):
     least = layout.state_bytes + layout.groups[0].page_bytes
     with pytest.raises(forerun.SettingError, match=f"with a recurrent state takes {least} "):
         forerun.load(folder, cache_bytes=least - 1)
-    with forerun.load(folder, cache_bytes=least) as model:
+    with forerun.load(folder, cache_bytes=least, max_batch=2) as model:
+        assert any("states for only 1 requests" in note for note in model.info.notes)
         assert len(model.generate_batch([ids(9, 0), ids(9, 1)], max_tokens=9)) == 2
         assert model.info.cache_bytes == least

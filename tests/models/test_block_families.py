@@ -267,6 +267,7 @@ REFUSALS = [
     ("gemma4-e2b", {"num_kv_shared_layers": 4}, "a layer of each kind"),
     ("gemma4-e2b", {"per_layer_config": {"1": {"hidden_size": 8}}}, "hidden_size in per_layer"),
     ("qwen4_exp", {"indexer_budget": 41}, "multiple of the compression ratio"),
+    ("qwen4_exp", {"eos_token_id": 2**31}, "eos_token_id.*a token"),
     ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "quantization_config of 'awq'"),
 ]
 

@@ -188,9 +188,13 @@ def test_no_code_outside_a_family_compares_its_name():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in names
     }
-    # In GGUF, two kinds of tokenizer and one rule for splitting text have such names too.
-    kinds = {(file, kind) for file in ("from_gguf.py", "to_gguf.py") for kind in ("llama", "gpt2")}
-    assert found == kinds | {("split_rules.py", "qwen2")}
+    # In GGUF, three kinds of tokenizer and two rules for splitting text have such names too.
+    kinds = {
+        (file, kind)
+        for file in ("from_gguf.py", "to_gguf.py")
+        for kind in ("llama", "gpt2", "gemma4")
+    }
+    assert found == kinds | {("split_rules.py", "qwen2"), ("split_rules.py", "lfm2")}
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

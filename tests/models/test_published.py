@@ -1,5 +1,6 @@
 """Each family against what is published of real models whose weights the tests do not have."""
 
+import collections
 import dataclasses
 import json
 import math
@@ -100,6 +101,39 @@ def test_a_models_config_and_its_gguf_metadata_give_the_same_layers(tmp_path, na
         assert list(facts_of(other, False)) == list(facts_of(one, True))
     for key in "hidden_size", "vocab_size", "embedding_scale", "logit_scale", "logit_cap":
         assert getattr(converted, key) == pytest.approx(getattr(config, key))
+
+
+@pytest.mark.parametrize("name", [n for n in with_whole("gguf") if n not in with_whole("config")])
+def test_gguf_metadata_that_was_published_without_a_config(name):
+    facts = FACTS[name]
+    if facts.get("truncated"):
+        pytest.skip("the source cut an array short")
+    form = gguf_family(facts["gguf"]["general.architecture"]).gguf
+    shapes = {"token_embd.weight": (facts["tokens"],), "output.weight": ()}
+    config = config_from_metadata(form, Path(name), facts["gguf"], shapes, {})
+    assert len(config.layers) == facts["gguf"][f"{form.architecture}.block_count"]
+    if "parameters" in facts:
+        assert math.isclose(parameters(config), facts["parameters"], rel_tol=0.02)
+
+
+@pytest.mark.parametrize("name", [n for n in with_whole("config") if "tensors" in FACTS[n]])
+def test_published_tensors_have_the_names_and_sizes_that_are_asked_for(tmp_path, name):
+    config, asked = from_config(name, tmp_path), Asked()
+    build_network("", config, config.max_positions, asked)
+    family, _ = read_config(tmp_path / "config.json", ModelFiles())
+    for format, shapes in FACTS[name]["tensors"].items():
+        form, sizes = family.gguf if format == "gguf" else family.hf, collections.Counter()
+        for spec in asked.specs:
+            stems = {n[spec.role] for n in (form.tensors, *form.other_tensors) if spec.role in n}
+            for stem in stems:
+                size = math.prod(spec.shape) * (1 if "*" in stem else spec.experts or 1)
+                endings = (".weight", "") if spec.kind == "weight" else (".bias", "_bias")
+                for ending in endings:
+                    sizes[stem.format(spec.layer).replace("*", "0") + ending] += size
+        for tensor, shape in shapes.items():
+            own = tensor.removeprefix("model.").removeprefix("language_model.")
+            is_hashed = name.startswith("qwen") and own == "per_layer_token_embd.weight"
+            assert sizes[own] == math.prod(shape) or is_hashed, tensor  # its size is in no config
 
 
 @pytest.mark.parametrize("name", [n for n in with_whole("config") if "parameters" in FACTS[n]])

@@ -99,6 +99,12 @@ def test_whatever_a_model_writes_comes_back_equal(saying, call_format, seed):
     assert json.dumps(calls_in(result), sort_keys=True) == json.dumps(calls, sort_keys=True), script
 
 
+def test_granite_3_1_spells_its_tag_another_way(saying):
+    script = '<tool_call>[{"name": "note", "arguments": {"text": "a"}}]'
+    result = saying("granite3", script).generate(HI, tools=TOOLS, max_tokens=200)
+    assert (result.text, calls_in(result)) == ("", [("note", {"text": "a"})])
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_escapes_in_an_answer_come_back_equal(saying, seed):
     chance = random.Random(seed)

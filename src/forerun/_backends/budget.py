@@ -56,6 +56,16 @@ def _states(size: int, budget: int | None, memory: int) -> int:
     return min(count, _MOST_STATES)
 
 
+def state_notes(layout: CacheLayout, options: LoadOptions) -> list[str]:
+    """A `max_batch` that was asked for may be more than there are recurrent states for."""
+    if not layout.states or (options.max_batch or 0) <= layout.running_states:
+        return []
+    return [
+        f"cache_bytes holds recurrent states for only {layout.running_states} requests at once, "
+        f"not max_batch's {options.max_batch}"
+    ]
+
+
 def smaller_cache(options: LoadOptions, budget: int) -> str:
     """How to get a smaller KV cache. Only a large default depends on the context."""
     follows_context = options.cache_bytes is None and budget > _LEAST_DEFAULT

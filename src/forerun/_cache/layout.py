@@ -24,6 +24,11 @@ class CacheLayout(NamedTuple):
     def page_budget(self) -> int:
         return self.budget - self.states * self.state_bytes
 
+    @property
+    def running_states(self) -> int:
+        """The rest are left to snapshots."""
+        return self.states - self.states // 4
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 

@@ -7,12 +7,11 @@ from forerun._cache.hashes import PageHashes
 from forerun._cache.layout import NO_PAGE, CacheLayout
 from forerun._cache.pool import PageMemory, PagePool
 from forerun._cache.prefix_index import CachedPage, PrefixIndex
-from forerun._cache.recurrence import NO_STATE, Recurrence, SequenceState
+from forerun._cache.recurrence import NO_STATE, Recurrence, SequenceState, edit_points
 from forerun._cache.states import StateCache
 
 _LEAST_MARGIN = 64  # tokens before a prompt's end at which an edit can still reuse the rest
 _SLACK = 4  # tokens before a checkpoint, since another text may be tokenized differently there
-_GENERATION_PROMPT = 8  # tokens; no message starts this close to a prompt's end
 
 
 class SequenceCache:
@@ -27,7 +26,7 @@ class SequenceCache:
         self.tables: list[list[int]] = []  # each group's pages in order; empty until it is claimed
         self.checkpoints = set(turn_starts)
         self.inherited: set[int] = set()  # the checkpoints of the request that this one continues
-        self.turn_starts = tuple(self.checkpoints)
+        self.turn_starts = sorted(self.checkpoints)
         self.last_turn = 0  # where its last message starts
         self.reused = 0  # tokens that its claim found in the cache
         self.prompt_end = 0  # the last position that a retry could go on from
@@ -99,18 +98,19 @@ class CacheManager:
         if not self.pool.fits(needs):
             return None
 
+        own.prompt_end = own.prompt_end or prefix  # after preemption, the prefix has output too
         if self.needs_checkpoints:
             own.checkpoints |= {prefix, matched}  # texts that parted once may part there again
         if self._recurrence:  # before any page is evicted, and its snapshots with it
+            own.checkpoints |= edit_points(own.turn_starts, own.prompt_end)
             self._recurrence.resume(
                 own.state, self._chain(own, tokens), tokens, known, own.checkpoints
             )
         self._index.touch(path[: layout.pages_for(known)], known, 0)
         own.tables, own.position, own.swept, own.reused = tables, known, known, known
-        own.prompt_end = own.prompt_end or prefix  # after preemption, the prefix has output too
         if self._sliding:
-            starts = (at for at in own.turn_starts if at < own.prompt_end - _GENERATION_PROMPT)
-            own.last_turn = max(starts, default=0)
+            *earlier, last = 0, *own.turn_starts  # the last is usually the generation prompt's
+            own.last_turn = max(earlier, default=0) if last > own.prompt_end - self._size else last
             own.inherited |= self._earlier_checkpoints(path, own.prompt_end)
         for number, table in enumerate(tables):
             for page in table:
@@ -185,7 +185,8 @@ class CacheManager:
     def end_state(self, own: SequenceCache, tokens: Sequence[int], computed: int) -> None:
         """Gives up its recurrent state, which stands at `computed`, to later claims."""
         if self._recurrence:
-            self._recurrence.end(own.state, self._chain(own, tokens), tokens, computed)
+            chain, answering = self._chain(own, tokens), computed > own.prompt_end
+            self._recurrence.end(own.state, chain, tokens, computed, answering)
 
     def keep(self, own: SequenceCache, tokens: Sequence[int], length: int) -> None:
         """Offers the pages of the first `length` tokens, which it has computed, to later claims."""

@@ -31,6 +31,7 @@ class CallFormat(NamedTuple):
     # it. After the tag, it also ends a thought that the model has not closed.
     sure_start: str = ""
     name_last: tuple[str, str] | None = None  # the head and tail of a call whose name is last
+    other_tags: tuple[str, ...] = ()  # that its models also write in place of the tag
 
     @property
     def start_in_thought(self) -> str:
@@ -116,7 +117,17 @@ LLAMA3 = CallFormat(
     ("; ", "\n"),
     untagged_at_start=True,
 )
-GRANITE3 = CallFormat("Granite 3", "<|tool_call|>", "[", (_NAMED,), JSON, ("}",), (", ",), "]")
+GRANITE3 = CallFormat(
+    "Granite 3",
+    "<|tool_call|>",
+    "[",
+    (_NAMED,),
+    JSON,
+    ("}",),
+    (", ",),
+    "]",
+    other_tags=("<tool_call>",),
+)
 
 CALL_FORMATS = (
     HERMES,

@@ -35,7 +35,11 @@ class CallReader:
         self._unnamed: str | None = None  # the arguments of a call whose name comes last
 
         heads = (*format.heads, *(format.name_last or ())[:1])
-        tagged = [f" {format.tag} {format.lead}{head}" for head in heads]
+        tagged = [
+            f" {tag} {format.lead}{head}"
+            for tag in (format.tag, *format.other_tags)
+            for head in heads
+        ]
         anywhere = tagged + [f" {head}" for head in heads if format.sure_start]
         self._first = self._heads(anywhere + [f" {h}" for h in heads if format.untagged_at_start])
         self._anywhere = self._heads(anywhere)

@@ -152,7 +152,8 @@ def _text_rules(use: ToolUse, format: CallFormat) -> list[str]:
     if format.sure_start:
         choices.append("sure sure_group")
         rules.append(f"sure[lazy]: {free} & /{_ANY}{exactly(format.sure_start)}/")
-    rules.append(f"tagged[lazy]: {free} & /{_ANY}{exactly(format.tag)}/")
+    tags = "|".join(map(exactly, (format.tag, *format.other_tags)))
+    rules.append(f"tagged[lazy]: {free} & /{_ANY}(?:{tags})/")
     if after == " text":
         return [*rules, f"text: ({' | '.join(choices)})* {free}"]
     return [*rules, f"text: ({' | '.join(choices)}){after} | {free}"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from forerun import _native
-from forerun._backends.budget import shared_layout, smaller_cache
+from forerun._backends.budget import shared_layout, smaller_cache, state_notes
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
 from forerun._backends.native.packing import conversion_notes
 from forerun._backends.native.plans import new_caches, new_states, page_bytes, record_forward
@@ -72,6 +72,7 @@ def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Ca
     """What the backend would be on a machine with this much memory. No weight is read."""
     network.require_blocks(BLOCKS, "the native backend", 'try backend="torch"')
     formats, sizes = choose_formats(network, options.quant), page_bytes(network.cache_groups)
+    cache = shared_layout(network, options, _native.PAGE_TOKENS, sizes, memory)
     return Capabilities(
         name="native",
         device="cpu",
@@ -81,8 +82,8 @@ def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Ca
         weight_formats=parameters_by_format(formats),
         weight_bytes=weight_bytes(network, options.quant),
         weights_key=(*(file.version for file in network.files), *formats.values()),
-        notes=conversion_notes(formats),
-        cache=shared_layout(network, options, _native.PAGE_TOKENS, sizes, memory),
+        notes=conversion_notes(formats) + state_notes(cache, options),
+        cache=cache,
         most_sequences=options.most_sequences,
         accumulate_tokens=1,
     )

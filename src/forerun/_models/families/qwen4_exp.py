@@ -86,8 +86,13 @@ def _read_hf(config: Config) -> ModelConfig:
     for number in _layers(config, "ple_layer_ids", 1, len(mixers)):
         longest = config.count("ngram_size", least=2, most=_LONGEST_NGRAM)
         heads = (longest - 1) * config.count("heads_per_ngram", most=1024)
-        if not config.token_ids("eos_token_id"):
-            raise config.invalid("eos_token_id", "given, since n-grams start again after it")
+        if (
+            not 0
+            <= min(ids := config.token_ids("eos_token_id") or {-1})
+            <= max(ids)
+            < model.vocab_size
+        ):
+            raise config.invalid("eos_token_id", "a token, since n-grams start again after it")
         ends = config.get("eos_token_id")
         ngrams[number] = NgramEmbeddingConfig(
             longest=longest,
