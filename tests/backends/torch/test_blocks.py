@@ -12,7 +12,7 @@ from support.drafters import ScriptedDrafter, use_drafter
 from support.engine import assert_idle_without_leaks, loop_of
 from support.families import BLOCK_CASES, family_model
 from support.oracle import greedy_loop, mean_kl, reference_logits
-from support.scenarios import SCENARIOS, run_scenario
+from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
 from support.tiny import END_TURN, edit_json, save_model
 from support.torch_devices import DEVICES, GPUS, load_torch, torch_options, watch_reads
 
@@ -172,10 +172,9 @@ def test_a_crowd_gets_the_tokens_of_plain_decoding(saved, name, device):
 @pytest.mark.parametrize("device", ["cpu", *GPUS])
 @pytest.mark.parametrize("name", KINDS)
 @settings(max_examples=3, phases=[Phase.generate])  # shrinking would take minutes
-@given(scenario=SCENARIOS)
+@given(scenario=INTERRUPTED_SCENARIOS)
 def test_so_does_any_scenario(saved, name, device, scenario):
     # The states may take half of the budget.
-    scenario = scenario | {"pages": scenario["pages"] and 2 * scenario["pages"]}
     assert_plain_decoding(scenario, saved(name)[0], saved(name)[0], device)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from forerun._backends.budget import divided_layout, shared_layout, smaller_cache
+from forerun._backends.budget import divided_layout, shared_layout, smaller_cache, state_notes
 from forerun._backends.protocol import Capabilities, Interrupted, Outcome, Sampler, Sampling, Span
 from forerun._backends.torch.cache import KvCache, page_bytes
 from forerun._backends.torch.device import Device
@@ -71,7 +71,7 @@ def plan_capabilities(
         reproducible=False,
         weight_formats=weight_formats(types),
         weight_bytes=weight_bytes,
-        notes=notes,
+        notes=notes + state_notes(cache, options),
         cache=divided_layout(cache, network.context),
         most_sequences=options.most_sequences,
         accumulate_tokens=_ACCUMULATE_TOKENS if runs_ahead else 1,
