@@ -174,7 +174,6 @@ def test_a_crowd_gets_the_tokens_of_plain_decoding(saved, name, device):
 @settings(max_examples=3, phases=[Phase.generate])  # shrinking would take minutes
 @given(scenario=INTERRUPTED_SCENARIOS)
 def test_so_does_any_scenario(saved, name, device, scenario):
-    # The states may take half of the budget.
     assert_plain_decoding(scenario, saved(name)[0], saved(name)[0], device)
 
 
