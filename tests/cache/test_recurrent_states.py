@@ -151,6 +151,14 @@ def test_prompts_that_parted_once_part_there_cheaply(folder):
     assert client.again <= MOST_AGAIN
 
 
+def test_samples_of_one_prompt_share_its_prefill(folder):
+    with forerun.load(folder) as model:
+        steps = watch_steps(model)
+        results = model.generate_batch([ids(300, 0)], n=5, seed=1, max_tokens=9, speculate="off")
+    assert len(results) == 5
+    assert sum(len(span.tokens) for step in steps for span in step) < 300 + 5 * MOST_AGAIN
+
+
 def test_a_batch_reads_a_shared_start_once(folder):
     with forerun.load(folder) as model:
         prompts = [[*ids(300, 0), 80 + seed, *ids(50, seed)] for seed in range(4)]

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from support.scenarios import INTERRUPTED_SCENARIOS, SCENARIOS, run_scenario
 from support.tiny import SMOLLM2, random_model, save_model, user
 
 import forerun
+from forerun._models.blocks.attention import AttentionConfig
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,16 @@ def test_the_same_with_experts_and_recurrent_states(
     for got, expected in run_scenario(scenario, *folders, {"quant": quant}, {"threads": threads}):
         assert (got.tokens, got.logprobs) == (expected.tokens, expected.logprobs)
         assert (got.text, got.finish_reason) == (expected.text, expected.finish_reason)
+
+
+@settings(max_examples=15)
+@given(scenario=INTERRUPTED_SCENARIOS)
+def test_the_same_with_a_sliding_window_beside_a_state(block_folders, scenario):
+    """An LFM2 file may have both, although no config can say so."""
+    folder = block_folders("lfm2")
+    with mock.patch.object(AttentionConfig, "window_for", lambda self, context: 37):
+        for got, expected in run_scenario(scenario, folder, folder, {}, {"threads": 2}):
+            assert (got.tokens, got.logprobs) == (expected.tokens, expected.logprobs)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "qwen4_exp"])

@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 from support.converter import convert_all
 from support.families import BLOCK_CASES, YARN, family_model
+from support.multimodal import MULTIMODAL, multimodal_model
 from support.oracle import PROSE, assert_mostly_close, mean_kl, reference_logits, row_kls
 from support.saved import reloaded
 from support.tiny import edit_json, save_model, spaced_tokenizer
 from support.trained_tokenizers import SIZE, trained_bpe
 
 import forerun
+from forerun._cli import main
 
 pytestmark = pytest.mark.slow
 IDS = np.random.default_rng(0).integers(3, 259, 300).tolist()
@@ -66,6 +68,24 @@ def test_qwen4_without_compression_ratios_attends_to_everything_as_in_llama_cpp(
     path = converted["qwen4_exp-dense"][1]
     with forerun.load(path, quant="none") as model:
         assert_mostly_close(peer_logits(path, IDS), model.logits(IDS), usual=3e-4)
+
+
+def test_the_text_models_of_qwen_vl(tmp_path):
+    models, ids = {}, [max(token, 11) for token in IDS]
+    for name, text, vision in MULTIMODAL[:3]:
+        trained_bpe(folder := tmp_path / name)
+        models[folder] = multimodal_model(name, text | {"vocab_size": SIZE}, vision)
+        save_model(folder, models[folder])
+    convert_all(list(models))
+    for folder, reference in models.items():
+        expected, paths = reference_logits(reference, ids), [folder.with_suffix(".gguf")]
+        if "moe" not in folder.name:
+            paths.append(folder / "written.gguf")
+            assert main(["export", "-m", str(folder), "--quant=none", str(paths[1])]) == 0
+        for path in paths:
+            with forerun.load(path, quant="none", context=300) as model:
+                assert_mostly_close(expected, model.logits(ids))
+            assert_mostly_close(expected, peer_logits(path, ids), usual=3e-4)
 
 
 def rewritten(source, target, change, metadata=None):

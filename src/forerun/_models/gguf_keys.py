@@ -195,8 +195,9 @@ def write_window(model: ModelConfig, full_every: int = 0) -> dict[str, Any]:
 
 
 def write_sections(model: ModelConfig) -> dict[str, Any]:
-    """For a multimodal rope that gets only text: all its pairs turn with the first axis."""
-    return {"rope.dimension_sections": [model.rope.dimensions // 2 if model.rope else 0, 0, 0, 0]}
+    """For a multimodal rope that gets only text: any split over the first three axes will do."""
+    third = -(-model.rope.dimensions // 6) if model.rope else 0
+    return {"rope.dimension_sections": [third, third, third, 0]}
 
 
 def write_rope(rope: RopeConfig) -> dict[str, Any]:

@@ -149,7 +149,10 @@ def read_rope(
     if values.get("rope_type") == "proportional":  # whole heads, of which the slow pairs are still
         share = 1
     if share != 1 and not partial:
-        raise config.unsupported("a partial_rotary_factor, in a family that turns whole heads")
+        kind = parameters.text("rope_type", parameters.text("type", "default"))
+        raise config.unsupported(
+            f"a partial_rotary_factor with the rope_type {kind!r}, in this family"
+        )
     dimensions = int(head_dim * share)
     if dimensions % 2 or not 0 < dimensions <= head_dim:
         raise parameters.invalid("partial_rotary_factor", "an even share of a head")
