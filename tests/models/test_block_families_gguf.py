@@ -7,7 +7,7 @@ from support.converter import convert_all
 from support.families import BLOCK_CASES, YARN, family_model
 from support.multimodal import MULTIMODAL, multimodal_model
 from support.oracle import PROSE, assert_mostly_close, mean_kl, reference_logits, row_kls
-from support.saved import reloaded
+from support.saved import edit_tensors, reloaded
 from support.tiny import edit_json, save_model, spaced_tokenizer
 from support.trained_tokenizers import SIZE, trained_bpe
 
@@ -70,15 +70,22 @@ def test_qwen4_without_compression_ratios_attends_to_everything_as_in_llama_cpp(
         assert_mostly_close(peer_logits(path, IDS), model.logits(IDS), usual=3e-4)
 
 
+def as_published(tensors):
+    """Qwen3-VL's experts are (inputs, outputs) on the hub, and the converter relies on that."""
+    return {k: t.mT.contiguous() if ".experts." in k else t for k, t in tensors.items()}
+
+
 def test_the_text_models_of_qwen_vl(tmp_path):
     models, ids = {}, [max(token, 11) for token in IDS]
     for name, text, vision in MULTIMODAL[:3]:
         trained_bpe(folder := tmp_path / name)
         models[folder] = multimodal_model(name, text | {"vocab_size": SIZE}, vision)
-        save_model(folder, models[folder])
+        edit_tensors(save_model(folder, models[folder]), as_published)
     convert_all(list(models))
     for folder, reference in models.items():
         expected, paths = reference_logits(reference, ids), [folder.with_suffix(".gguf")]
+        with forerun.load(folder, quant="none", context=300) as model:
+            assert_mostly_close(expected, model.logits(ids))
         if "moe" not in folder.name:
             paths.append(folder / "written.gguf")
             assert main(["export", "-m", str(folder), "--quant=none", str(paths[1])]) == 0
