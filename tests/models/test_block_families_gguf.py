@@ -13,6 +13,7 @@ from support.trained_tokenizers import SIZE, trained_bpe
 
 import forerun
 from forerun._cli import main
+from forerun._formats.hub_errors import Unavailable
 
 pytestmark = pytest.mark.slow
 IDS = np.random.default_rng(0).integers(3, 259, 300).tolist()
@@ -202,6 +203,10 @@ def test_granite_moe_on_its_real_weights(granite):
 
 def test_dense_granite_4_on_its_real_weights():
     name = "ibm-granite/granite-4.0-350m"
-    with forerun.load(name, quant="none") as model:
+    try:
+        model = forerun.load(name, quant="none")
+    except Unavailable as error:
+        pytest.skip(f"a mirror may lack this model: {error}")
+    with model:
         ids = model.tokenizer.encode(PROSE)
         assert mean_kl(reference_logits(reloaded(name), ids), model.logits(ids)) < 1e-4

@@ -10,6 +10,9 @@ sys.path[:0] = [source, source + "/gguf-py"]
 from conversion.base import TextModel
 # The converter knows split rules by a hash of real vocabularies, and these are tiny ones.
 TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+# It looks for Granite 4's layers under the name that transformers 4 gave them.
+from conversion.granite import GraniteHybridModel
+GraniteHybridModel.get_attn_layers = lambda self: list(range(self.block_count))
 for folder in folders:
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
     sys.argv += ["--no-mtp"] * ("qwen3_5" in folder or "qwen4" in folder)
