@@ -19,7 +19,7 @@ def test_every_row_finds_its_own_past_in_its_pages(seed, monkeypatch):
     memory = Memory(layout)
     cache = CacheManager(layout, memory)
     cache._margin = rng.choice([0, 3, 64])
-    monkeypatch.setattr("forerun._cache.manager._SLACK", rng.choice([0, 4]))
+    monkeypatch.setattr("forerun._cache.manager.SLACK", rng.choice([0, 4]))
     scheduler = Scheduler(
         cache, prefill_chunk=rng.choice([1, 3, 50]), most_running=rng.randint(1, 5)
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 NO_PAGE = -1  # in a page table: a page that a sliding window has left behind
 MOST_PAGES = 1 << 24  # in a group
+SLACK = 4  # tokens before a checkpoint, since another text may be tokenized differently there
 
 
 class GroupLayout(NamedTuple):

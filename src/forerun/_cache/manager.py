@@ -4,14 +4,13 @@ import bisect
 from collections.abc import Iterable, Iterator, Sequence
 
 from forerun._cache.hashes import PageHashes
-from forerun._cache.layout import NO_PAGE, CacheLayout
+from forerun._cache.layout import NO_PAGE, SLACK, CacheLayout
 from forerun._cache.pool import PageMemory, PagePool
 from forerun._cache.prefix_index import CachedPage, PrefixIndex
 from forerun._cache.recurrence import NO_STATE, Recurrence, SequenceState, edit_points
 from forerun._cache.states import StateCache
 
 _LEAST_MARGIN = 64  # tokens before a prompt's end at which an edit can still reuse the rest
-_SLACK = 4  # tokens before a checkpoint, since another text may be tokenized differently there
 
 
 class SequenceCache:
@@ -269,9 +268,9 @@ class CacheManager:
         def serves(first: int, last: int) -> bool:
             return layout.first_page(group, first) <= index < layout.pages_for(last)
 
-        if any(serves(position - _SLACK, position) for position in own.checkpoints):
+        if any(serves(position - SLACK, position) for position in own.checkpoints):
             return 3
-        if any(serves(position - _SLACK, position) for position in own.inherited):
+        if any(serves(position - SLACK, position) for position in own.inherited):
             return 2
         # The margin serves an edit near the end of a long last message.
         return int(serves(max(own.last_turn, own.prompt_end - self._margin), own.prompt_end))

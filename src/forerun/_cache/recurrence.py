@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from forerun._cache.layout import SLACK
 from forerun._cache.states import Snapshot, StateCache
 
 NO_STATE = -1
 _NEAR = 24  # tokens; reading so few again costs less than another snapshot
-_SLACK = 4  # tokens before a checkpoint, since another text may be tokenized differently there
 _LEAST_GRID = 2048
 _EDITS = 20, 52, 512  # tokens before a chat's end; each of these costs one more pass
 
@@ -57,14 +57,14 @@ class Recurrence:
             if snapshot := self.states.latest(chain, tokens, point):
                 self.states.touch(snapshot)
         own.slot = self.states.take(source)
-        serves = any(0 <= point - position <= _NEAR + _SLACK for point in checkpoints)
+        serves = any(0 <= point - position <= _NEAR + SLACK for point in checkpoints)
         own.source = None if serves else source
         own.lost, own.position, own.saved = False, position, position
 
     def next_stop(self, own: SequenceState, checkpoints: Collection[int]) -> int | None:
         """Where its next chunk has to end, so that a snapshot can be taken there."""
         least = max(own.position, own.saved + _NEAR)
-        return min((p - _SLACK for p in checkpoints if p - _SLACK > least), default=None)
+        return min((p - SLACK for p in checkpoints if p - SLACK > least), default=None)
 
     def arrive(
         self,
@@ -79,7 +79,7 @@ class Recurrence:
         moved, own.position = position > own.position, position
         if not moved or position > len(tokens) or position - own.saved <= _NEAR:
             return
-        is_due = position + _SLACK in checkpoints
+        is_due = position + SLACK in checkpoints
         is_due |= position - own.saved >= max(_LEAST_GRID, len(tokens) // 8)
         if not is_due and not answering:
             return
@@ -89,7 +89,7 @@ class Recurrence:
         if (slot := self.states.copy(own.slot, worth=position - own.saved)) is not None:
             snapshot = self.states.publish(slot, chain, tokens, position, answering)
             own.saved = position
-            if own.source and own.source.resumed < 2 and not answering:
+            if own.source and not own.source.is_shared and not answering:
                 own.source.stale = True
             # One that was there already is somebody else's.
             own.trailing = snapshot if not is_due and snapshot.slot == slot else None

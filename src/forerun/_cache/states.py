@@ -27,6 +27,10 @@ class Snapshot:
     resumed: int = 0  # how many requests went on from it
     stale: bool = False  # its text has since gone on without it
 
+    @property
+    def is_shared(self) -> bool:
+        return self.resumed >= 2
+
 
 class StateCache:
     """A slot is free, held by one sequence, or a snapshot. Any snapshot may be evicted."""
@@ -78,7 +82,7 @@ class StateCache:
         while earlier and (earlier := self._before(earlier)):
             passed.append(earlier)
         for other in passed:
-            other.stale = other.resumed < 2  # several requests share the others
+            other.stale = not other.is_shared
 
     def take(self, source: Snapshot | None = None) -> int:
         """Holds a slot, as a copy of the snapshot if there is one. There has to be room."""
@@ -103,7 +107,7 @@ class StateCache:
                 return None
             if not self._free and self._untouched == self.layout.states:
                 victim = self._least_worth(None)
-                if (victim.resumed >= 2 or len(self._by_use) == 1) and self._worth(victim) > worth:
+                if (victim.is_shared or len(self._by_use) == 1) and self._worth(victim) > worth:
                     return None
             target = self.take()
         self._memory.copy_state(source, target)

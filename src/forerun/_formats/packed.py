@@ -85,13 +85,12 @@ def load_packed(
         mark_used(path)
     else:
         try:
-            memory = mmap.mmap(-1, offsets[-1], flags=mmap.MAP_PRIVATE)
+            memory = anonymous_memory(offsets[-1])
         except OSError:
             raise OutOfMemory(
                 f"the system refuses {shown_bytes(offsets[-1])} of memory for the weights; "
                 "choose a smaller model, or raise this process's limit"
             ) from None
-        _advise_huge_pages(memory)
         memory.seek(_HEADER_BYTES)
         for piece in pieces():
             memory.write(piece)
@@ -159,6 +158,13 @@ def _place(
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def anonymous_memory(size: int) -> mmap.mmap:
+    """Zeros in huge pages, which take memory only once they are written."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    _advise_huge_pages(memory)
+    return memory
 
 
 def _advise_huge_pages(memory: mmap.mmap) -> None:

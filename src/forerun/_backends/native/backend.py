@@ -8,7 +8,7 @@ from forerun import _native
 from forerun._backends.budget import shared_layout, smaller_cache, state_notes
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
 from forerun._backends.native.packing import conversion_notes
-from forerun._backends.native.plans import new_caches, new_states, page_bytes, record_forward
+from forerun._backends.native.plans import new_caches, page_bytes, record_forward
 from forerun._backends.native.threads import start_threads
 from forerun._backends.native.weights import (
     PackedWeights,
@@ -27,6 +27,7 @@ from forerun._backends.protocol import (
     Span,
 )
 from forerun._errors import SettingError
+from forerun._formats.packed import anonymous_memory
 from forerun._machine import usable_cores, usable_memory
 from forerun._models.network import Network
 from forerun._native import RowSet
@@ -103,7 +104,8 @@ class NativeBackend:
         self._config, layout = network.config, self.capabilities.cache
         try:
             self._caches = new_caches(network.cache_groups, [g.pages for g in layout.groups])
-            self._states = new_states(layout.states, layout.state_bytes) if layout.states else None
+            size = layout.states * layout.state_bytes
+            self._states = memoryview(anonymous_memory(size)) if size else None
         except (MemoryError, OSError):
             raise SettingError(
                 f"cannot reserve {layout.budget:,} bytes for the KV cache; "

@@ -1,7 +1,5 @@
 """The C++ objects that run a network: its cache groups, and the plan of its forward pass."""
 
-import contextlib
-import mmap
 from collections.abc import Sequence
 
 from forerun import _native
@@ -33,14 +31,6 @@ def new_caches(groups: Sequence[CacheGroup], pages: Sequence[int]) -> tuple[_nat
         _native.KvCache(g.layers, g.spec.kv_heads, g.spec.head_dim, g.spec.window or 0, count, size)
         for g, count, size in zip(groups, pages, page_bytes(groups), strict=True)
     )
-
-
-def new_states(count: int, size: int) -> memoryview:
-    """Room for this many recurrent states of `size` bytes. Each takes memory once it is used."""
-    memory = mmap.mmap(-1, count * size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError, AttributeError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
 
 
 def record_forward(plan: _native.Plan, network: Network, weights: PackedWeights) -> None:
