@@ -13,6 +13,7 @@ add_library(core STATIC
   native/convolution.cpp
   native/delta_rule.cpp
   native/dispatch.cpp
+  native/draft_head.cpp
   native/elementwise.cpp
   native/experts.cpp
   native/indexer.cpp
@@ -60,6 +61,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   # Symbols stay in, so that a profiler can name the kernels.
   nanobind_add_module(_native NB_STATIC STABLE_ABI NOSTRIP
+    native/bindings/draft_head.cpp
     native/bindings/module.cpp
     native/bindings/recording.cpp
     native/bindings/weights.cpp)

@@ -33,7 +33,8 @@ class Attend : public Op {
               "bad shape for keys or values");
     }
     require(queries.width == gqa_ * kv_width &&
-                (queries.rows == RowSet::all || queries.rows == RowSet::outputs) &&
+                (queries.rows == RowSet::all || queries.rows == RowSet::outputs ||
+                 queries.rows == RowSet::none) &&
                 output.width == queries.width && output.rows == queries.rows && &output != &queries,
             "bad attention shape");
     require(attention_.sinks.empty() || int(attention_.sinks.size()) == gqa_ * cache.heads,

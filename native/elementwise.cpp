@@ -66,6 +66,19 @@ std::unique_ptr<Op> columns_op(Tensor& input, int start, Tensor& output) {
   });
 }
 
+std::unique_ptr<Op> join_op(std::vector<Tensor*> parts, Tensor& output) {
+  int64_t width = 0;
+  for (const Tensor* part : parts) {
+    require(part && part != &output && part->rows == output.rows, "bad part to join");
+    width += part->width;
+  }
+  require(width == output.width, "bad shape for the joined parts");
+  return for_rows_of(output, [=, &output](Context&, int row) {
+    float* out = output.row(row);
+    for (Tensor* part : parts) out = std::copy_n(part->row(row), part->width, out);
+  });
+}
+
 std::unique_ptr<Op> spread_op(Tensor& input, Tensor* weights, float scale, Tensor& output,
                               bool add) {
   const int width = input.width, count = output.width / width;

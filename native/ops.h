@@ -125,8 +125,9 @@ struct Finish {
 };
 
 // Each row's token looked up and scaled, plus its position's row if there is such a table.
+// With `previous`, the token before it.
 std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Matrix> positions,
-                             Tensor& output);
+                             Tensor& output, bool previous = false);
 
 // Copies the rows of the output's RowSet, which is the input's set or the next smaller one.
 std::unique_ptr<Op> select_rows_op(Tensor& input, Tensor& output);
@@ -140,6 +141,7 @@ std::unique_ptr<Op> activate_op(Tensor& input, Activation activation, Tensor* fa
                                 Tensor& output);
 std::unique_ptr<Op> scale_op(Tensor& tensor, float factor);
 std::unique_ptr<Op> columns_op(Tensor& input, int start, Tensor& output);
+std::unique_ptr<Op> join_op(std::vector<Tensor*> parts, Tensor& output);
 
 // The widths of the tensors give the number of streams. The weights may be null.
 std::unique_ptr<Op> spread_op(Tensor& input, Tensor* weights, float scale, Tensor& output,

@@ -28,12 +28,14 @@ void Plan::add(std::unique_ptr<Op> op) {
   if (ops_.back()->has_cache()) caching_ops_.push_back(ops_.back().get());
 }
 
-void Plan::finish(Tensor& logits, Tensor* hidden_states) {
+void Plan::finish(Tensor& logits, Tensor* hidden_states, Tensor* sampled_states) {
   require(logits.rows == RowSet::logits &&
-              (!hidden_states || hidden_states->rows == RowSet::hidden_states),
+              (!hidden_states || hidden_states->rows == RowSet::hidden_states) &&
+              (!sampled_states || sampled_states->rows == RowSet::logits),
           "a result has the wrong rows");
   logits_ = &logits;
   hidden_states_ = hidden_states;
+  sampled_states_ = sampled_states;
   for (SamplerScratch& scratch : scratch_) scratch.fit(logits_->width);
 }
 
@@ -43,6 +45,12 @@ std::span<const float> Plan::result(RowSet set, int row) {
       has_results_ && tensor && tensor->rows == set && 0 <= row && row < context_.rows.count(set),
       "no such row of results");
   return {tensor->row(row), size_t(tensor->width)};
+}
+
+std::span<const float> Plan::sampled_state(int row) {
+  require(has_results_ && sampled_states_ && 0 <= row && row < context_.row_count(*logits_),
+          "no such row of results");
+  return {sampled_states_->row(row), size_t(sampled_states_->width)};
 }
 
 void Plan::make_room() {
@@ -149,6 +157,7 @@ void Plan::sample(const Span& span, Outcome& outcome, SamplerScratch& scratch,
     if (outcome.broken) token = 0;
     span.sampler->push(token);
     outcome.tokens.push_back(token);
+    outcome.sampled_rows.push_back(outcome.first_output + 1 + node);
     if (span.top_logprobs >= 0) {
       outcome.logprobs.push_back(
           logprob_of(context_.kernels, logits, vocab_size, token, span.top_logprobs, scratch));
@@ -160,11 +169,14 @@ void Plan::sample(const Span& span, Outcome& outcome, SamplerScratch& scratch,
     while (child < candidates && (span.parents[child] != node || span.guesses[child] != token)) {
       ++child;
     }
-    if (child >= candidates || outcome.broken) return;
+    if (child >= candidates || outcome.broken) break;
     node = child;
     const Rows& rows = context_.rows;
     accepted.push_back(&rows.all[rows.outputs[rows.logits[outcome.first_output + 1 + node]]]);
   }
+  if (!sampled_states_) return;
+  const std::span state = sampled_state(outcome.sampled_rows.back());
+  span.sampler->hidden_state.assign(state.begin(), state.end());
 }
 
 }  // namespace forerun

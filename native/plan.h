@@ -18,7 +18,8 @@ class Plan {
   Rotary& add_rotary(std::vector<float> frequencies, float magnitude, int shift = 0);
   void add(std::unique_ptr<Op> op);
   // `hidden_states` may be null, if no span will want them.
-  void finish(Tensor& logits, Tensor* hidden_states);
+  // `sampled_states` has those of the rows with logits, and is null if nothing wants them.
+  void finish(Tensor& logits, Tensor* hidden_states, Tensor* sampled_states = nullptr);
   const Context& context() const { return context_; }
 
   // Runs the spans, samples, and has the operations commit the accepted guesses.
@@ -32,8 +33,20 @@ class Plan {
   // Tensors then hold what those operations made.
   Context& catch_up(const std::vector<Span>& spans);
 
+  // For a draft head: makes room for these rows, calls `fill`, and runs the operations.
+  template <class Fill>
+  Context& run_rows(Rows rows, const Fill& fill) {
+    context_.rows = std::move(rows);
+    make_room();
+    fill();
+    for (const auto& op : ops_) op->run(context_);
+    return context_;
+  }
+
   // A row of the last step's logits or hidden states.
   std::span<const float> result(RowSet set, int row);
+  // The hidden state behind a row of its logits.
+  std::span<const float> sampled_state(int row);
 
  private:
   void make_room();
@@ -46,7 +59,7 @@ class Plan {
   std::vector<std::unique_ptr<Op>> ops_;
   std::vector<Op*> caching_ops_;
   std::vector<SamplerScratch> scratch_;  // by thread
-  Tensor *logits_ = nullptr, *hidden_states_ = nullptr;
+  Tensor *logits_ = nullptr, *hidden_states_ = nullptr, *sampled_states_ = nullptr;
   bool has_results_ = false;
   size_t caught_up_ = 0;
   std::atomic<bool> interrupted_{false};

@@ -8,8 +8,13 @@ namespace forerun {
 namespace {
 
 struct Embed : Op {
-  Embed(const Matrix& table, float scale, std::optional<Matrix> positions, Tensor& output)
-      : table(table), scale(scale), positions(positions), output(output) {
+  Embed(const Matrix& table, float scale, std::optional<Matrix> positions, Tensor& output,
+        bool previous)
+      : table(table),
+        scale(scale),
+        positions(positions),
+        output(output),
+        token(previous ? &Row::previous_token : &Row::token) {
     require(output.width == table.columns && output.rows == RowSet::all &&
                 (!positions || positions->columns == table.columns),
             "bad embedding shape");
@@ -18,13 +23,13 @@ struct Embed : Op {
   void run(Context& context) override {
     const std::vector<Row>& rows = context.rows.all;
     for (const Row& row : rows) {
-      require(row.token < table.rows, "token out of range");
+      require(row.*token < table.rows, "token out of range");
       require(!positions || row.position < positions->rows, "position out of range");
     }
     float* room = grow(context.floats, context.team.size() * output.stride());
     context.team.run(int(rows.size()), [&](int row, int thread) {
       float *x = output.row(row), *place = room + thread * output.stride();
-      unpack_row(table, rows[row].token, x);
+      unpack_row(table, rows[row].*token, x);
       for (int i = 0; i < output.width; ++i) x[i] *= scale;
       std::fill(x + output.width, x + output.stride(), 0.0f);
       if (!positions) return;
@@ -37,6 +42,7 @@ struct Embed : Op {
   float scale;
   std::optional<Matrix> positions;
   Tensor& output;
+  int Row::* token;
 };
 
 struct SelectRows : Op {
@@ -97,8 +103,8 @@ struct Normalize : Op {
 }  // namespace
 
 std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Matrix> positions,
-                             Tensor& output) {
-  return std::make_unique<Embed>(table, scale, positions, output);
+                             Tensor& output, bool previous) {
+  return std::make_unique<Embed>(table, scale, positions, output, previous);
 }
 
 std::unique_ptr<Op> select_rows_op(Tensor& input, Tensor& output) {

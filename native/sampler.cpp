@@ -12,6 +12,8 @@ namespace {
 // C's macros for these go missing in some pairings of Clang with macOS's headers.
 using Float = std::numeric_limits<float>;
 
+constexpr size_t kMostRanked = 64;
+
 // Lists in scratch.tokens the tokens of the `wanted` largest finite logits, and usually a few more.
 int select_largest(const Kernels& kernels, const float* logits, int vocab_size, float largest,
                    int wanted, SamplerScratch& scratch) {
@@ -63,16 +65,18 @@ void Sampler::rewind(size_t length) {
   }
 }
 
+float Sampler::penalized(float logit, int generated) const {
+  logit = logit > 0 ? logit / settings_.repetition_penalty : logit * settings_.repetition_penalty;
+  if (generated) {
+    logit -= settings_.frequency_penalty * float(generated);
+    logit -= settings_.presence_penalty;
+  }
+  return logit;
+}
+
 void Sampler::penalize(float* logits) const {
   for (auto [token, bias] : settings_.logit_bias) logits[token] += bias;
-  for (int token : seen_) {
-    float& logit = logits[token];
-    logit = logit > 0 ? logit / settings_.repetition_penalty : logit * settings_.repetition_penalty;
-    if (const int generated = counts_[token].generated) {
-      logit -= settings_.frequency_penalty * float(generated);
-      logit -= settings_.presence_penalty;
-    }
-  }
+  for (int token : seen_) logits[token] = penalized(logits[token], counts_[token].generated);
 }
 
 float Sampler::top_k_floor(const Kernels& kernels, const float* logits, float largest,
@@ -146,6 +150,37 @@ int Sampler::choose(const Kernels& kernels, float* logits, const uint32_t* mask,
     chosen = draw(kernels, logits, chosen, scratch);
   for_each_changed([&](int token) { logits[token] = scratch.saved[token]; });
   return chosen;
+}
+
+// A head's logits are too rough for its nucleus to be the model's, so top-p is left out.
+void Sampler::rank(std::vector<Guess>& guesses, std::span<const int> path, int count) const {
+  const SamplingSettings& s = settings_;
+  const auto keep_best = [&](size_t most) {
+    std::erase_if(guesses, [](const Guess& guess) { return !std::isfinite(guess.value); });
+    const auto end = guesses.begin() + std::min(most, guesses.size());
+    std::ranges::partial_sort(guesses, end, std::greater(), &Guess::value);
+    guesses.erase(end, guesses.end());
+  };
+  keep_best(kMostRanked);
+  for (auto& [token, logit] : guesses) {
+    for (auto [biased, bias] : s.logit_bias) logit += biased == token ? bias : 0;
+    if (counts_.empty()) continue;
+    const int generated = counts_[token].generated + int(std::ranges::count(path, token));
+    if (generated || counts_[token].in_prompt) logit = penalized(logit, generated);
+  }
+  if (s.temperature >= Float::min() && s.top_k != 1) {
+    keep_best(s.top_k ? s.top_k : kMostRanked);
+    const uint64_t key = noise_key(s.noise_seed, output_.size() + path.size());
+    for (auto& [token, logit] : guesses) logit += s.temperature * gumbel(noise_hash(key, token));
+  }
+  keep_best(kMostRanked);
+  if (guesses.empty()) return;
+  // The head's error is in units of logits, whatever the temperature.
+  const float largest = guesses[0].value;
+  float total = 0;
+  for (Guess& guess : guesses) total += guess.value = std::exp(guess.value - largest);
+  guesses.resize(std::min(size_t(count), guesses.size()));
+  for (Guess& guess : guesses) guess.value /= total;
 }
 
 int greedy_token(const Kernels& kernels, const float* logits, int vocab_size,

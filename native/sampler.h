@@ -26,6 +26,12 @@ struct Logprob {
   std::vector<std::pair<int, float>> top;
 };
 
+// A token, with its logit or its chance.
+struct Guess {
+  int token;
+  float value;
+};
+
 // Room for one thread to work in.
 struct SamplerScratch {
   void fit(int vocab_size);
@@ -50,12 +56,19 @@ class Sampler {
   // Forgets all but the first `length` output tokens.
   void rewind(size_t length);
 
+  // For a draft head: leaves the `count` guesses that would best stand the draw after `path`, with
+  // their logits turned into chances. The path is the tokens after the output, in any order.
+  void rank(std::vector<Guess>& guesses, std::span<const int> path, int count) const;
+
+  std::vector<float> hidden_state;  // that gave the last token, if the plan keeps it
+
  private:
   struct Count {
     int generated = 0;
     bool in_prompt = false;
   };
 
+  float penalized(float logit, int generated) const;
   void penalize(float* logits) const;
   float top_k_floor(const Kernels& kernels, const float* logits, float largest,
                     SamplerScratch& scratch) const;

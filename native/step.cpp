@@ -5,8 +5,6 @@
 namespace forerun {
 namespace {
 
-constexpr int kMostPositions = 1 << 30;
-
 void check_chain(const Span& span) {
   const int chain = int(span.tokens.size());
   require(chain > 0, "a span needs a token");
@@ -46,7 +44,8 @@ void check_want(const Span& span, int vocab_size) {
   }
 }
 
-// Every page that the span reads or may write has to be there. `end` is the slot after the last.
+}  // namespace
+
 void check_tables(const Span& span, int end, std::span<KvCache* const> caches) {
   require(span.tables.size() == caches.size(), "each cache group needs a table");
   for (size_t group = 0; group < caches.size(); ++group) {
@@ -59,8 +58,6 @@ void check_tables(const Span& span, int end, std::span<KvCache* const> caches) {
     }
   }
 }
-
-}  // namespace
 
 void Rows::add(const Span& span, int vocab_size, std::span<KvCache* const> caches) {
   check_chain(span);

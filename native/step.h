@@ -10,7 +10,8 @@
 namespace forerun {
 
 constexpr int kLastSample = -1;  // stands for the token that the span's sampler chose last
-constexpr int kNoPage = -1;      // in a table: a page that a sliding window has left behind
+constexpr int kMostPositions = 1 << 30;
+constexpr int kNoPage = -1;  // in a table: a page that a sliding window has left behind
 
 enum class Want { nothing, sample, scores, logits, hidden_states };
 
@@ -41,6 +42,7 @@ struct Outcome {
   std::vector<int> lookahead_tokens;  // the greedy token after each row of the lookahead window
   bool broken = false;                // no logit was finite; the last token means nothing
   double sample_seconds = 0;
+  std::vector<int> sampled_rows;  // for each token, the row of logits that gave it
   int first_output = 0;  // the span's first row of logits, or of hidden states if it wanted those
 };
 
@@ -55,18 +57,22 @@ struct Row {
   // A guess also sees the scratch slots of its ancestors and its own, listed in Rows::paths.
   int path_start;
   int path_length;
-  int parent = -1;  // for a guess: the index of the row before it
+  int parent = -1;         // for a guess: the index of the row before it
+  int previous_token = 0;  // known only to a draft head
 
   const int* table(int group) const { return span->tables[group].data(); }
 };
 
 // Which of a step's rows a tensor has. `logits` and `hidden_states` divide up the outputs.
-enum class RowSet { all, outputs, logits, hidden_states };
+enum class RowSet { all, outputs, logits, hidden_states, none };
 
 // A span's rows are [first, end). Its guesses begin at `guesses`.
 struct SpanRows {
   int first, guesses, end;
 };
+
+// Every page that the span reads or may write has to be there. `end` is the slot after the last.
+void check_tables(const Span& span, int end, std::span<KvCache* const> caches);
 
 struct Rows {
   std::vector<Row> all;
@@ -76,11 +82,13 @@ struct Rows {
   std::vector<int> paths;
   int scratch_slots = 0;
 
-  // The indexes of any set but `all`.
+  // The indexes of any set but `all` and `none`.
   const std::vector<int>& of(RowSet set) const {
     return set == RowSet::outputs ? outputs : set == RowSet::logits ? logits : hidden_states;
   }
-  int count(RowSet set) const { return int(set == RowSet::all ? all.size() : of(set).size()); }
+  int count(RowSet set) const {
+    return set == RowSet::none ? 0 : int(set == RowSet::all ? all.size() : of(set).size());
+  }
 
   // Checks every index in the span, then appends its rows. The span has to outlive them.
   void add(const Span& span, int vocab_size, std::span<KvCache* const> caches);

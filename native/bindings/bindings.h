@@ -28,6 +28,7 @@ inline std::vector<float> to_vector(const std::optional<Floats>& floats) {
                 : std::vector<float>();
 }
 
+void bind_draft_head(nb::module_& m);
 void bind_weights(nb::module_& m);
 void bind_recording(nb::module_& m, nb::class_<Plan>& plan);
 

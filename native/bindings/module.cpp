@@ -89,6 +89,7 @@ void bind_sampling(nb::module_& m) {
       .def_ro("lookahead_tokens", &Outcome::lookahead_tokens)
       .def_ro("broken", &Outcome::broken)
       .def_ro("sample_seconds", &Outcome::sample_seconds)
+      .def_ro("sampled_rows", &Outcome::sampled_rows)
       .def_ro("first_output", &Outcome::first_output)
       .def_prop_ro("logprobs", [](const Outcome& outcome) {
         nb::list entries;
@@ -158,6 +159,14 @@ void bind_plan(nb::module_& m) {
              return self.run(spans);
            })
       .def(
+          "copy_sampled_state",
+          [](Plan& self, int row, const WritableFloats& out) {
+            const std::span<const float> state = self.sampled_state(row);
+            require(state.size() == out.size(), "wrong width for the results");
+            std::ranges::copy(state, out.data());
+          },
+          "row"_a, "out"_a.noconvert())
+      .def(
           "copy_results",
           [](Plan& self, RowSet set, int first, const FloatRows& out) {
             for (size_t row = 0; row < out.shape(0); ++row) {
@@ -217,5 +226,6 @@ NB_MODULE(_native, m) {
   bind_sampling(m);
   bind_chooser(m);
   bind_plan(m);
+  bind_draft_head(m);
   bind_gptq(m);
 }

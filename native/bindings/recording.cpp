@@ -20,6 +20,9 @@ void bind_rowwise(nb::class_<Plan>& plan) {
   plan.def("columns", [](Plan& self, Tensor& input, int start, Tensor& output) {
     self.add(columns_op(input, start, output));
   });
+  plan.def("join", [](Plan& self, std::vector<Tensor*> parts, Tensor& output) {
+    self.add(join_op(std::move(parts), output));
+  });
   plan.def(
       "spread",
       [](Plan& self, Tensor& input, Tensor* weights, float scale, Tensor& output, bool add) {
@@ -150,7 +153,8 @@ void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
       .value("all", RowSet::all)
       .value("outputs", RowSet::outputs)
       .value("logits", RowSet::logits)
-      .value("hidden_states", RowSet::hidden_states);
+      .value("hidden_states", RowSet::hidden_states)
+      .value("none", RowSet::none);
   nb::class_<Linear>(m, "Linear")
       .def(
           "__init__",
@@ -170,13 +174,15 @@ void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
   plan.def("add_tensor", &Plan::add_tensor, nb::rv_policy::reference_internal);
   plan.def("add_rotary", &Plan::add_rotary, "frequencies"_a, "magnitude"_a, "shift"_a = 0,
            nb::rv_policy::reference_internal);
-  plan.def("finish", &Plan::finish, "logits"_a, "hidden_states"_a = nb::none());
+  plan.def("finish", &Plan::finish, "logits"_a, "hidden_states"_a = nb::none(),
+           "sampled_states"_a = nb::none());
   plan.def(
       "embed",
       [](Plan& self, const Matrix& table, float scale, std::optional<Matrix> positions,
-         Tensor& output) { self.add(embed_op(table, scale, positions, output)); },
-      "table"_a, "scale"_a, "positions"_a.none(), "output"_a, nb::keep_alive<1, 2>(),
-      nb::keep_alive<1, 4>());
+         Tensor& output,
+         bool previous) { self.add(embed_op(table, scale, positions, output, previous)); },
+      "table"_a, "scale"_a, "positions"_a.none(), "output"_a, "previous"_a = false,
+      nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>());
   plan.def("select_rows", [](Plan& self, Tensor& input, Tensor& output) {
     self.add(select_rows_op(input, output));
   });

@@ -113,6 +113,7 @@ class Info:
     threads: int
     reproducible: bool
     notes: list[str]  # anything that is run differently from what the file or the options say
+    draft_head: str | None = None  # where the head that guesses ahead came from
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""

@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import Mapping, Set
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack, cast
 
 from forerun._api.fetching import fetch_model, require_readable
 from forerun._api.forecast import forecast
@@ -14,7 +14,7 @@ from forerun._api.model import Model
 from forerun._api.opening import open_drafts, open_model, open_vocabulary
 from forerun._api.runtime import Runtime
 from forerun._backends.choose import choose_device, open_backends
-from forerun._backends.protocol import Backend, Capabilities
+from forerun._backends.protocol import Backend, Capabilities, HeadBackend
 from forerun._engine.engine import Engine
 from forerun._engine.loop import Loop
 from forerun._errors import ModelError, OutOfMemory, SettingError
@@ -27,6 +27,7 @@ from forerun._results import Info
 from forerun._settings.fields import SOURCE
 from forerun._settings.options import DEFAULT_MODEL, LoadOptions, Options, Source, resolve_options
 from forerun._speculate.draft_model import DraftModel
+from forerun._speculate.head_runner import HeadRunner
 from forerun._speculate.speculator import Speculator
 from forerun._text.beside import template_fingerprint
 from forerun._text.calibration_prompts import calibration_prompts
@@ -73,7 +74,10 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
         shared_ids = min(model_info.vocab_size, small.vocab_size)
         draft_model = DraftModel(backends[1], shared_ids, small.context, chosen.prefill_chunk)
         enter_in_ledger(str(chosen.draft_model), backends[1].capabilities, draft_model.cache)
-    speculator = Speculator(draft_model, capabilities)
+    head = None
+    if capabilities.draft_head:
+        head = HeadRunner(cast(HeadBackend, backends[0]), capabilities.short_list)
+    speculator = Speculator(draft_model, capabilities, head)
     loop = Loop(backends[0], speculator, model_info.context, chosen.prefill_chunk)
     enter_in_ledger(name, capabilities, loop.cache)
     if capabilities.device == "cpu" and (note := crowding(usable_memory())):
@@ -196,5 +200,6 @@ def describe(name: str, model_info: ModelInfo, capabilities: Capabilities) -> In
         instruction_set=capabilities.instruction_set,
         threads=capabilities.threads,
         reproducible=capabilities.reproducible,
+        draft_head=capabilities.draft_head,
         notes=notes,
     )

@@ -270,6 +270,11 @@ class Runtime:
             settings = replace(settings, logit_bias=biases)
         if settings.speculate == "draft" and not self.options.draft_model:
             raise SettingError('speculate="draft" needs a model loaded with draft_model')
+        if settings.speculate == "head" and not self.info.draft_head:
+            raise SettingError(
+                'speculate="head" needs a draft head; make one with `forerun tune`, or name one '
+                "with draft_head"
+            )
         if settings.speculate not in ("auto", "off"):
             self.require("rewinding", f'speculate="{settings.speculate}"')
         if settings.speculate == "lookahead" or any(layer.get("lookahead") for layer in layers):

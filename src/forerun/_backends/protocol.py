@@ -84,6 +84,7 @@ class Sample:
     # The tokens allowed after the chain, then after each guess: a bit each, in 32-bit words.
     masks: bytes | None = None
     top_logprobs: int | None = None  # None: no logprobs
+    hidden_states: bool = False  # also return the state that gave each token
 
 
 @dataclass(slots=True)
@@ -161,7 +162,27 @@ class Outcome:
     sample_seconds: float = 0.0
     broken: bool = False  # no logit was finite, so the last token means nothing
     logits: "NDArray[np.float32] | None" = None  # (rows, vocab_size)
-    hidden_states: "NDArray[np.float32] | None" = None  # (rows or 1, hidden_size)
+    hidden_states: "NDArray[np.float32] | None" = None  # (rows, tokens or 1, hidden_size)
+
+
+@dataclass(slots=True)
+class HeadRow:
+    """A token that the model has not read, after which the draft head is to guess.
+
+    It is the text's last token, which goes with the hidden state that the sampler kept from its
+    last step; or else a guess, which goes with the state that the head gave for its parent.
+    """
+
+    sampler: Sampler
+    tables: list[list[int]]
+    slot: int  # of the text's last token. All before it are in the cache
+    token: int
+    previous_token: int
+    parent: int  # -1, or the number of a row in an earlier call
+    extra_tokens: list[int]  # to be scored too, though they are not on the head's short list
+
+
+Guesses = list[tuple[int, float]]  # tokens with their chances in the head's view, the best first
 
 
 class Interrupted(Exception):
@@ -185,6 +206,8 @@ class Capabilities:
     most_sequences: int  # in one step, and so also the most samplers in use by running sequences
     accumulate_tokens: int  # the default
     most_draft_rows: int | None = None  # if set, every row of a draft also takes a cache slot
+    draft_head: str | None = None  # the source of the one that it runs
+    short_list: frozenset[int] = frozenset()  # of that head
     lacks: Mapping[Feature, str] = field(default_factory=dict)  # each with the reason
 
 
@@ -205,3 +228,14 @@ class Backend(PageMemory, Protocol):
 
     def set_interrupted(self, interrupted: bool) -> None:
         """While set, `submit` may give up with Interrupted."""
+
+
+class HeadBackend(Protocol):
+    """What a backend adds if its capabilities name a draft head."""
+
+    def guess(self, rows: list[HeadRow], count: int) -> list[Guesses]:
+        """Runs the draft head once, when every step has been read.
+
+        Rows are numbered on through the calls, from 0 in a call where none has a parent.
+        Returns up to `count` guesses for each row, ranked with its sampler's settings and noise.
+        """

@@ -117,11 +117,11 @@ class Loop:
         return [part for part in parts if not part.job.retired]
 
     def _add_drafts(self, parts: list[_Part], budget: Budget) -> list[_Part]:
-        """Returns the parts that wait for the draft model."""
+        """Returns the parts that wait for the draft model or head."""
         waiting = []
         for part in parts:
             try:
-                sample = part.span.sample
+                sample, budget.span = part.span.sample, part.span
                 if sample and self._add_draft(part.job, sample, budget) is ASK_AGAIN:
                     waiting.append(part)
             except Exception as error:

@@ -1,12 +1,13 @@
 """The forward pass of every family."""
 
+from forerun._models.draft_head import HeadOps
 from forerun._models.network import Network
 from forerun._models.ops import Ops, Value
 
 
 def forward(ops: Ops[Value], network: Network) -> Value:
     """The residual stream after the last layer, for the step's output rows."""
-    x = ops.embed(network.embedding, network.config.embedding_scale, network.positions)
+    x = _embedded(ops, network)
     # Once the last cache is written, the other rows cannot affect any result.
     last_cached = next((block for block in reversed(network.blocks) if block.cache), None)
     if last_cached is None:
@@ -16,7 +17,27 @@ def forward(ops: Ops[Value], network: Network) -> Value:
     return x
 
 
+def forward_with_head(ops: HeadOps[Value], network: Network) -> Value:
+    """Like `forward`, and also fills the draft head's cache, if it has one."""
+    head = network.draft_head
+    if not (head and head.has_cache):
+        return forward(ops, network)
+    x = _embedded(ops, network)
+    for block in network.blocks:
+        x = block.run(ops, x, select_rows=False)
+    head.layers.follow(ops, final_states(ops, network, x))
+    return ops.select_rows(x)
+
+
+def final_states(ops: Ops[Value], network: Network, x: Value) -> Value:
+    return ops.normalize(x, network.final_norm) if network.final_norm else x
+
+
 def logits(ops: Ops[Value], network: Network, x: Value) -> Value:
     """`x` is what `forward` returned."""
     config = network.config
     return ops.lm_head(x, network.final_norm, network.head, config.logit_scale, config.logit_cap)
+
+
+def _embedded(ops: Ops[Value], network: Network) -> Value:
+    return ops.embed(network.embedding, network.config.embedding_scale, network.positions)

@@ -1,13 +1,14 @@
 """A model's blocks and weights, arranged for the forward pass."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from forerun._errors import ModelError
 from forerun._formats.handles import ModelFile
 from forerun._models.blocks.base import Block, Builder, WeightSource
 from forerun._models.caches import CacheGroup, CacheLayer
+from forerun._models.draft_head import DraftHead
 from forerun._models.model_config import ModelConfig
 from forerun._models.ops import Linear, Norm
 from forerun._models.weight import Weight
@@ -38,6 +39,7 @@ class Network:
     state_size: int  # floats in a sequence's recurrent state
     weights: tuple[Weight, ...]  # each once, in the order of use
     stacks: tuple[tuple[Linear, ...], ...]  # the projections of each input; a backend may fuse them
+    draft_head: DraftHead | None = None
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
@@ -50,8 +52,7 @@ class Network:
     @property
     def files(self) -> list[ModelFile]:
         """Those that hold its weights. They can be read only until the load or export ends."""
-        pieces = (piece for weight in self.weights for piece in weight.pieces)
-        return list(dict.fromkeys(part.file for each in pieces for part in (each, *each.parts)))
+        return files_of(self.weights)
 
     @property
     def info(self) -> ModelInfo:
@@ -66,6 +67,11 @@ class Network:
                     f"this {self.family} model has {block.name} blocks, which {who} does not "
                     f"support; {remedy}"
                 )
+
+
+def files_of(weights: Iterable[Weight]) -> list[ModelFile]:
+    pieces = (piece for weight in weights for piece in weight.pieces)
+    return list(dict.fromkeys(part.file for each in pieces for part in (each, *each.parts)))
 
 
 def build_network(family: str, config: ModelConfig, context: int, source: WeightSource) -> Network:

@@ -1,5 +1,6 @@
 """One weight as the forward pass wants it, however its file arranges it."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
@@ -32,6 +33,7 @@ class Weight:
     experts: int = 0  # if set, its rows are those of this many matrices
     more: tuple[StoredTensor, ...] = field(default=(), repr=False)  # their rows follow `stored`'s
     use: Use = "plain"
+    picked: tuple[int, ...] = field(default=(), repr=False)  # if set, it has only these rows
 
     @property
     def size(self) -> int:
@@ -48,7 +50,10 @@ class Weight:
         stored = self.stored
         arrangement = self.first_row, self.transposed, self.interleaved_heads, self.addend
         further = (self.runs, self.experts) if self.runs or self.experts else ()
-        return repr((self.name, stored.name, stored.type, self.shape, arrangement, *further))
+        recipe = repr((self.name, stored.name, stored.type, self.shape, arrangement, *further))
+        if self.picked:
+            recipe += hashlib.sha256(repr(self.picked).encode()).hexdigest()
+        return recipe
 
     @property
     def rearranged(self) -> bool:
@@ -65,6 +70,9 @@ class Weight:
 
     def rows(self, start: int, stop: int) -> bytes:
         """Rows [start, stop), in the stored type."""
+        if self.picked:
+            places = map(self._place, self.picked[start:stop])
+            return b"".join(self._read(place, place + 1) for place in places)
         if self.interleaved_heads:
             return self._deinterleaved()[start:stop].tobytes()
         first, last = self._place(start), self._place(stop - 1)

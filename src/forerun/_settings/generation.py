@@ -12,7 +12,7 @@ from forerun._settings.structure import CONSTRAINTS, GRAMMAR, REGEX, SCHEMA, TOO
 
 MAX_LOOKAHEAD_CELLS = 4096  # each cell of the window is a row in every pass, with its own logits
 
-Speculate = Literal["auto", "off", "ngram", "lookahead", "draft"]
+Speculate = Literal["auto", "off", "ngram", "lookahead", "draft", "head"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high"]
 
 

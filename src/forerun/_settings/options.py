@@ -14,6 +14,7 @@ _USUAL_BATCH = 32  # a larger batch is no faster on a CPU
 
 Source = str | os.PathLike[str]
 Quant = Literal["auto", "q8", "q4", "none"]
+KvFormat = Literal["f16", "q8"]
 
 
 class Options(TypedDict, total=False):
@@ -31,8 +32,10 @@ class Options(TypedDict, total=False):
     max_batch: int | None
     prefix_cache: bool
     cache_bytes: int | None
+    kv_cache: KvFormat
     tokenizer: Source | None
     draft_model: Source | None
+    draft_head: Source | None
     progress: bool | None
 
 
@@ -91,9 +94,18 @@ class LoadOptions:
     cache_bytes: int | None = declare(
         None, _BYTES, "budget of the KV cache, such as 512M (default: by context and memory)"
     )
+    kv_cache: KvFormat = declare(
+        "f16", one_of("f16", "q8"), "format of keys and values; q8 takes about half the memory"
+    )
     tokenizer: str | None = declare(None, SOURCE, "take the tokenizer from this source instead")
     draft_model: str | None = declare(
         None, SOURCE, "a smaller model with the same vocabulary, to guess ahead"
+    )
+    draft_head: str | None = declare(
+        None,
+        SOURCE,
+        "a head that guesses from the model's hidden state, or none "
+        "(default: the model's own, or one that `forerun tune` left)",
     )
     progress: bool | None = declare(
         None, SWITCH, "show progress bars while loading (default: on a terminal)"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from forerun._backends.protocol import Outcome
-from forerun._speculate.protocol import Budget, Drafter, Proposal
+from forerun._speculate.protocol import ASK_AGAIN, Budget, Drafter, Proposal
 
 _MARGIN = 1.03  # a costly drafter has to promise this much more than the best alternative
 
@@ -19,8 +19,15 @@ class AutoDrafter:
     def __init__(self, cheap: Drafter, costly: Sequence[CostlyDrafter]) -> None:
         self._cheap, self._costly = cheap, costly
         self._chosen = cheap
+        self._waiting = False  # the chosen one answered ASK_AGAIN
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
+        if self._waiting:
+            self._waiting = False
+            if proposal := self._chosen.propose(tokens, budget):
+                return proposal
+            self._chosen = self._cheap
+            return self._cheap.propose(tokens, budget)
         self._chosen, proposal = self._cheap, self._cheap.propose(tokens, budget)
         rows, expected = (len(proposal.draft.tokens), proposal.expected) if proposal else (0, 0.0)
         best, rival = budget.rate(rows, expected) * _MARGIN, None
@@ -28,7 +35,7 @@ class AutoDrafter:
             if (forecast := drafter.forecast(budget)) > best:
                 best, rival = forecast, drafter
         if rival and (better := rival.propose(tokens, budget)):
-            self._chosen, proposal = rival, better
+            self._chosen, proposal, self._waiting = rival, better, better is ASK_AGAIN
         return proposal
 
     def observe(self, outcome: Outcome) -> None:

@@ -57,8 +57,6 @@ class ModelDrafter:
 
     def forecast(self, budget: Budget) -> float:
         """The rate to expect from a typical draft, before any work is done for it."""
-        if not self._answered:
-            return math.inf
         best, chance, expected = 0.0, 1.0, 0.0
         step = self._step_cost(budget, max(1, len(self._model.scheduler.running)))
         reading = self._reading_cost(budget) / min(budget.left, _USUAL_ANSWER)  # for each token

@@ -14,7 +14,7 @@ _LONGEST_DRAFT = 23
 _LARGE_BATCH = 8  # rows
 _LONGEST_PAUSE = 16  # tokens; the batch may shrink meanwhile
 _FIRST_LOOK = 4  # tokens; most blocks have no longer match
-_NEGLIGIBLE = 0.04  # a guess less likely than this is not worth its row on any machine
+NEGLIGIBLE = 0.04  # a guess less likely than this is not worth its row on any machine
 _LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)  # a match's class is the largest of these within its length
 
 # Prior acceptance rates for each class. The first row is for a match that has had several different
@@ -33,6 +33,28 @@ class _Place:
     first: int  # the position in the text of the index's first token
     state: int = 0
     length: int = 0
+
+
+class Match:
+    """The n-gram's guess after the text and some guesses of any kind."""
+
+    __slots__ = ("_places", "_rates", "_tokens", "rate", "token")
+
+    def __init__(self, tokens: list[int], places: list[_Place], rates: AcceptanceRates) -> None:
+        self._tokens, self._places, self._rates = tokens, places, rates
+        self.token: int | None = None
+        self.rate = 0.0
+        if best := _longest(places):
+            self.token = tokens[_source(best)]
+            followers = [place.index.follow[place.state] for place in best]
+            self.rate = rates[_kind(followers, self.token, best[0].length)]
+
+    def after(self, token: int) -> "Match":
+        places = [
+            _Place(place.index, place.first, *place.index.walk(place.state, place.length, [token]))
+            for place in self._places
+        ]
+        return Match(self._tokens, places, self._rates)
 
 
 class NgramDrafter:
@@ -56,12 +78,15 @@ class NgramDrafter:
         self._places: list[_Place] = []  # in each block that is ready
         self._best: list[_Place] = []  # those with the longest match, the latest last
         self._resumes_at: int | None = 0  # the text's length; None while it follows every token
+        self.chances: list[float] = []  # of the last proposal's guesses
+        self.first_rate = 0.0  # the chance of its first guess, even if that was not proposed
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
         """In a large batch only long matches pay, and a match grows by one token at a time.
 
         So there it looks only when one could have become long enough.
         """
+        self.chances, self.first_rate = [], 0.0
         if len(tokens) < (self._resumes_at or 0):
             return None
         if self._resumes_at is None:
@@ -76,7 +101,7 @@ class NgramDrafter:
                 return None
         if not (places := self._best):
             return None
-        source, length, chance = self._source(), places[0].length, 1.0
+        source, length, chance = _source(places), places[0].length, 1.0
         states = [(place.index.follow, place.state) for place in places]
         guesses: list[int] = []
         chances: list[float] = []
@@ -84,13 +109,21 @@ class NgramDrafter:
             # A match may run into its own continuation, as in a loop.
             guess = tokens[source] if source < len(tokens) else guesses[source - len(tokens)]
             chance *= self._rates[_kind([follow[state] for follow, state in states], guess, length)]
-            if guesses and chance < _NEGLIGIBLE:
+            if guesses and chance < NEGLIGIBLE:
                 break
             guesses.append(guess)
             chances.append(chance)
             states = [(f, f[state][guess]) for f, state in states if guess in f[state]]
             source, length = source + 1, length + 1
-        return Proposal.chain(guesses, chances, budget.best_length(chances, self._least))
+        self.first_rate = chances[0]
+        self.chances = chances[: budget.best_length(chances, self._least)]
+        return Proposal.chain(guesses, chances, len(self.chances))
+
+    def match(self, tokens: list[int]) -> Match | None:
+        """Right after `propose`. None while it does not look."""
+        if self._resumes_at is not None:
+            return None
+        return Match(tokens, [*self._places, self._own], self._rates)
 
     def observe(self, outcome: Outcome) -> None:
         """Nothing to do: every new token shows whether it would have been guessed."""
@@ -103,7 +136,7 @@ class NgramDrafter:
         own = self._own
         for token in tokens[own.first + own.index.size :]:
             if self._best:
-                guess, length = tokens[self._source()], self._best[0].length
+                guess, length = tokens[_source(self._best)], self._best[0].length
                 followers = [place.index.follow[place.state] for place in self._best]
                 self._rates.learn(_kind(followers, guess, length), guess == token)
             own.index.append(token)
@@ -133,14 +166,7 @@ class NgramDrafter:
     def _choose(self) -> None:
         own = self._own
         own.state, own.length = own.index.match()
-        places = [*self._places, own]
-        longest = max([place.length for place in places]) or 1
-        self._best = [place for place in places if place.length == longest]
-
-    def _source(self) -> int:
-        """The position of the token that followed the best match."""
-        place = self._best[-1]
-        return place.first + place.index.end[place.state]
+        self._best = _longest([*self._places, own])
 
     def _paying_length(self, budget: Budget) -> int:
         """The shortest match whose first guess could pay for its row."""
@@ -150,6 +176,17 @@ class NgramDrafter:
             if budget.rate(1, chance) > plain:
                 return length
         return _LENGTHS[-1]
+
+
+def _longest(places: list[_Place]) -> list[_Place]:
+    longest = max([place.length for place in places]) or 1
+    return [place for place in places if place.length == longest]
+
+
+def _source(best: list[_Place]) -> int:
+    """The position of the token that followed the best match."""
+    place = best[-1]
+    return place.first + place.index.end[place.state]
 
 
 def _kind(followers: list[dict[int, int]], guess: int, length: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from forerun._backends.protocol import Draft, Outcome
+from forerun._backends.protocol import Draft, Outcome, Span
 from forerun._speculate.costs import PassCosts
 
 
@@ -20,10 +20,16 @@ class Budget:
     expected: float  # tokens that those rows should yield
     room: float = math.inf  # a draft with more rows is dropped; at least `depth`
     left: float = math.inf  # the most tokens that the answer may still get
+    span: Span | None = None  # the one that the draft would hang from
 
     def rate(self, rows: int, tokens: float, overhead: float = 0.0) -> float:
         """The pass's tokens per unit of time, with these rows and expected tokens added."""
         return (self.expected + tokens) / (self.costs.relative(self.rows + rows) + overhead)
+
+    def next_row_cost(self, rows: int) -> float:
+        """What a row adds to the cost, after these. Costs come in steps, so a mean of two."""
+        relative = self.costs.relative
+        return (relative(self.rows + rows + 2) - relative(self.rows + rows)) / 2
 
     def best_length(self, chances: Sequence[float], least: int) -> int:
         """How much of a chain to check, given each guess's chance of being reached and right."""
@@ -48,7 +54,7 @@ class Proposal:
         return cls(Draft(tokens[:length], list(range(-1, length - 1))), sum(chances[:length]))
 
 
-# Not yet a proposal: ask again once the draft model has run, for all the step's sequences at once.
+# Not yet a proposal: ask again once the draft model or head has run, for all sequences at once.
 ASK_AGAIN = Proposal(Draft([], []), 0.0)
 
 

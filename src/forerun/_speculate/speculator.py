@@ -7,6 +7,8 @@ from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.auto import AutoDrafter, CostlyDrafter
 from forerun._speculate.costs import PassCosts
 from forerun._speculate.draft_model import DraftModel
+from forerun._speculate.head_drafter import HEAD_RATES, HeadDrafter
+from forerun._speculate.head_runner import HeadRunner
 from forerun._speculate.lookahead import LOOKAHEAD_RATES, LookaheadDrafter
 from forerun._speculate.model_drafter import MODEL_RATES, ModelDrafter
 from forerun._speculate.ngram import NGRAM_RATES, NgramDrafter
@@ -18,13 +20,20 @@ _INDEXED_A_STEP = 256  # tokens of each prompt
 
 
 class Speculator:
-    def __init__(self, draft_model: DraftModel | None, capabilities: Capabilities) -> None:
+    def __init__(
+        self,
+        draft_model: DraftModel | None,
+        capabilities: Capabilities,
+        head: HeadRunner | None = None,
+    ) -> None:
+        self._head = head
         self.draft_model, self._lacks = draft_model, capabilities.lacks
         self.costs = PassCosts()
         self._prompts = PromptIndex(capabilities.cache.tokens)
         self._ngram_rates = AcceptanceRates.for_model(NGRAM_RATES)
         self._lookahead_rates = AcceptanceRates.for_model(LOOKAHEAD_RATES)
         self._model_rates = AcceptanceRates.for_model(MODEL_RATES)
+        self._head_rates = AcceptanceRates.for_model(HEAD_RATES)
 
     def drafter(
         self, settings: GenerationSettings, sampling: Sampling, prompt: SharedPrompt
@@ -41,14 +50,17 @@ class Speculator:
         if self.draft_model:
             rates = self._model_rates.for_request()
             costly["draft"] = ModelDrafter(self.draft_model, rates, sampling, prompt)
-        if mode == "auto":
-            return AutoDrafter(self._ngram(prompt, always=False), list(costly.values()))
-        return costly[mode]
+        ngram = self._ngram(prompt, always=False) if mode == "auto" else None
+        if self._head:
+            costly["head"] = HeadDrafter(self._head, self._head_rates.for_request(), ngram)
+        return AutoDrafter(ngram, list(costly.values())) if ngram else costly[mode]
 
     def guess(self) -> None:
         """Does the work for every drafter that answered ASK_AGAIN."""
         if self.draft_model:
             self.draft_model.guess()
+        if self._head:
+            self._head.guess()
 
     def catch_up(self, running: int, *, after_prefill: bool) -> None:
         """Reads a chunk of the prompts for the drafters, after a step of `running` sequences."""
@@ -59,7 +71,7 @@ class Speculator:
     @property
     def reads(self) -> int:
         """How often drafting has waited for a device."""
-        return self.draft_model.reads if self.draft_model else 0
+        return sum(runner.reads for runner in (self.draft_model, self._head) if runner)
 
     def forget(self, salt: bytes) -> None:
         if self.draft_model:

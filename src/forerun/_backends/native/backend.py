@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from forerun import _native
 from forerun._backends.budget import shared_layout, smaller_cache, state_notes
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
+from forerun._backends.native.heads import record_head
 from forerun._backends.native.packing import conversion_notes
 from forerun._backends.native.plans import new_caches, page_bytes, record_forward
 from forerun._backends.native.threads import start_threads
@@ -18,6 +19,8 @@ from forerun._backends.native.weights import (
 )
 from forerun._backends.protocol import (
     Capabilities,
+    Guesses,
+    HeadRow,
     HiddenStates,
     Interrupted,
     Logits,
@@ -87,6 +90,8 @@ def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Ca
         cache=cache,
         most_sequences=options.most_sequences,
         accumulate_tokens=1,
+        draft_head=network.draft_head.source if network.draft_head else None,
+        short_list=frozenset(network.draft_head.short_list if network.draft_head else ()),
     )
 
 
@@ -112,6 +117,7 @@ class NativeBackend:
                 + smaller_cache(options, layout.budget)
             ) from None
         weights = pack_weights(network, options, team, prompts)
+        weights.add_head(network, options.quant, team, bool(options.progress))
         self.packing_notes = weights.notes
         self._tables = list(weights.tables.values())
         states = (
@@ -119,6 +125,10 @@ class NativeBackend:
         )
         self._plan = _native.Plan(choose_instruction_set(), team, self._caches, states)
         record_forward(self._plan, network, weights)
+        self._head = None
+        if network.draft_head:
+            plan = _native.Plan(choose_instruction_set(), team, self._caches)
+            self._head = record_head(plan, network.draft_head, self._config.hidden_size, weights)
 
     def new_sampler(self, sampling: Sampling, prompt: Sequence[int]) -> Sampler:
         return _native.Sampler(self._config.vocab_size, sampling, prompt)
@@ -145,6 +155,10 @@ class NativeBackend:
     def read(self, tickets: list[list[Outcome]]) -> list[list[Outcome]]:
         return tickets
 
+    def guess(self, rows: list[HeadRow], count: int) -> list[Guesses]:
+        assert self._head
+        return self._head.run(rows, count)
+
     def set_interrupted(self, interrupted: bool) -> None:
         self._plan.set_interrupted(interrupted)
 
@@ -155,9 +169,20 @@ class NativeBackend:
         if isinstance(want, HiddenStates):
             states = self._rows(RowSet.hidden_states, raw, want.rows, config.hidden_size)
             return Outcome(hidden_states=states.mean(0, keepdims=True) if want.pooled else states)
-        return Outcome(
+        outcome = Outcome(
             raw.tokens, raw.logprobs, raw.lookahead_tokens, raw.sample_seconds, raw.broken
         )
+        if span.sample and span.sample.hidden_states:
+            outcome.hidden_states = self._sampled_states(raw.sampled_rows)
+        return outcome
+
+    def _sampled_states(self, rows: list[int]) -> "NDArray[np.float32]":
+        import numpy as np
+
+        states = np.empty((len(rows), self._config.hidden_size), np.float32)
+        for row, state in zip(rows, states, strict=True):
+            self._plan.copy_sampled_state(row, state)
+        return states
 
     def _rows(self, of: RowSet, raw: _native.Outcome, *shape: int) -> "NDArray[np.float32]":
         import numpy as np

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from forerun import _native
-from forerun._backends.native.recorder import Recorder
+from forerun._backends.native.heads import HeadRecorder
 from forerun._backends.native.weights import PackedWeights
 from forerun._models.caches import CacheGroup
-from forerun._models.forward import forward, logits
+from forerun._models.forward import forward_with_head, logits
 from forerun._models.network import Network
 
 _FEW_HEADS = 16  # in a page. Below this, one more would waste too much
@@ -34,7 +34,8 @@ def new_caches(groups: Sequence[CacheGroup], pages: Sequence[int]) -> tuple[_nat
 
 
 def record_forward(plan: _native.Plan, network: Network, weights: PackedWeights) -> None:
-    recorder = Recorder(plan, weights)
-    x = forward(recorder, network)
+    recorder = HeadRecorder(plan, weights)
+    x = forward_with_head(recorder, network)
     states = recorder.hidden_states(x, network.final_norm)
-    plan.finish(*recorder.finish(logits(recorder, network, x), states))
+    sampled = recorder.hidden_states(x, network.final_norm, _native.RowSet.logits)
+    plan.finish(*recorder.finish(logits(recorder, network, x), states, sampled))

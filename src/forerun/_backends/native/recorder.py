@@ -262,8 +262,10 @@ class Recorder(Steps):
     ) -> Value:
         return self._project(self._select(x, RowSet.logits), norm, [linear], scale, cap or 0.0)[0]
 
-    def hidden_states(self, x: Value, norm: Norm | None) -> Value:
-        x = self._select(x, RowSet.hidden_states)
+    def hidden_states(
+        self, x: Value, norm: Norm | None, rows: RowSet = RowSet.hidden_states
+    ) -> Value:
+        x = self._select(x, rows)
         return self.normalize(x, norm) if norm else x
 
     def _onto(

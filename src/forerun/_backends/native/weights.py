@@ -9,7 +9,7 @@ from forerun import _native
 from forerun._backends.native.packing import is_exact, kept_format, pack
 from forerun._formats.packed import PackedEntry, is_packed, load_packed
 from forerun._formats.tensors import FLOAT_TYPES
-from forerun._models.network import Network
+from forerun._models.network import Network, files_of
 from forerun._models.tables import MappedTable, can_map
 from forerun._models.weight import Weight
 from forerun._native import Format
@@ -48,6 +48,21 @@ class PackedWeights:
         views, self.notes = load_packed(network.files, variant, entries, progress=progress)
         self.views = dict(zip(self.formats, views, strict=True))
         self.tables = {weight: MappedTable(weight) for weight in network.weights if _stays(weight)}
+
+    def add_head(self, network: Network, quant: Quant, team: _native.Team, progress: bool) -> None:
+        """A draft head is packed apart, so that the model's file serves with any head or none."""
+        if not (head := network.draft_head):
+            return
+        formats = head_formats(network, quant)
+        entries = [
+            _entry(weight, format, None, functools.partial(_pack_each, weight, format, team))
+            for weight, format in formats.items()
+        ]
+        variant = f"{head.kind}-head-{_variant(formats)}"
+        views, notes = load_packed(files_of(formats), variant, entries, progress=progress)
+        self.formats = self.formats | formats
+        self.views |= zip(formats, views, strict=True)
+        self.notes += notes
 
     def matrix(self, weight: Weight) -> _native.Matrix:
         return _native.Matrix(self.views[weight], self.formats[weight], *_padded(weight))
@@ -129,6 +144,24 @@ def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
     return {weight: choose(weight) for weight in network.weights if not _stays(weight)}
 
 
+def head_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
+    """Only guesses depend on these. The short list is most of what a guess reads, so it is q4."""
+    if not (head := network.draft_head):
+        return {}
+
+    def choose(weight: Weight) -> Format:
+        stored = weight.stored.type
+        if len(weight.shape) == 1:
+            return Format.f32
+        if quant == "none" or weight.use == "router":
+            return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
+        if weight is head.short_rows:
+            return Format.q4
+        return Format.q8 if stored in FLOAT_TYPES else kept_format(stored)
+
+    return {weight: choose(weight) for weight in (*head.weights, head.short_rows)}
+
+
 def is_fitted(weight: Weight, format: Format) -> bool:
     """Whether packing it takes a `Rounding`."""
     return format is Format.q4 and not is_exact(weight, format)
@@ -141,7 +174,8 @@ def packed_size(weight: Weight, format: Format) -> int:
 
 
 def weight_bytes(network: Network, quant: Quant) -> int:
-    return sum(packed_size(*choice) for choice in choose_formats(network, quant).items())
+    formats = choose_formats(network, quant) | head_formats(network, quant)
+    return sum(packed_size(*choice) for choice in formats.items())
 
 
 def parameters_by_format(formats: dict[Weight, Format]) -> dict[str, int]:

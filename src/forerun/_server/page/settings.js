@@ -24,6 +24,7 @@ function valueOf(field) {
 
 function lackOfGuessing() {
   if (!speculate.value || canGuess(speculate.value)) return "";
+  if (speculate.value === "head") return "The server's model has no draft head. Make one with forerun tune.";
   if (speculate.value !== "draft") return "The server's model cannot guess this way.";
   return "The server has no draft model. Start it with --draft-model.";
 }
