@@ -1,0 +1,1 @@
+"""The kinds of draft head, a file for each."""
