@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from forerun._api.heads import Heads, asked_head
 from forerun._api.memory import Fit
 from forerun._backends.choose import choose_device
 from forerun._backends.native.backend import choose_instruction_set, plan_capabilities
@@ -38,6 +39,23 @@ def forecast(
     device, notes = choose_device(options)
     fit = Fit(networks, functools.cache(lambda: calibration_prompts(vocabulary)), memory)
     found = _on_torch(fit, options, device) if device else _on_native(name, fit, options)
+    return _with_notes(found, notes)
+
+
+def forecast_with_head(name: str, heads: Heads, drafts: list[Network], memory: int) -> Forecast:
+    """For the model with the head that a load would give it."""
+
+    def attempt(network: Network) -> Forecast:
+        found = forecast(name, [network, *drafts], heads.vocabulary, heads.options, memory)
+        if found.shortage and network.draft_head and not asked_head(heads.options):
+            raise found.shortage
+        return found
+
+    found, notes = heads.attempt(attempt)
+    return _with_notes(found, [] if found.shortage else notes)
+
+
+def _with_notes(found: Forecast, notes: list[str]) -> Forecast:
     notes = [*found.capabilities.notes, *notes]
     return found._replace(capabilities=dataclasses.replace(found.capabilities, notes=notes))
 

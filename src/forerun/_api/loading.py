@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Unpack, cast
 
 from forerun._api.fetching import fetch_model, require_readable
-from forerun._api.forecast import forecast
+from forerun._api.forecast import forecast_with_head
+from forerun._api.heads import Heads, asked_head
 from forerun._api.memory import Fit, crowding, enter_in_ledger
 from forerun._api.model import Model
 from forerun._api.opening import open_drafts, open_model, open_vocabulary
@@ -21,7 +22,7 @@ from forerun._errors import ModelError, OutOfMemory, SettingError
 from forerun._formats.handles import ModelFiles, Touched, require_one_version
 from forerun._formats.source import is_program
 from forerun._machine import usable_memory
-from forerun._models.network import ModelInfo, Network
+from forerun._models.network import ModelInfo, Network, files_of
 from forerun._progress import wanted
 from forerun._results import Info
 from forerun._settings.fields import SOURCE
@@ -103,11 +104,13 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
 def _require_loadable(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> None:
     """Raises what loading would, from headers alone."""
     if is_program(path):
+        _refuse_head(options)
         require_readable(name, path, options, files)
         return
     checkpoint, vocabulary = open_model(path, options, files)
-    networks = [checkpoint.network, *open_drafts(name, vocabulary, options, files)]
-    if shortage := forecast(name, networks, vocabulary, options, usable_memory()).shortage:
+    drafts = open_drafts(name, vocabulary, options, files)
+    heads = Heads(checkpoint, vocabulary, options, files)
+    if shortage := forecast_with_head(name, heads, drafts, usable_memory()).shortage:
         raise shortage
 
 
@@ -120,7 +123,10 @@ def _parts(name: str, path: Path, options: LoadOptions) -> Parts:
 def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
     checkpoint, vocabulary = open_model(path, options, files)
     network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
-    backends = _open_backends(name, [network, *drafts], vocabulary, options)
+    backends, notes = Heads(checkpoint, vocabulary, options, files).attempt(
+        lambda headed: _open_backends(name, [headed, *drafts], vocabulary, options)
+    )
+    backends[0].capabilities.notes.extend(notes)
     end_tokens, sampling = checkpoint.end_tokens, checkpoint.sampling
     longest, info = network.config.contexts[1], network.info
     suppressed = {token for token in checkpoint.suppressed if 0 <= token < info.vocab_size}
@@ -130,6 +136,7 @@ def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelF
 def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
     from forerun._backends.exported.opening import open_program  # NumPy is slow to import
 
+    _refuse_head(options)
     with files.together():
         manifest, backend = open_program(path, options, files)
         vocabulary = open_vocabulary(path, options, files, manifest.tokenizer)
@@ -146,6 +153,14 @@ def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles
         backends += _open_backends(None, drafts, vocabulary, options)
     sampling, longest = manifest.sampling, backend.capabilities.cache.tokens
     return Parts(manifest.model_info, vocabulary, end_tokens, sampling, drafts, backends, longest)
+
+
+def _refuse_head(options: LoadOptions) -> None:
+    if asked_head(options):
+        raise SettingError(
+            "draft_head cannot be used: an exported program gives no hidden states; leave it out, "
+            "or load the model that the program came from"
+        )
 
 
 def _check_template(path: Path, vocabulary: Vocabulary, expected: str, notes: list[str]) -> None:
@@ -179,6 +194,8 @@ def _open_backends(
         raise OutOfMemory(f"{error}{fit.instead_of_torch(options)}") from None
     for network in networks:
         require_one_version(network.files)
+        if network.draft_head:
+            require_one_version(files_of(network.draft_head.weights))
     return backends
 
 

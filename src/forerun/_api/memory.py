@@ -1,6 +1,7 @@
 """Whether a model fits in memory: by itself, and beside the others that are loaded."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,7 +38,9 @@ class Fit(NamedTuple):
 
     def shortage(self, name: str, quant: Quant) -> str | None:
         """Why they do not fit, and what would; or None."""
-        subject = f"{name} with its draft model" if len(self.networks) > 1 else name
+        extras = ["draft head"] * bool(self.networks[0].draft_head)
+        extras += ["draft model"] * (len(self.networks) > 1)
+        subject = f"{name} with its {' and '.join(extras)}" if extras else name
         problem = self._problem(subject, quant)
         return problem and f"{problem}; {self._remedy(quant)}"
 
@@ -76,6 +79,10 @@ class Fit(NamedTuple):
                 remedies.append("leave out the draft model")
             elif not other and (for_one := alone._best_quant()):
                 remedies.append(f"leave out the draft model and {alone._use(for_one)}")
+        if self.networks[0].draft_head:
+            bare = dataclasses.replace(self.networks[0], draft_head=None)
+            if self._replace(networks=[bare, *self.networks[1:]])._to_load(quant) <= self.memory:
+                remedies.append("leave out the draft head (--draft-head none)")
         q4 = alone._to_run("q4")
         if not other and q4 <= self.memory < alone._to_load("q4"):
             draft = " and no draft model" if self._to_run("q4") > self.memory else ""

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from forerun._api.fetching import find_sources
-from forerun._api.forecast import forecast
+from forerun._api.forecast import forecast_with_head
+from forerun._api.heads import Heads
 from forerun._api.loading import describe, program_parts
 from forerun._api.opening import open_drafts, open_model
 from forerun._formats.files import shown_bytes
@@ -70,9 +71,9 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
 
 def preview_checkpoint(name: str, path: Path, options: LoadOptions, files: HubFiles) -> Preview:
     checkpoint, vocabulary = open_model(path, options, files)
-    network = checkpoint.network
-    networks = [network, *open_drafts(name, vocabulary, options, files)]
-    found = forecast(name, networks, vocabulary, options, usable_memory())
+    network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
+    heads = Heads(checkpoint, vocabulary, options, files)
+    found = forecast_with_head(name, heads, drafts, usable_memory())
     notes = [*found.capabilities.notes, *([str(found.shortage)] if found.shortage else [])]
     disk = None
     if files.lacks_weights:

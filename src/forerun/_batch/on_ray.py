@@ -25,6 +25,7 @@ from forerun._batch.requests import Recipe
 from forerun._batch.state import fingerprint
 from forerun._extras import diverted_stderr
 from forerun._formats.source import local_path
+from forerun._settings.options import NO_HEAD
 
 _BLOCK_REQUESTS = 16
 _DATASET_REQUESTS = 16384  # for each worker, so that loading the model again costs little
@@ -92,7 +93,8 @@ def answer_on_ray(
         counter = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Starts)
         starts: Any = counter.remote(most_starts)
     options: dict[str, Any] = recipe.options | {"threads": split.threads, "progress": False}
-    options |= {key: _absolute(options[key]) for key in {"tokenizer", "draft_model"} & {*options}}
+    sources = {"tokenizer", "draft_model", "draft_head"} & {*options}
+    options |= {key: _absolute(options[key]) for key in sources if options[key] != NO_HEAD}
     recipe = dataclasses.replace(recipe, model=_absolute(recipe.model), options=options)
     # A block ends only with its slowest request, so extra blocks are needed to keep a batch full.
     most_blocks = max(2, 2 * recipe.in_flight // _BLOCK_REQUESTS)

@@ -23,14 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         about += " (default: %(default)s)"
         parser.add_argument(flag, type=int, default=default, metavar="N", help=about)
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    add_model_flags(parser, without=("prefix_cache", "draft_model"))
+    add_model_flags(parser, without=("prefix_cache", "draft_model", "draft_head"))
 
 
 def run(arguments: argparse.Namespace) -> None:
     prompt_tokens = whole(1).check("--prompt-tokens", arguments.prompt_tokens)
     max_tokens = whole(2).check("--max-tokens", arguments.max_tokens)
     repeats = range(whole(1).check("--repeats", arguments.repeats))
-    with load_model(arguments, prefix_cache=False) as model:
+    with load_model(arguments, prefix_cache=False, draft_head=False) as model:
         info = model.info
         for flag, tokens in (("--prompt-tokens", prompt_tokens), ("--max-tokens", max_tokens)):
             if tokens >= info.context:

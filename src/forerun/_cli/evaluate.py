@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-tokens", type=int, metavar="N", help="predict only this many (default: all)")
     add("--json", action="store_true", help="print the figures as JSON")
-    add_model_flags(parser, without=("prefix_cache", "draft_model"))
+    add_model_flags(parser, without=("prefix_cache", "draft_model", "draft_head"))
 
 
 @dataclass
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
             whole(least).check(flag, value)
     text, sums = read_input(arguments.text), _Sums()
     with contextlib.ExitStack() as stack:
-        model = stack.enter_context(load_model(arguments, prefix_cache=False))
+        model = stack.enter_context(load_model(arguments, prefix_cache=False, draft_head=False))
         reference = stack.enter_context(_load_reference(arguments)) if arguments.reference else None
         for note in model.info.notes:
             say(f"note: {note}")
@@ -86,7 +86,9 @@ def _load_reference(arguments: argparse.Namespace) -> Model:
         name: getattr(arguments, name) for name in ("threads", "progress", "backend", "device")
     }
     quant: Quant = "auto" if is_program(Path(arguments.reference)) else "none"
-    return forerun.load(arguments.reference, quant=quant, prefix_cache=False, **shared)
+    return forerun.load(
+        arguments.reference, quant=quant, prefix_cache=False, draft_head=False, **shared
+    )
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -55,13 +55,19 @@ def is_packed(sources: Sequence[ModelFile], variant: str, entries: Sequence[Pack
 
 
 def load_packed(
-    sources: Sequence[ModelFile], variant: str, entries: Sequence[PackedEntry], *, progress: bool
+    sources: Sequence[ModelFile],
+    variant: str,
+    entries: Sequence[PackedEntry],
+    *,
+    progress: bool,
+    owners: Sequence[ModelFile] = (),
 ) -> tuple[list[memoryview], list[str]]:
     """Each entry's bytes: from the cache, or made now and cached if the folder allows it.
 
-    Also returns notes for the user.
+    Also returns notes for the user. The file belongs to the model of `owners`, or of `sources`.
     """
-    (path, identity), offsets, notes = _place(sources, variant, entries), _offsets(entries), []
+    path, identity = _place(sources, variant, entries, owners)
+    offsets, notes = _offsets(entries), []
 
     def pieces() -> Iterator[bytes | bytearray]:
         with progress_bar("Packing weights", offsets[-1], shown=progress) as advance:
@@ -140,7 +146,10 @@ def _offsets(entries: Sequence[PackedEntry]) -> list[int]:
 
 
 def _place(
-    sources: Sequence[ModelFile], variant: str, entries: Sequence[PackedEntry]
+    sources: Sequence[ModelFile],
+    variant: str,
+    entries: Sequence[PackedEntry],
+    owners: Sequence[ModelFile] = (),
 ) -> tuple[Path, dict[str, Any]]:
     """The packed file, and what its header has to say.
 
@@ -149,7 +158,7 @@ def _place(
     files = sorted(sources, key=lambda file: file.real_path)
     identity = {
         "version": _VERSION,
-        "source": str(files[0].real_path),
+        "source": str(min(file.real_path for file in owners or files)),
         "digest": _digest([[file.version for file in files], [e.recipe for e in entries]]),
         "size": _offsets(entries)[-1],
     }

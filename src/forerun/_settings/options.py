@@ -10,6 +10,7 @@ from forerun._errors import SettingError
 from forerun._settings.fields import SOURCE, SWITCH, checked, declare, one_of, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NO_HEAD = "none"  # as the draft_head option
 _USUAL_BATCH = 32  # a larger batch is no faster on a CPU
 
 Source = str | os.PathLike[str]
@@ -35,7 +36,7 @@ class Options(TypedDict, total=False):
     kv_cache: KvFormat
     tokenizer: Source | None
     draft_model: Source | None
-    draft_head: Source | None
+    draft_head: Source | Literal[False] | None
     progress: bool | None
 
 
@@ -103,7 +104,7 @@ class LoadOptions:
     )
     draft_head: str | None = declare(
         None,
-        SOURCE,
+        replace(SOURCE, convert=lambda x: NO_HEAD if x is False else SOURCE.convert(x)),
         "a head that guesses from the model's hidden state, or none "
         "(default: the model's own, or one that `forerun tune` left)",
     )

@@ -59,7 +59,9 @@ class PackedWeights:
             for weight, format in formats.items()
         ]
         variant = f"{head.kind}-head-{_variant(formats)}"
-        views, notes = load_packed(files_of(formats), variant, entries, progress=progress)
+        views, notes = load_packed(
+            files_of(formats), variant, entries, progress=progress, owners=network.files
+        )
         self.formats = self.formats | formats
         self.views |= zip(formats, views, strict=True)
         self.notes += notes

@@ -25,7 +25,7 @@ from forerun._backends.torch.weights import (
     load_weights,
     weight_formats,
 )
-from forerun._errors import OutOfMemory
+from forerun._errors import OutOfMemory, SettingError
 from forerun._formats.files import shown_bytes
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
@@ -52,6 +52,8 @@ def plan_capabilities(
 ) -> Capabilities:
     """The backend's capabilities on a device with `free` bytes free. No weight is read."""
     network.require_blocks(BLOCKS, "the torch backend", 'try backend="native"')
+    if network.draft_head:
+        raise SettingError('the torch backend runs no draft_head; try backend="native"')
     dtype = choose_dtype(options, device)
     types = held_types(network, dtype)
     weight_bytes, notes = held_bytes(types), conversion_notes(types)

@@ -48,6 +48,7 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
         ("sampling", sampling or "the model sets no defaults"),
         ("stored as", _shares(facts.stored_formats)),
         ("run as", "; ".join(filter(None, run_as))),
+        ("draft head", info.draft_head or ""),
         ("KV cache", f"up to {shown_bytes(info.cache_bytes)}, {taken}" if info.cache_bytes else ""),
         (
             "memory",
