@@ -25,6 +25,7 @@ _COMMANDS = {
     "bench": ("measure prefill and decode speed on this machine", "bench"),
     "eval": ("measure a model's perplexity, and how far it is from another", "evaluate"),
     "export": ("write a model for llama.cpp, ONNX Runtime or ExecuTorch", "export"),
+    "tune": ("have a model teach itself a draft head, to answer faster", "tune"),
     "download": ("fetch a model without running it", "manage.download"),
     "list": ("list the models on this machine", "manage.listing"),
     "where": ("print where a model's files are", "manage.where"),

@@ -7,7 +7,7 @@ from forerun._errors import ForerunError
 from forerun._text.chat import encode_chat
 from forerun._text.vocabulary import Vocabulary
 
-_PASSAGES = (
+PASSAGES = (
     "The history of",
     "In 1923, the",
     "Scientists have",
@@ -48,7 +48,7 @@ _DAY = datetime.datetime(2025, 1, 1)  # some templates print the date
 
 def calibration_prompts(vocabulary: Vocabulary) -> list[list[int]]:
     """Plain passages, and chats too if the model has a template that works."""
-    starts = [vocabulary.encode(passage, True) for passage in _PASSAGES]
+    starts = [vocabulary.encode(passage, True) for passage in PASSAGES]
     with contextlib.suppress(ForerunError):
         for request in _REQUESTS:
             chat = [{"role": "user", "content": request}]

@@ -99,6 +99,18 @@ def is_tuned(path: Path, files: ModelFiles) -> bool:
     return path.is_file() and _metadata(files.open(path)).get("format") == FORMAT
 
 
+def is_newer(path: Path) -> bool:
+    """Whether its format is a later release's."""
+    with ModelFiles() as files:
+        return _version(_metadata(files.open(path))) > VERSION
+
+
+def _version(metadata: Mapping[str, object]) -> int:
+    """0 if there is none."""
+    text = metadata.get("version")
+    return int(text) if isinstance(text, str) and text.isdecimal() and len(text) < 9 else 0
+
+
 def _metadata(file: ModelFile) -> Mapping[str, object]:
     """Empty if there is none to be read."""
     length = int.from_bytes(file.read(0, 8), "little")
@@ -116,13 +128,13 @@ def open_tuned(path: Path, network: Network, files: ModelFiles) -> DraftHead:
 
     def rows(name: str) -> int:
         if name not in tensors or not tensors[name].shape or not tensors[name].shape[0]:
-            raise _damaged(path, f"it has no tensor {name}")
+            raise damaged_head(path, f"it has no tensor {name}")
         return tensors[name].shape[0]
 
     def take(name: str, *shape: int) -> Weight:
         rows(name)
         if tensors[name].shape != shape or tensors[name].type not in FLOAT_TYPES:
-            raise _damaged(path, f"tensor {name} should be floats of shape {shape}")
+            raise damaged_head(path, f"tensor {name} should be floats of shape {shape}")
         weights.append(Weight(f"tuned.{name}", tensors.pop(name), shape))
         return weights[-1]
 
@@ -141,8 +153,12 @@ def open_tuned(path: Path, network: Network, files: ModelFiles) -> DraftHead:
     last, carry = linear("output", hidden, width, bias=True), take("carry", 1)
     rows("short_list")
     short_list = _short_list(tensors.pop("short_list"), config.vocab_size)
+    take("sharpness", 1)
+    (sharpness,) = struct.unpack("<f", _as_float32(weights.pop()))
+    if not 0.01 <= sharpness <= 100:
+        raise damaged_head(path, f"its sharpness is {sharpness:g}")
     if tensors:
-        raise _damaged(path, f"it has an unknown tensor, {next(iter(tensors))!a:.80}")
+        raise damaged_head(path, f"it has an unknown tensor, {next(iter(tensors))!a:.80}")
     return DraftHead(
         kind="tuned",
         source=str(path),
@@ -150,19 +166,18 @@ def open_tuned(path: Path, network: Network, files: ModelFiles) -> DraftHead:
         weights=tuple(weights),
         output=network.head.weight,
         short_list=short_list,
-        logit_scale=config.logit_scale,
+        logit_scale=config.logit_scale * sharpness,
     )
 
 
 def _check_metadata(path: Path, metadata: Mapping[str, object], network: Network) -> None:
     if metadata.get("format") != FORMAT:
         raise ModelError(f"{path} is not a head that `forerun tune` wrote; name another file")
-    version = metadata.get("version")
-    if not (isinstance(version, str) and version.isdecimal() and len(version) < 9 and int(version)):
-        raise _damaged(path, "it has no format version")
-    if int(version) > VERSION:
+    if not (version := _version(metadata)):
+        raise damaged_head(path, "it has no format version")
+    if version > VERSION:
         raise ModelError(
-            f"{path} is a head of format {int(version)}, but this Forerun reads only up to "
+            f"{path} is a head of format {version}, but this Forerun reads only up to "
             f"{VERSION}; upgrade Forerun, or make a new head with `forerun tune`"
         )
     expected = metadata_for(network)
@@ -180,8 +195,8 @@ def _short_list(tensor: StoredTensor, vocab_size: int) -> tuple[int, ...]:
         tokens = struct.unpack_from(f"<{len(data) // 4}i", data)
         if len(set(tokens)) == count and min(tokens) >= 0 and max(tokens) < vocab_size:
             return tokens
-    raise _damaged(tensor.path, "its short_list is not a list of this model's tokens")
+    raise damaged_head(tensor.path, "its short_list is not a list of this model's tokens")
 
 
-def _damaged(path: Path, problem: str) -> ModelError:
+def damaged_head(path: Path, problem: str) -> ModelError:
     return ModelError(f"{path} is damaged: {problem}; copy it again, or run `forerun tune`")

@@ -1,0 +1,244 @@
+"""`forerun tune`. In this process its clock counts work, so that a busy machine changes nothing."""
+
+import errno
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.command import FORERUN, assert_one_line_error, forerun_command
+from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model, user
+from support.tuned_heads import network_of
+
+import forerun
+from forerun._cli import main
+from forerun._tune import countdown, fitting, tuner, workspace, writing
+
+TOKENS_A_SECOND, EXAMPLES_A_SECOND = 50, 1500
+
+
+@pytest.fixture(autouse=True)
+def heads(tmp_path, monkeypatch):
+    """The folder of the heads."""
+    monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/heads"
+
+
+class Clock:
+    def __init__(self):
+        self.left = 0.0
+        self.alarm = None  # a phase and a time left, at which Ctrl-C is pressed
+
+    def spend(self, phase, seconds):
+        self.left -= seconds
+        if self.alarm and self.alarm[0] == phase and self.left < self.alarm[1]:
+            self.alarm = None
+            raise KeyboardInterrupt
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock, record, step = Clock(), writing._Writing.record, fitting.Fitter.step
+    collect, written = writing.Writer.collect, []
+
+    def counted_record(job, *arguments):
+        written.append(1)
+        return record(job, *arguments)
+
+    def counted_collect(writer, patience):
+        collect(writer, 0.005)
+        del written[: (count := len(written))]
+        clock.spend("writing", count / TOKENS_A_SECOND)
+
+    def counted_step(fitter, pace):
+        clock.spend("fitting", (count := step(fitter, pace)) / EXAMPLES_A_SECOND)
+        return count
+
+    monkeypatch.setattr(writing._Writing, "record", counted_record)
+    monkeypatch.setattr(writing.Writer, "collect", counted_collect)
+    monkeypatch.setattr(fitting.Fitter, "step", counted_step)
+    monkeypatch.setattr(tuner, "examples_a_second", lambda *_: EXAMPLES_A_SECOND)
+    monkeypatch.setattr(countdown.Countdown, "left", property(lambda _: clock.left))
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the command sets some
+    return clock
+
+
+@pytest.fixture
+def tune(clock, capsys):
+    def run(model, minutes, *flags, status=0):
+        clock.left = 60 * minutes
+        capsys.readouterr()
+        command = "tune", "-m", model, f"--minutes={minutes}", "--threads=1", *flags
+        assert main(list(map(str, command))) == status, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def simple(tmp_path_factory):
+    """A model whose next token follows mostly from its last, and which seldom ends."""
+    model = random_model(hidden_size=96, num_hidden_layers=1)
+    model.model.embed_tokens.weight.data *= 100
+    return save_model(tmp_path_factory.mktemp("simple"), model)
+
+
+def accuracy(output):
+    return float(re.match(r"The first guess is right for ([\d.]+)%", output.out)[1]) / 100
+
+
+def text_in(heads):
+    paths = sorted(heads.glob("*/text-*.npy"), key=lambda path: int(path.stem[5:]))
+    return np.concatenate([np.load(path) for path in paths])
+
+
+def head_in(heads):
+    (path,) = heads.glob("*.safetensors")
+    return path
+
+
+def assert_guesses_help(folder, least, prompt="Hello there"):
+    with forerun.load(folder) as model:
+        assert model.info.draft_head
+        for temperature in (0, 0.7):
+            settings = {"max_tokens": 60, "seed": 3, "ignore_eos": True, "temperature": temperature}
+            plain = model.generate(prompt, speculate="off", **settings)
+            guessed = model.generate(prompt, speculate="head", **settings)
+            assert guessed.tokens == plain.tokens
+            assert guessed.stats.accepted_tokens >= least
+
+
+def test_a_tune_makes_a_head_that_loads_find(simple, tune, clock, heads, tmp_path):
+    output = tune(simple, 2, "--out", tmp_path / "shared.safetensors")
+    assert -1 < clock.left < 15
+    assert re.search(r"writing: [\d,]+ tokens, 0[12]:\d\d left", output.err)
+    assert re.search(r"fitting: .*, 00:\d\d left", output.err)
+    text = text_in(heads)
+    commonest = np.bincount(text["top"][:, 0]).max() / len(text)
+    assert accuracy(output) > commonest + 0.3
+    assert (tmp_path / "shared.safetensors").read_bytes() == head_in(heads).read_bytes()
+    assert_guesses_help(simple, 15)
+
+    tune(simple, 0, "--out", tmp_path / "again.safetensors")
+    assert (tmp_path / "again.safetensors").read_bytes() == head_in(heads).read_bytes()
+
+
+def test_more_minutes_improve_a_head_and_a_worse_one_is_dropped(simple, tune, heads, monkeypatch):
+    tune(simple, 0.3)
+    first, text = head_in(heads).read_bytes(), text_in(heads)
+    output = tune(simple, 2)
+    assert f"Going on from {len(text):,} tokens" in output.err and "% before" in output.out
+    assert (text_in(heads)[: len(text)] == text).all()
+    assert (second := head_in(heads).read_bytes()) != first
+
+    def useless(fitter):
+        return {name: np.zeros_like(tensor) for name, tensor in fitter._tensors.items()}
+
+    monkeypatch.setattr(fitting.Fitter, "tensors", property(useless))
+    assert "The earlier head stays" in tune(simple, 0.2).out
+    assert head_in(heads).read_bytes() == second
+
+
+@pytest.mark.parametrize("phase", ["writing", "fitting"])
+def test_it_goes_on_after_ctrl_c(simple, tune, clock, heads, phase):
+    clock.alarm = phase, 25 if phase == "writing" else 4
+    assert "goes on from here" in tune(simple, 1, status=130).err
+    assert not list(heads.glob("*.safetensors"))
+    assert len(list(heads.glob("*/fit-*"))) == (phase == "fitting")
+    assert (count := len(text_in(heads))) > 30 * TOKENS_A_SECOND
+    assert f"Going on from {count:,} tokens" in tune(simple, 0.2).err
+    assert head_in(heads)
+
+
+def test_damaged_files_of_an_earlier_tune_are_dropped(simple, tune, heads):
+    tune(simple, 0.5)
+    for path in heads.rglob("*.*"):
+        if path.is_file():
+            path.write_bytes(path.read_bytes()[:-9])
+    output = tune(simple, 0.5)
+    assert "will be replaced" in output.err and "Going on" not in output.err
+    assert_guesses_help(simple, 1)
+
+
+def test_a_later_release_keeps_its_head(simple, tune, heads):
+    tune(simple, 0.3)
+    newer = head_in(heads).read_bytes().replace(b'"version": "1"', b'"version": "2"')
+    head_in(heads).write_bytes(newer)
+    assert "upgrade Forerun" in tune(simple, 0.3, status=1).err
+    assert head_in(heads).read_bytes() == newer
+
+
+def test_a_long_tune_keeps_only_its_latest_text(simple, tune, heads, clock, monkeypatch):
+    monkeypatch.setattr(workspace, "_MOST_TEXT_BYTES", 1_000_000)
+    tune(simple, 3)
+    assert clock.left < 20
+    assert 500_000 < text_in(heads).nbytes <= 1_000_000
+    assert not list(heads.glob("*/text-0.npy"))
+
+
+def test_a_full_disk_leaves_the_head(simple, tune, heads, monkeypatch):
+    tune(simple, 0.3)
+    before = {path: path.read_bytes() for path in heads.rglob("*") if path.is_file()}
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert "the disk is full" in tune(simple, 0.5, status=1).err.splitlines()[-1]
+    assert {path: path.read_bytes() for path in heads.rglob("*") if path.is_file()} == before
+
+
+def test_refusals(simple, tune, tmp_path):
+    weights = Path(shutil.copy(simple / "model.safetensors", tmp_path))
+    for minutes, flags, status, words in [
+        (-1, [], 2, "--minutes must be"),
+        (0, [], 2, "nothing to do"),
+        (0, ["--out", tmp_path / "a.safetensors"], 1, "no tuned head yet"),
+        (1, ["--out", tmp_path / "a.gguf"], 2, "ends in .safetensors"),
+        (1, ["--out", tmp_path / "absent/a.safetensors"], 1, "cannot write"),
+        (1, ["--out", weights], 2, "is not a tuned head"),
+        (1, ["--context=8"], 2, "raise context"),
+        (1e-9, [], 1, "more --minutes"),
+    ]:
+        assert words in tune(simple, minutes, *flags, status=status).err.splitlines()[-1]
+    assert weights.read_bytes() == (simple / "model.safetensors").read_bytes()
+    with workspace.open_workspace(network_of(simple)):
+        assert "another `forerun tune`" in tune(simple, 1, status=1).err
+    program = Path(__file__).parents[1] / "compatibility/data/exports/plain.onnx"
+    assert "exported program" in tune(program, 1, status=1).err
+
+
+@pytest.mark.parametrize("template", [None, "{{ raise_exception('no') }}"])
+def test_a_model_without_a_working_template(simple, tune, tmp_path, template):
+    folder = shutil.copytree(simple, tmp_path / "base")
+    byte_tokenizer(folder, template)
+    tune(folder, 0.7, "--context=64")
+    assert_guesses_help(folder, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family", ["gpt2", "granite", "gemma3", "gemma4-e2b", "gpt_oss", "lfm2", "qwen3_5_moe"]
+)
+def test_other_families(block_folders, tune, family):
+    tune(block_folders(family), 1)
+    assert_guesses_help(block_folders(family), 0)
+
+
+@pytest.mark.slow
+def test_a_real_model_after_a_kill(heads):
+    command = [*FORERUN, "tune", "-m", SMOLLM2, "--minutes=10"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while not list(heads.glob("*/text-*.npy")) and process.poll() is None:
+            time.sleep(0.1)
+        second = forerun_command("tune", "-m", SMOLLM2)
+        process.send_signal(signal.SIGKILL)
+    assert_one_line_error(second, 1, "another `forerun tune`")
+    done = forerun_command("tune", "-m", SMOLLM2, "--minutes=0.4")
+    assert done.returncode == 0 and "Going on from" in done.stderr, done.stderr
+    assert_guesses_help(SMOLLM2, 3, user("Why is the sky blue?"))
