@@ -1,6 +1,8 @@
 #include "draft_head.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "tile.h"
 
@@ -24,9 +26,13 @@ DraftHead::DraftHead(Plan& plan, Tensor& input, Tensor& state, Tensor& scored, T
   for (const Tensor* tensor : {&input, &state, &scored, &scores}) {
     require(tensor->rows == RowSet::all, "a head's tensor has the wrong rows");
   }
-  require(input.width == state.width && scored.width == output_.matrix.columns &&
-              scores.width == int(output_.short_list.size()) && output_.scale > 0,
+  require(input.width == state.width && scored.width == output_.matrix.columns && output_.scale > 0,
           "bad shape for a head");
+  const int listed = int(output_.short_list.size()), used = output_.clusters_used;
+  require(used ? 0 < used && used <= scores.width && listed == output_.matrix.rows &&
+                     listed % scores.width == 0
+               : listed == scores.width,
+          "bad short list");
   for (int token : output_.short_list) {
     require(0 <= token && token < output_.matrix.rows, "token out of range");
   }
@@ -91,20 +97,50 @@ std::vector<std::vector<Guess>> DraftHead::run(const std::vector<HeadRow>& rows,
   return guesses;
 }
 
-std::vector<Guess> DraftHead::score(const HeadRow& row, int index, int node, const Activations& x,
-                                    int count, std::vector<int>& room) const {
+std::vector<Guess> DraftHead::from_list(const HeadRow& row, const float* scores,
+                                        const Activations& x, std::vector<int>& room) const {
   const Kernels& kernels = plan_.context().kernels;
-  const float* scores = scores_.row(index);
   const float floor = kernels.maximum(scores, scores_.width) - kReach / output_.scale;
   std::vector<Guess> guesses;
   for (int column :
        std::span(room.data(), kernels.select(scores, scores_.width, floor, room.data())))
     guesses.push_back({output_.short_list[column], scores[column]});
+  if (scores_.width == output_.matrix.rows) return guesses;
   for (int token : row.extra_tokens) {
     alignas(64) float panel[kPanel];
     kernels.multiply(output_.matrix, token / kPanel, x, 1, panel);
     if (panel[token % kPanel] >= floor) guesses.push_back({token, panel[token % kPanel]});
   }
+  return guesses;
+}
+
+std::vector<Guess> DraftHead::from_clusters(const float* scores, const Activations& x,
+                                            std::vector<int>& room) const {
+  if (!std::all_of(scores, scores + scores_.width, [](float s) { return std::isfinite(s); })) {
+    return {};
+  }
+  const int size = output_.matrix.rows / scores_.width;
+  const auto best = room.begin() + output_.clusters_used;
+  std::iota(room.begin(), room.end(), 0);
+  std::ranges::nth_element(room, best, std::greater(), [&](int at) { return scores[at]; });
+  std::vector<Guess> guesses;
+  for (int cluster : std::span(room.begin(), best)) {
+    alignas(64) float panel[kPanel];
+    for (int at = cluster * size; at < (cluster + 1) * size; ++at) {
+      if (at == cluster * size || at % kPanel == 0) {
+        plan_.context().kernels.multiply(output_.matrix, at / kPanel, x, 1, panel);
+      }
+      guesses.push_back({output_.short_list[at], panel[at % kPanel]});
+    }
+  }
+  return guesses;
+}
+
+std::vector<Guess> DraftHead::score(const HeadRow& row, int index, int node, const Activations& x,
+                                    int count, std::vector<int>& room) const {
+  const float* scores = scores_.row(index);
+  std::vector<Guess> guesses =
+      output_.clusters_used ? from_clusters(scores, x, room) : from_list(row, scores, x, room);
   for (Guess& guess : guesses) {
     guess.value *= output_.scale;
     if (output_.cap != 0) guess.value = output_.cap * std::tanh(guess.value / output_.cap);

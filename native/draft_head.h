@@ -16,8 +16,11 @@ struct HeadRow {
 
 // How a head's result becomes logits.
 struct HeadOutput {
-  Matrix matrix;                // a row for every token
-  std::vector<int> short_list;  // the token of each column of the recorded scores
+  Matrix matrix;  // a row for every token: in the short list's order, if that has them all
+  std::vector<int> short_list;
+  // If zero, the recorded scores are the short list's. Else they are those of its equal runs, and
+  // the tokens of this many of the best runs are scored.
+  int clusters_used;
   float scale;
   float cap;  // zero: none
 };
@@ -25,8 +28,8 @@ struct HeadOutput {
 // The plan shares the model's caches, and writes only to their scratch space.
 class DraftHead {
  public:
-  // The plan reads `input`, and writes the other three. `scores` is `scored` times the short list's
-  // rows. A head that `has_cache` sees its own earlier rows, and moves on a position with each.
+  // The plan reads `input`, and writes the other three. `scores` is as HeadOutput says.
+  // A head that `has_cache` sees its own earlier rows, and moves on a position with each.
   DraftHead(Plan& plan, Tensor& input, Tensor& state, Tensor& scored, Tensor& scores,
             HeadOutput output, bool has_cache);
 
@@ -39,6 +42,10 @@ class DraftHead {
   };
 
   void lay_out(const std::vector<HeadRow>& rows, std::vector<Span>& spans, Rows& out);
+  std::vector<Guess> from_list(const HeadRow& row, const float* scores, const Activations& x,
+                               std::vector<int>& room) const;
+  std::vector<Guess> from_clusters(const float* scores, const Activations& x,
+                                   std::vector<int>& room) const;
   std::vector<Guess> score(const HeadRow& row, int index, int node, const Activations& x, int count,
                            std::vector<int>& room) const;
 

@@ -27,11 +27,13 @@ void bind_draft_head(nb::module_& m) {
       .def(
           "__init__",
           [](DraftHead* self, Plan& plan, const std::vector<Tensor*>& tensors, const Matrix& output,
-             std::vector<int> short_list, float scale, float cap, bool has_cache) {
+             std::vector<int> short_list, int clusters_used, float scale, float cap,
+             bool has_cache) {
             require(tensors.size() == 4 && !std::ranges::count(tensors, nullptr),
                     "a head needs four tensors");
-            new (self) DraftHead(plan, *tensors[0], *tensors[1], *tensors[2], *tensors[3],
-                                 {output, std::move(short_list), scale, cap}, has_cache);
+            new (self)
+                DraftHead(plan, *tensors[0], *tensors[1], *tensors[2], *tensors[3],
+                          {output, std::move(short_list), clusters_used, scale, cap}, has_cache);
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def("run", [](DraftHead& self, const nb::list& from, int count) {

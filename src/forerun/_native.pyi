@@ -328,6 +328,7 @@ class DraftHead:
         tensors: Sequence[Tensor],
         output: Matrix,
         short_list: Sequence[int],
+        clusters_used: int,
         scale: float,
         cap: float,
         has_cache: bool,

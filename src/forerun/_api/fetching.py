@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from forerun._api.heads import asked_head
 from forerun._api.opening import open_drafts, open_model
 from forerun._formats.handles import ModelFiles
 from forerun._formats.hub import download_or_earlier
 from forerun._formats.hub_errors import Unavailable
 from forerun._formats.remote import HubFiles, RangesIgnored
-from forerun._formats.source import is_program
+from forerun._formats.source import is_program, local_path
 from forerun._settings.options import LoadOptions
 
 # Raises for a model that is not worth downloading. It reads only through the given files.
@@ -25,7 +26,7 @@ def require_readable(name: str, path: Path, options: LoadOptions, files: ModelFi
 
 
 def fetch_model(name: str, options: LoadOptions, check: Check = require_readable) -> Path:
-    """The model's folder or file. Its draft model and tokenizer are checked and fetched with it."""
+    """The model's folder or file. Whatever the options name is checked and fetched with it."""
     progress = bool(options.progress)
     with HubFiles(progress=progress) as files:
         path, located = find_sources(name, options, files)
@@ -50,4 +51,6 @@ def find_sources(name: str, options: LoadOptions, files: HubFiles) -> tuple[Path
     path = files.find(name)
     tokenizer = options.tokenizer and str(files.find(options.tokenizer, weights=False))
     draft = options.draft_model and str(files.find(options.draft_model))
+    if (head := asked_head(options)) and not local_path(head):
+        options = dataclasses.replace(options, draft_head=str(files.find(head)))
     return path, dataclasses.replace(options, tokenizer=tokenizer, draft_model=draft)

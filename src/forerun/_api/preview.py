@@ -85,8 +85,12 @@ def preview_checkpoint(name: str, path: Path, options: LoadOptions, files: HubFi
     place: Path | None = path.absolute()
     if stand_in := files.stand_ins.get(path):
         place = None if stand_in.lacks_weights else stand_in.offer.earlier()
+    head, notes = found.capabilities.draft_head, list(map(files.with_hub_names, notes))
+    capabilities = dataclasses.replace(
+        found.capabilities, notes=notes, draft_head=head and files.with_hub_names(head)
+    )
     return Preview(
-        info=describe(name, network.info, dataclasses.replace(found.capabilities, notes=notes)),
+        info=describe(name, network.info, capabilities),
         path=place,
         layers=len(network.layers),
         stored_formats=dict(stored.most_common()),

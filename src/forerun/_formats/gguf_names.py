@@ -1,9 +1,11 @@
 """What the names of GGUF files say: which parts belong together, and which type they hold."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE | re.ASCII)
+_TYPE = re.compile(r"[-._]((?:i?q\d|b?f16|f32)\w*)\.gguf$", re.IGNORECASE)
 
 
 def part_names(name: str) -> list[str]:
@@ -21,11 +23,12 @@ def is_gguf(name: str) -> bool:
 
 def gguf_models(names: Iterable[str], selector: str | None = None) -> list[str]:
     """The first part of each model that matches `selector`: a file name, or a type like Q4_K_M."""
-    models = sorted({part_names(name)[0] for name in names if _holds_a_model(name)})
+    firsts = {part_names(name)[0] for name in names if _holds_weights(name)}
+    if selector and (first := part_names(selector)[0]) in firsts:
+        return [first]  # only in this way can a draft head be named
+    models = sorted(name for name in firsts if not _is_head(name))
     if selector is None:
         return models
-    if (first := part_names(selector)[0]) in models:
-        return [first]
     ending = re.compile(rf"(^|[-._/]){re.escape(selector)}(\.gguf)?$", re.IGNORECASE)
     return [model for model in models if ending.search(model) or ending.search(unsplit(model))]
 
@@ -58,12 +61,37 @@ def distinct_models(
     return sorted(chosen.values())
 
 
+def gguf_heads(names: Iterable[str], model: str = "") -> list[str]:
+    """The files of draft heads, the likeliest for this model first."""
+    type = _TYPE.search(unsplit(model))
+
+    def rank(head: str) -> tuple[int, int, bool, bool, str]:
+        own = _TYPE.search(head)
+        stem = _TYPE.sub("", head.rpartition("/")[2].lower()).removeprefix("mtp-")
+        alike = likeness(stem.removesuffix(".gguf"), _TYPE.sub("", unsplit(model)))
+        same = bool(own and type and own[1].lower() == type[1].lower())
+        return -alike, head.count("/"), not same, not (own and own[1][0] in "qQ"), head
+
+    return sorted((name for name in names if _holds_weights(name) and _is_head(name)), key=rank)
+
+
+def likeness(one: str, other: str) -> int:
+    """How many words two names begin with in common, apart from their folders."""
+    words = [re.split(r"[-_.]", name.rpartition("/")[2].lower()) for name in (one, other)]
+    pairs = zip(*words, strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
 def unsplit(name: str) -> str:
     """The name that the model would have as one file."""
     return _PART.sub(r"\3", name)
 
 
-def _holds_a_model(name: str) -> bool:
+def _is_head(name: str) -> bool:
+    return name.rpartition("/")[2].lower().startswith("mtp-")
+
+
+def _holds_weights(name: str) -> bool:
     # Beside models lie image projectors, importance matrices and macOS's ._ attribute files.
     base = name.rpartition("/")[2].lower()
     is_matrix = re.search(r"(^|[-._])imatrix\.gguf$", base) and not re.search(r"q\d|f16", base)

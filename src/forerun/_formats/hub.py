@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from forerun._errors import ModelError
 from forerun._formats.atomic import replacing
-from forerun._formats.gguf_names import distinct_models, gguf_models, part_names
+from forerun._formats.gguf_names import distinct_models, gguf_heads, gguf_models, part_names
 from forerun._formats.hub_cache import PARTIAL, Repository, whole_model
 from forerun._formats.hub_errors import Unavailable, explained
 from forerun._formats.safetensors import INDEX, SINGLE, shard_names
@@ -49,8 +49,13 @@ class Offer:
             self.files = files = _listing(name)
             self.gguf: str | None = None  # the first part, if it is a GGUF model
             self.small_files: list[str] = []
-            if selector is not None or (not files.keys() & {SINGLE, INDEX} and gguf_models(files)):
+            self.head_files: list[str] = []  # the draft head that comes with a GGUF model
+            heads = gguf_heads(files)
+            has_ggufs = gguf_models(files) or heads
+            if selector is not None or (not files.keys() & {SINGLE, INDEX} and has_ggufs):
                 self.gguf = _choose_gguf(self.repository, files, selector)
+                if weights and self.gguf not in heads:
+                    self.head_files = gguf_heads(heads, self.gguf)[:1]
             else:
                 self.small_files = _small_files(name, files, weights)
             first = self.gguf or self.small_files[0]
@@ -98,7 +103,9 @@ class Offer:
             if self.small_files:
                 _mark_absent(snapshot, set(_OPTIONAL_FILES) - self.files.keys())
             weights = self.weight_files(lambda index: self._fetch(index, progress))
-            self._require_room(weights)
+            self._require_room([*self.head_files, *weights])
+            for file in self.head_files:
+                self._fetch(file, progress, resumable=True)
             paths = [self._fetch(file, progress, resumable=True) for file in weights]
             if not self.gguf:
                 return snapshot
@@ -228,6 +235,10 @@ def _choose_gguf(repository: Repository, files: Collection[str], selector: str |
     matches = distinct_models(files, selector, held=repository.file_names())
     if len(matches) == 1:
         return matches[0]
+    if not ggufs and (heads := gguf_heads(files)):
+        raise Unavailable(
+            f"{name} has only draft heads; write {name}:FILE with one of {', '.join(heads)}"
+        )
     if not ggufs:
         raise Unavailable(f"{name} has no GGUF files; leave out ':{selector}'")
     problem = "several GGUF files" if matches else f"no GGUF file that matches {selector!r}"

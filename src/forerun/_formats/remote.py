@@ -116,8 +116,14 @@ class HubFiles(ModelFiles):
         super().__exit__(*exception)
         for folder in self._folders:
             folder.cleanup()
-            if isinstance(error := exception[1], ForerunError):
-                error.args = (str(error).replace(folder.name + os.sep, ""), *error.args[1:])
+        if self._folders and isinstance(error := exception[1], ForerunError):
+            error.args = (self.with_hub_names(str(error)), *error.args[1:])
+
+    def with_hub_names(self, text: str) -> str:
+        """In place of the stand-ins' paths."""
+        for folder in self._folders:
+            text = text.replace(folder.name + os.sep, "")
+        return text
 
     def find(self, source: str, *, weights: bool = True) -> Path:
         """The model's folder or file on this machine, or else a stand-in for it."""
@@ -153,7 +159,7 @@ class HubFiles(ModelFiles):
             return path
 
         weights = offer.weight_files(fetch_index)
-        for name in (*offer.small_files, *weights):
+        for name in (*offer.small_files, *offer.head_files, *weights):
             place(name)
         path = folder / (offer.gguf or "")
         self.stand_ins[path] = StandIn(offer, files, not all(map(offer.held, weights)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun._errors import ModelError, SettingError
 from forerun._formats.gguf import GgufFile
+from forerun._formats.tensors import StoredTensor
 from forerun._models.config import Config
 from forerun._models.family import Family
 from forerun._models.network import Network
@@ -21,6 +22,15 @@ class Checkpoint:
     end_tokens: frozenset[int]
     sampling: dict[str, Any]  # the generation settings that its makers chose
     suppressed: frozenset[int]  # tokens that its makers do not let it write
+    tensors: Mapping[str, StoredTensor]  # all that its files have
+
+
+class OnlyAHead(ModelError):
+    """What was named as a model is a draft head."""
+
+
+def only_a_head(path: Path) -> OnlyAHead:
+    return OnlyAHead(f"{path} is a draft head, not a model; give it to its model as draft_head")
 
 
 def sampling_defaults(config: Config, keys: Mapping[str, str]) -> dict[str, Any]:

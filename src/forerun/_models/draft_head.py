@@ -2,11 +2,16 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+from forerun._errors import ModelError
 from forerun._models.caches import StatePart
-from forerun._models.ops import AttentionParams, Ops, Value
+from forerun._models.ops import AttentionParams, Linear, Ops, Value
 from forerun._models.weight import Weight
+
+
+class WrongHead(ModelError):
+    """A file holds no draft head, or another model's."""
 
 
 class HeadOps(Ops[Value], Protocol[Value]):
@@ -37,6 +42,13 @@ class HeadLayers(Protocol):
         """Fills the head's own cache, in the model's pass, from the hidden states of all rows."""
 
 
+class Clusters(NamedTuple):
+    """The short list in equal runs, of which only those with the best centroids are scored."""
+
+    centroids: Weight
+    used: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class DraftHead:
     """Hidden states are those after the model's final norm."""
@@ -45,13 +57,26 @@ class DraftHead:
     source: str  # where it came from, as a user would name it
     layers: HeadLayers
     weights: tuple[Weight, ...]  # each once, without those of the model that it uses
+    stacks: tuple[tuple[Linear, ...], ...] = ()  # as the network's
     output: Weight  # a row for each token: the model's head, or one of `weights`
-    short_list: tuple[int, ...]  # the tokens that are always scored, each once
+    short_list: tuple[int, ...]  # the tokens that it chooses among, each once
+    clusters: Clusters | None = None  # if set, the short list has all tokens
     logit_scale: float = 1.0
     logit_cap: float | None = None
     # With a cache, which is among the network's, `follow` is called. Each guess then sees those
     # before it, and stands one position further. Without, all stand at the last token's position.
     has_cache: bool = False
+
+    @property
+    def lists_all(self) -> bool:
+        """Then `short_rows` is all that is needed of `output`."""
+        return len(self.short_list) == self.output.shape[0]
+
+    @property
+    def held(self) -> list[Weight]:
+        """What a backend loads for it."""
+        unused = self.output if self.lists_all else None
+        return [*(weight for weight in self.weights if weight is not unused), self.short_rows]
 
     @functools.cached_property
     def short_rows(self) -> Weight:

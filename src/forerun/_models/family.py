@@ -126,3 +126,4 @@ class Family:
     name: str
     hf: HfForm
     gguf: GgufForm
+    has_mtp: bool = False  # its files may have a prediction layer like Qwen3.5's

@@ -3,7 +3,7 @@
 import itertools
 import math
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class Finder:
     interleaved: bool = False
     alternating_experts: bool = False
     norm_addends: Mapping[str, float] = field(default_factory=dict)  # by role
+    prefix: str = ""  # of the weights' names, to tell a draft head's from its model's
     _excused: set[str] = field(default_factory=set)
 
     def network(
@@ -35,13 +36,16 @@ class Finder:
     ) -> Network:
         """Refuses a tensor in `must_use` that no block uses: without it the logits are wrong."""
         network = build_network(family, config, context, self)
-        used = {piece.name for weight in network.weights for piece in weight.pieces}
+        self.require_used(network.weights, must_use, f"a {family} model")
+        return network
+
+    def require_used(self, weights: Iterable[Weight], must_use: Collection[str], user: str) -> None:
+        used = {piece.name for weight in weights for piece in weight.pieces}
         if unused := sorted(set(must_use) - used - self._excused):
             raise ModelError(
-                f"{self.place} has the tensor {unused[0]}, which is not supported in a "
-                f"{family} model with this config; {_REMEDY}"
+                f"{self.place} has the tensor {unused[0]}, which is not supported in {user} "
+                f"with this config; {_REMEDY}"
             )
-        return network
 
     def weight(self, spec: WeightSpec) -> Weight:
         name = self._name(spec.role, spec.kind, spec.layer)
@@ -80,10 +84,9 @@ class Finder:
             raise ModelError(
                 f"tensor {name} in {pieces[0].path} is a quantised vector; convert it again"
             )
+        layer = "" if spec.layer is None else f"layers.{spec.layer}."
         return Weight(
-            f"{own}.{spec.kind}"
-            if spec.layer is None
-            else f"layers.{spec.layer}.{own}.{spec.kind}",
+            f"{self.prefix}{layer}{own}.{spec.kind}",
             pieces[0],
             shape,
             first_row=first_row,

@@ -9,9 +9,9 @@ from forerun._formats.handles import ModelFiles
 from forerun._formats.safetensors import read_folder
 from forerun._formats.scaled import can_read_quantization
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, to_floats
-from forerun._models.checkpoint import Checkpoint, sampling_defaults, unknown_family
+from forerun._models.checkpoint import Checkpoint, only_a_head, sampling_defaults, unknown_family
 from forerun._models.config import Config
-from forerun._models.families import all_families, hf_family
+from forerun._models.families import all_families, gemma4, hf_family
 from forerun._models.family import Family
 from forerun._models.finder import Finder
 from forerun._models.model_config import checked
@@ -41,7 +41,7 @@ _ROWS_COMPARED = 16
 def open_folder(folder: Path, context: int | None, files: ModelFiles | None = None) -> Checkpoint:
     files = files or ModelFiles()
     family, config = read_config(folder / "config.json", files)
-    network = _network(folder, family, config, context, files)
+    network, tensors = _network(folder, family, config, context, files)
     path = folder / "generation_config.json"
     generation = Config(path, read_json(path, files, optional=True))
     sampling = sampling_defaults(generation, {key: key for key in _SAMPLING_KEYS})
@@ -49,7 +49,7 @@ def open_folder(folder: Path, context: int | None, files: ModelFiles | None = No
         sampling["temperature"] = 0.0
     ends = config.token_ids("eos_token_id") | generation.token_ids("eos_token_id")
     suppressed = frozenset(generation.token_ids("suppress_tokens"))
-    return Checkpoint(family, network, folder, frozenset(ends), sampling, suppressed)
+    return Checkpoint(family, network, folder, frozenset(ends), sampling, suppressed, tensors)
 
 
 def _family(path: Path, model_type: str) -> Family:
@@ -60,7 +60,14 @@ def _family(path: Path, model_type: str) -> Family:
 
 def read_config(path: Path, files: ModelFiles) -> tuple[Family, Config]:
     """The family, and the language model's part of the config with the family's defaults."""
-    config = whole = Config(path, read_json(path, files))
+    whole = Config(path, read_json(path, files))
+    if whole.get("model_type") in gemma4.ASSISTANT_TYPES:
+        raise only_a_head(path.parent)
+    return language_config(whole)
+
+
+def language_config(whole: Config) -> tuple[Family, Config]:
+    config, path = whole, whole.path
     family, values = _family(path, whole.text("model_type")), dict(whole.values)
     if "text_config" in whole:
         config = whole.section("text_config")
@@ -80,7 +87,7 @@ def read_config(path: Path, files: ModelFiles) -> tuple[Family, Config]:
 
 def _network(
     folder: Path, family: Family, config: Config, context: int | None, files: ModelFiles
-) -> Network:
+) -> tuple[Network, Mapping[str, StoredTensor]]:
     form, model = family.hf, checked(family.hf.read(config), config)
     context, tensors = model.choose_context(context), read_folder(folder, files)
     table = f"{form.tensors['embedding']}.weight"
@@ -108,7 +115,7 @@ def _network(
         alternating_experts=form.alternating_experts,
         norm_addends=dict.fromkeys(norms, form.norm_addend),
     )
-    return finder.network(family.name, model, context, must_use)
+    return finder.network(family.name, model, context, must_use), tensors
 
 
 def _differ(tensors: Mapping[str, StoredTensor], *names: str) -> bool:

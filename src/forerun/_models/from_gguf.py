@@ -9,9 +9,9 @@ from forerun._formats.gguf import GgufFile, read_gguf
 from forerun._formats.handles import ModelFiles
 from forerun._formats.tensors import FLOAT_TYPES, StoredTensor, to_floats
 from forerun._models.blocks.attention import AttentionConfig
-from forerun._models.checkpoint import Checkpoint, sampling_defaults, unknown_family
+from forerun._models.checkpoint import Checkpoint, only_a_head, sampling_defaults, unknown_family
 from forerun._models.config import Config
-from forerun._models.families import all_families, gguf_family
+from forerun._models.families import all_families, gemma4, gguf_family
 from forerun._models.family import GGUF_FUSED_EXPERTS, GGUF_FUSED_QKV, Family, GgufForm, GgufHeader
 from forerun._models.finder import Finder
 from forerun._models.gguf_keys import FACTORS, LONG_FACTORS, SHORT_FACTORS
@@ -32,6 +32,10 @@ _REFUSED = ("attention.max_alibi_bias", "attention.clamp_kqv", "deepstack_mappin
 def open_gguf(path: Path, context: int | None, files: ModelFiles | None = None) -> Checkpoint:
     file = read_gguf(path, files)
     family, model = config_from_gguf(file)
+    if file.metadata.get(f"{family.gguf.architecture}.nextn_predict_layers") and not any(
+        name.startswith("blk.0.") for name in file.tensors
+    ):
+        raise only_a_head(path)
     form = family.gguf
     names = form.tensors, *form.other_tensors, GGUF_FUSED_QKV | GGUF_FUSED_EXPERTS
     finder = Finder(path, file.tensors, names, interleaved=form.interleaved)
@@ -42,16 +46,24 @@ def open_gguf(path: Path, context: int | None, files: ModelFiles | None = None) 
     network = finder.network(family.name, model, model.choose_context(context), must_use)
     sampling = sampling_defaults(Config(path, file.metadata, SAMPLING_PREFIX), SAMPLING_KEYS)
     suppressed = Config(path, file.metadata).token_ids("tokenizer.ggml.suppress_tokens")
-    return Checkpoint(family, network, file, frozenset(), sampling, frozenset(suppressed))
+    return Checkpoint(
+        family, network, file, frozenset(), sampling, frozenset(suppressed), file.tensors
+    )
 
 
 def config_from_gguf(file: GgufFile) -> tuple[Family, ModelConfig]:
     name = Config(file.path, file.metadata).text("general.architecture")
+    if name == gemma4.ASSISTANT_ARCHITECTURE:
+        raise only_a_head(file.path)
     if not (family := gguf_family(name)):
         raise unknown_family(file.path, name, [each.gguf.architecture for each in all_families()])
+    return family, read_form(family.gguf, file, file.metadata)
+
+
+def read_form(form: GgufForm, file: GgufFile, metadata: Mapping[str, Any]) -> ModelConfig:
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
     factors = {name: _factors(file.tensors[name]) for name in _ROPE_TENSORS if name in shapes}
-    return family, config_from_metadata(family.gguf, file.path, file.metadata, shapes, factors)
+    return config_from_metadata(form, file.path, metadata, shapes, factors)
 
 
 def config_from_metadata(

@@ -1,6 +1,7 @@
 """One weight as the forward pass wants it, however its file arranges it."""
 
 import hashlib
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
@@ -71,8 +72,9 @@ class Weight:
     def rows(self, start: int, stop: int) -> bytes:
         """Rows [start, stop), in the stored type."""
         if self.picked:
-            places = map(self._place, self.picked[start:stop])
-            return b"".join(self._read(place, place + 1) for place in places)
+            places = enumerate(map(self._place, self.picked[start:stop]))
+            runs = ([*run] for _, run in itertools.groupby(places, lambda at: at[1] - at[0]))
+            return b"".join(self._read(run[0][1], run[-1][1] + 1) for run in runs)
         if self.interleaved_heads:
             return self._deinterleaved()[start:stop].tobytes()
         first, last = self._place(start), self._place(stop - 1)

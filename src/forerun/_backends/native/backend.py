@@ -1,5 +1,6 @@
 """Runs each step as one call into C++."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -68,7 +69,8 @@ def pack_weights(
     network: Network, options: LoadOptions, team: _native.Team, prompts: CalibrationPrompts
 ) -> PackedWeights:
     progress = bool(options.progress)
-    calibration = Calibration(network, prompts, choose_instruction_set(), team, progress)
+    bare = dataclasses.replace(network, draft_head=None)
+    calibration = Calibration(bare, prompts, choose_instruction_set(), team, progress)
     return PackedWeights(network, options.quant, team, progress, calibration)
 
 

@@ -51,7 +51,9 @@ def record_head(
     recorder = HeadRecorder(plan, weights)
     given = recorder.given(hidden_size)
     state, scored = head.layers.run(recorder, given)
-    (scores,) = recorder.project(scored, None, [Linear(head.short_rows)])
+    centroids, used = head.clusters or (None, 0)
+    (scores,) = recorder.project(scored, None, [Linear(centroids or head.short_rows)])
     tensors = recorder.finish(given, state, scored, scores)
-    output = weights.matrix(head.output), head.short_list, head.logit_scale, head.logit_cap or 0.0
+    matrix = weights.matrix(head.short_rows if head.lists_all else head.output)
+    output = matrix, head.short_list, used, head.logit_scale, head.logit_cap or 0.0
     return _native.DraftHead(plan, tensors, *output, head.has_cache)

@@ -157,11 +157,11 @@ def head_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
             return Format.f32
         if quant == "none" or weight.use == "router":
             return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
-        if weight is head.short_rows:
+        if weight in (head.short_rows, head.output) and not head.clusters:
             return Format.q4
         return Format.q8 if stored in FLOAT_TYPES else kept_format(stored)
 
-    return {weight: choose(weight) for weight in (*head.weights, head.short_rows)}
+    return {weight: choose(weight) for weight in head.held}
 
 
 def is_fitted(weight: Weight, format: Format) -> bool:

@@ -11,6 +11,7 @@ from forerun._formats.hub_cache import Repository
 from forerun._formats.hub_errors import Unavailable, Unreachable
 from forerun._formats.remote import HubFiles, RangesIgnored
 from forerun._formats.source import hub_name, local_model
+from forerun._models.checkpoint import OnlyAHead
 from forerun._progress import wanted
 from forerun._settings.options import LoadOptions
 
@@ -56,6 +57,8 @@ def _check(source: str, offer: Offer, progress: bool) -> None:
                     say(f"note: {source} is too large for main memory; `forerun info` says more")
         except Unavailable:
             raise
+        except OnlyAHead:
+            pass  # it is checked when its model is loaded
         except RangesIgnored:
             say(f"note: {source} is not checked, since the server sends only whole files")
         except ModelError as error:

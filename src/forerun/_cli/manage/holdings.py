@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun import ModelError
-from forerun._formats.gguf_names import gguf_models, is_gguf, part_names, unsplit
+from forerun._formats.gguf_names import gguf_heads, gguf_models, is_gguf, part_names, unsplit
 from forerun._formats.hub_cache import PARTIAL, Repository, repositories
 from forerun._formats.packed import packed_files, packed_sources
 from forerun._formats.safetensors import INDEX, SINGLE
@@ -71,7 +71,7 @@ def _downloads(repository: Repository) -> list[Holding]:
         return Holding(source, path, size_of(files), size_of(packed_files(files)))
 
     found, taken, names = [], set[Path](), repository.file_names()
-    for model in gguf_models(names):
+    for model in (*gguf_models(names), *gguf_heads(names)):
         links = gguf_links(repository, model)
         short = unsplit(model)
         found.append(holding(short if gguf_models(names, short) == [model] else model, links))

@@ -19,7 +19,10 @@ from forerun._formats.hub_cache import hub_folder
 from forerun._formats.packed import cache_folder
 from forerun._formats.packed_budget import VARIABLE, budget
 from forerun._machine import usable_memory
+from forerun._models.checkpoint import OnlyAHead
 from forerun._settings.options import LoadOptions
+
+_HEAD = "a draft head, which its model uses"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +65,8 @@ def _row(model: Holding) -> tuple[str, str, str, str]:
     if model.path and (problem := _problem(model.path)):
         # Only the cause; `forerun info` gives the remedy too.
         cause = problem.replace(f"{model.path}{os.sep}", "").replace(str(model.path), "it")
-        remark = "; ".join(filter(None, [remark, f"cannot run: {cause.partition('; ')[0]}"]))
+        cause = cause if problem == _HEAD else f"cannot run: {cause.partition('; ')[0]}"
+        remark = "; ".join(filter(None, [remark, cause]))
     return model.source, downloaded, packed, remark
 
 
@@ -75,6 +79,8 @@ def _problem(path: Path) -> str | None:
             plan_capabilities(checkpoint.network, options, memory)
             if not (path / "tokenizer.json").exists():  # to read one would only take time
                 open_vocabulary(checkpoint.files, options, files)
+    except OnlyAHead:
+        return _HEAD
     except ModelError as error:
         return str(error)
     if visible_accelerator() == "cuda":  # whose own memory only PyTorch can tell, and slowly

@@ -9,7 +9,7 @@ from forerun._cli.manage.holdings import gguf_links, own_files, size_of
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.terminal import printable, say
 from forerun._formats.files import shown_bytes
-from forerun._formats.gguf_names import gguf_models
+from forerun._formats.gguf_names import gguf_heads, gguf_models
 from forerun._formats.hub_cache import Repository
 from forerun._formats.packed import packed_files, packed_sources
 from forerun._formats.source import hub_name, local_model, local_path
@@ -59,6 +59,8 @@ def _remove_download(source: str, agreed: bool) -> None:
             f"{source} matches {', '.join(models)}; write {name}:FILE with one of them"
         )
     links = gguf_links(repository, models[0]) if selector else None
+    if links and gguf_models(names := repository.file_names()) == models:  # the last one
+        links += [link for head in gguf_heads(names) for link in gguf_links(repository, head)]
     files = links or [*repository.links(), *repository.blobs()]
     packed = packed_files(files)
 

@@ -1,7 +1,7 @@
 """What every block is, and how it asks for its weights and its cache."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple, Protocol
@@ -82,6 +82,10 @@ class Builder:
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         return tuple(CacheGroup(spec, layers) for spec, layers in self._cache_layers.items())
+
+    def go_on_from(self, groups: Sequence[CacheGroup], state_size: int) -> None:
+        """Puts further caches and states after those of a finished network."""
+        self._cache_layers, self.state_size = Counter(dict(groups)), state_size
 
     def cache(self, spec: KvSpec) -> CacheLayer:
         counts = self._cache_layers

@@ -25,6 +25,10 @@ from forerun._models.hf_keys import FULL, SLIDING
 from forerun._models.model_config import ModelConfig, all_but_every
 from forerun._models.rope import USUAL_BASE, RopeConfig, read_base
 
+# What the files of its draft heads call themselves.
+ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
+ASSISTANT_ARCHITECTURE = "gemma4-assistant"
+
 _FULL_EVERY = 6
 _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},

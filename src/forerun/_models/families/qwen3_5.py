@@ -122,4 +122,5 @@ FAMILY = Family(
             | dict.fromkeys(("beta", "alpha"), "blk.{}.ssm_beta_alpha"),
         ),
     ),
+    has_mtp=True,
 )

@@ -40,4 +40,5 @@ FAMILY = Family(
         architecture="qwen35moe",
         read=lambda header: qwen3_5.read_gguf(header.without("expert_count"), gguf_experts(header)),
     ),
+    has_mtp=True,
 )

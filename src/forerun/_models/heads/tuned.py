@@ -78,10 +78,14 @@ def _as_float32(weight: Weight) -> bytes:
     return struct.pack(f"<{count}f", *(value + weight.addend for value in values))
 
 
+def tuned_folder() -> Path:
+    return cache_folder() / "heads"
+
+
 def tuned_path(network: Network) -> Path:
     """Where `forerun tune` leaves this model's head. Nothing in that folder is ever evicted."""
     name = f"{fingerprint(network)}-{network.config.vocab_size}.safetensors"
-    return cache_folder() / "heads" / name
+    return tuned_folder() / name
 
 
 def metadata_for(network: Network) -> dict[str, str]:

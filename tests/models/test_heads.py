@@ -1,0 +1,242 @@
+"""The draft heads that models ship: what they guess, and that they never change a text."""
+
+import functools
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.converter import convert_all
+from support.engine import loop_of
+from support.heads import assert_guesses_as, head_answers, save_with_assistant, save_with_mtp
+from support.saved import edit_tensors
+from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
+from support.tiny import edit_json, spaced_tokenizer
+from support.trained_tokenizers import SIZE, trained_bpe
+
+import forerun
+from forerun._models.heads import short_list
+
+CASES = {
+    "qwen3_5": save_with_mtp,
+    "qwen3_5_moe": save_with_mtp,
+    "gemma4-e2b": functools.partial(save_with_assistant, clusters=(37, 12)),
+    "gemma4-12b": save_with_assistant,
+}
+IDS = list(range(5, 90))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives a case's folder, and its head in transformers."""
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp("headed") / name
+        return folder, CASES[name](folder, name)
+
+    return save
+
+
+def copied(folder, tmp_path):
+    return shutil.copytree(folder.parent, tmp_path / "copy") / folder.name
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_head_is_found_and_guesses_as_in_transformers(saved, name):
+    folder, reference = saved(name)
+    with forerun.load(folder, quant="none", prefill_chunk=24) as model:
+        assert model.info.draft_head == ("built in" if "qwen" in name else f"{folder}-assistant")
+        assert_guesses_as(reference, model)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-e2b"])
+def test_a_head_leaves_the_logits_alone_and_is_counted_in_memory(saved, name):
+    folder, _ = saved(name)
+    with forerun.load(folder) as model, forerun.load(folder, draft_head="none") as bare:
+        assert (model.logits(IDS) == bare.logits(IDS)).all()
+        assert bare.info.draft_head is None
+        assert model.info.weight_bytes > bare.info.weight_bytes
+        assert model.info.parameters == bare.info.parameters
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4-e2b"])
+def test_quantised_heads_guess_nearly_the_same(saved, name):
+    folder, reference = saved(name)
+    with forerun.load(folder, quant="q8") as model:
+        answers = head_answers(model, [IDS[:9]], 8)[:10]
+    gaps = [
+        np.ptp([(logits := reference.logits(*row)).max(), logits[best[0][0]]])
+        for *row, best in answers
+    ]
+    assert np.median(gaps) < 0.1
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-e2b"])
+@settings(max_examples=6)
+@given(scenario=INTERRUPTED_SCENARIOS, threads=st.integers(1, 3))
+def test_one_seed_one_text(saved, name, scenario, threads):
+    instead = dict.fromkeys(("lookahead", "draft", "ngram"), "head")
+    waves = [
+        [asked | {"drafter": instead.get(asked["drafter"], asked["drafter"])} for asked in wave]
+        for wave in scenario["waves"]
+    ]
+    folders = [saved(name)[0]] * 2
+    for got, plain in run_scenario(scenario | {"waves": waves}, *folders, {}, {"threads": threads}):
+        assert (got.tokens, got.logprobs, got.text) == (plain.tokens, plain.logprobs, plain.text)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4-12b"])
+@pytest.mark.parametrize("more", [{"stop": ["k", "q"]}, {"regex": "[a-f]{9}-[0-9]{20}"}], ids=str)
+def test_stops_and_constraints_inside_a_heads_draft(saved, name, more):
+    asked = {"seed": 3, "max_tokens": 150, "temperature": 3.0, "logprobs": 1, **more}
+    with forerun.load(saved(name)[0]) as model:
+        plain = model.generate(IDS, speculate="off", **asked)
+        backend, text, places = loop_of(model)._backend, IDS + plain.tokens + [7] * 30, []
+        guess = backend.guess
+
+        def always_right(rows, count):
+            guess(rows, count)
+            (row,) = rows
+            places[:] = [*places, places[row.parent] + 1] if row.parent >= 0 else [row.slot + 1]
+            return [[(text[places[-1]], 0.99)]]
+
+        backend.guess = always_right
+        for _ in range(2):  # the second goes on from the prefix cache
+            got = model.generate(IDS, speculate="head", **asked)
+            assert (got.text, got.logprobs) == (plain.text, plain.logprobs)
+            assert got.finish_reason == "stop" and got.stats.accepted_tokens > 3
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4-12b"])
+def test_a_short_list_has_the_low_ids_single_characters_and_markers(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(short_list, "_LEAST", 2)
+    monkeypatch.setattr(short_list, "_SHARE", 10**6)
+    tokenizer = spaced_tokenizer(folder := tmp_path / "model")
+    reference = CASES[name](folder, name, vocab_size=(size := tokenizer.get_vocab_size()))
+    with forerun.load(folder, quant="none") as model:
+        listed = loop_of(model)._backend.capabilities.short_list
+        assert listed == {0, 1, *map(tokenizer.token_to_id, ("</s>", "▁", "a", "b", "c"))}
+
+        extra = [token for token in range(size) if token not in listed][::2]
+        answers = head_answers(model, [IDS[:9]], 8, extra)[:8]
+    for text, path, guesses in answers:
+        logits = reference.logits(text, path)
+        best = sorted([*listed, *extra], key=lambda token: -logits[token])[: len(guesses)]
+        assert [token for token, _ in guesses] == best
+    assert {token for *_, guesses in answers for token, _ in guesses} & {*extra}
+
+
+def without(part):
+    return lambda tensors: {name: t for name, t in tensors.items() if part not in name}
+
+
+def with_an_embedding(tensors):
+    return tensors | {"mtp.embed_tokens.weight": tensors["model.embed_tokens.weight"].clone()}
+
+
+def with_nan(tensors):
+    return tensors | {"mtp.fc.weight": tensors["mtp.fc.weight"] * float("nan")}
+
+
+def with_wild_ordering(tensors):
+    tensors["masked_embedding.token_ordering"][5] = 259
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "problem"),
+    [
+        ("qwen3_5", without("mtp.norm"), "has no tensor mtp.norm.weight"),
+        ("qwen3_5", with_an_embedding, "mtp.embed_tokens.weight, which is not supported"),
+        ("qwen3_5", with_nan, "mtp.fc.weight .* holds NaN"),
+        ("gemma4-e2b", without("post_projection"), "has no tensor post_projection"),
+        ("gemma4-e2b", with_wild_ordering, "token_ordering is not a list of tokens"),
+    ],
+)
+def test_a_bad_head_is_a_note_if_found_and_an_error_if_named(
+    saved, tmp_path, name, change, problem
+):
+    folder = copied(saved(name)[0], tmp_path)
+    edit_tensors(
+        head := folder if "qwen" in name else folder.with_name(f"{name}-assistant"), change
+    )
+    with pytest.raises(forerun.ModelError, match=problem) as refusal:
+        forerun.load(folder, draft_head=head)
+    with forerun.load(folder) as model:
+        assert model.info.draft_head is None
+        assert model.info.notes == [f"a draft head is left unused: {refusal.value}"]
+        assert len(model.generate(IDS, max_tokens=3, ignore_eos=True).tokens) == 3
+
+
+def test_a_fine_tune_without_the_layer_may_borrow_its_base_models(saved, tmp_path):
+    base, reference = saved("qwen3_5")
+    edit_tensors(folder := copied(base, tmp_path), without("mtp."))
+    with forerun.load(folder) as model:
+        assert (model.info.draft_head, model.info.notes) == (None, [])
+    with forerun.load(folder, draft_head=base, quant="none") as model:
+        assert_guesses_as(reference, model, samples=3)
+
+
+def test_heads_that_are_not_this_models(saved, tiny_folder, tmp_path):
+    small, large = saved("gemma4-e2b")[0], saved("gemma4-12b")[0]
+    for model, head, problem in [
+        (tiny_folder, f"{small}-assistant", "is for a Gemma 4 model of width 96"),
+        (small, saved("qwen3_5")[0], r"is for a Qwen3\.5 model"),
+        (small, f"{large}-assistant", "other attention heads"),
+        (small, tiny_folder, "holds no draft head"),
+        (small, tiny_folder / "tokenizer.json", "holds no draft head"),
+        (small, tmp_path / "absent.gguf", "there is no file or folder"),
+        (f"{small}-assistant", None, "is a draft head, not a model"),
+    ]:
+        with pytest.raises(forerun.ModelError, match=problem):
+            forerun.load(model, draft_head=head)
+    shutil.copytree(small, tmp_path / "model")
+    shutil.copytree(f"{large}-assistant", tmp_path / "model-assistant")
+    with forerun.load(tmp_path / "model") as model:
+        assert (model.info.draft_head, model.info.notes) == (None, [])
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    root, heads = tmp_path_factory.mktemp("converted"), {}
+    for name in "qwen3_5", "qwen3_5_moe":
+        trained_bpe(root / name)
+        heads[name] = save_with_mtp(root / name, name, vocab_size=SIZE)
+    for name in "gemma4-e2b", "gemma4-12b":
+        for folder in name, f"{name}-assistant":
+            size = spaced_tokenizer(root / folder).get_vocab_size()
+        heads[name] = save_with_assistant(root / name, name, vocab_size=size)
+    path = root / "gemma4-12b/config.json"
+    edit_json(path, architectures=["Gemma4UnifiedForConditionalGeneration"])
+    apart = [f"{root / 'qwen3_5_moe'}::{flag}" for flag in ("--mtp", "--no-mtp")]
+    convert_all([*sorted(root.iterdir()), *apart])
+    return root, heads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "model_file", "head_file"),
+    [
+        ("qwen3_5", "qwen3_5", None),
+        ("qwen3_5_moe", "qwen3_5_moe", None),
+        ("qwen3_5_moe", "qwen3_5_moe--no-mtp", "qwen3_5_moe--mtp"),
+        ("gemma4-e2b", "gemma4-e2b", "gemma4-e2b-assistant"),
+        ("gemma4-12b", "gemma4-12b", "gemma4-12b-assistant"),
+    ],
+)
+def test_heads_from_llama_cpps_converter(converted, tmp_path, name, model_file, head_file):
+    root, heads = converted
+    path, head = shutil.copy(root / f"{model_file}.gguf", tmp_path), "built in"
+    if head_file:
+        head = str(shutil.copy(root / f"{head_file}.gguf", tmp_path / "mtp-model.gguf"))
+        with pytest.raises(forerun.ModelError, match="is a draft head, not a model"):
+            forerun.load(head)
+    with forerun.load(tmp_path, quant="none") as model:
+        assert model.info.draft_head == head
+        assert_guesses_as(heads[name], model)
+    if head_file:  # and a head of one format serves a model of the other
+        for one, other in (root / name, head), (path, root / head_file.removesuffix("--mtp")):
+            with forerun.load(one, draft_head=other, quant="none") as model:
+                assert_guesses_as(heads[name], model, samples=3)
