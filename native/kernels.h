@@ -15,7 +15,8 @@
 
 namespace forerun {
 
-constexpr int kMaxTokens = 64;   // tokens in one call of `multiply`
+constexpr int kMaxTokens = 64;  // tokens in one call of `multiply`
+constexpr int kPairFrom = 24;
 constexpr int kMaxQueries = 24;  // queries in one call of `attend`
 
 // A projection's input. Quantised weights read `blocks`, float weights read `floats`.
@@ -89,6 +90,9 @@ struct Kernels {
   // out[token][16] = one panel of the matrix times each token.
   void (*multiply)(const Matrix& matrix, int panel, const Activations& input, int tokens,
                    float* out);
+  // out[2][token][16], for that panel and the next. It pays from kPairFrom tokens.
+  void (*multiply_pair)(const Matrix& matrix, int panel, const Activations& input, int tokens,
+                        float* out);
   void (*quantize)(const float* x, int blocks, ActivationBlock* out);
   void (*normalize)(const float* x, const NormView& norm, int count, float* out);
   // x = activation(x), times `factor` unless that is null.

@@ -6,6 +6,13 @@ namespace {
 
 constexpr size_t kInputBytes = 256 * 1024;  // of activations at a time, to stay in the L2 cache
 
+// One or two panels of a matrix, for some rows.
+struct Piece {
+  int matrix, panel, panels;
+  int first_row, rows;
+  Activations x;
+};
+
 // The common part of projections: prepare the input, then share out (tokens, panel) tiles.
 struct Multiplying : Op {
   Multiplying(Tensor& input, std::optional<Norm> norm_in) : input(input), norm(std::move(norm_in)) {
@@ -22,9 +29,9 @@ struct Multiplying : Op {
     (is_quantized(matrix.format) ? needs_blocks : needs_floats) = true;
   }
 
-  // Calls body(panel, activations, first row, rows) for every panel and row.
+  // Calls body(piece) until every row has met every panel. `panels` has a count for each matrix.
   template <class Body>
-  void for_each_tile(Context& context, int panels, const Body& body) {
+  void for_each_piece(Context& context, std::span<const int> panels, const Body& body) {
     const int rows = context.row_count(input);
     if (rows == 0) return;
     const Activations all = prepare_input(context, input, norm, needs_blocks);
@@ -34,15 +41,23 @@ struct Multiplying : Op {
         needs_floats ? stride * sizeof(float) : blocks * sizeof(ActivationBlock);
     const int most_rows = std::clamp(int(kInputBytes / row_bytes) / 4 * 4, 24, kMaxTokens);
     const int group_rows = lesser(rows, round_up(ceil_div(rows, ceil_div(rows, most_rows)), 4));
-    const int task_panels = panels_per_task(stride);
-    const int tasks_per_group = ceil_div(panels, task_panels);
+    const int width = group_rows >= kPairFrom ? 2 : 1;
+    int pieces = 0;
+    for (int count : panels) pieces += ceil_div(count, width);
+    const int task_pieces = ceil_div(panels_per_task(stride), width);
+    const int tasks_per_group = ceil_div(pieces, task_pieces);
 
     context.team.run(ceil_div(rows, group_rows) * tasks_per_group, [&](int task, int) {
       const int row = task / tasks_per_group * group_rows;
-      const int first = task % tasks_per_group * task_panels;
-      const Activations x = from_row(all, row);
-      for (int panel = first; panel < lesser(panels, first + task_panels); ++panel) {
-        body(panel, x, row, lesser(group_rows, rows - row));
+      const int first = task % tasks_per_group * task_pieces;
+      Piece piece{0, first * width, 0, row, lesser(group_rows, rows - row), from_row(all, row)};
+      for (int left = lesser(task_pieces, pieces - first); left > 0; --left) {
+        while (piece.panel >= panels[piece.matrix]) {
+          piece.panel -= round_up(panels[piece.matrix++], width);
+        }
+        piece.panels = lesser(width, panels[piece.matrix] - piece.panel);
+        body(piece);
+        piece.panel += width;
       }
     });
   }
@@ -52,10 +67,16 @@ struct Multiplying : Op {
   bool needs_blocks = false, needs_floats = false;
 };
 
-void fetch_for_writing(Tensor& output, int panel, int first_row, int rows) {
-  for (int row = first_row; row < first_row + rows; ++row) {
-    __builtin_prefetch(output.row(row) + panel * kPanel, 1, 2);
+void fetch_for_writing(Tensor& output, const Piece& piece) {
+  for (int row = piece.first_row; row < piece.first_row + piece.rows; ++row) {
+    for (int p = 0; p < piece.panels; ++p) {
+      __builtin_prefetch(output.row(row) + (piece.panel + p) * kPanel, 1, 2);
+    }
   }
+}
+
+Tile tile_of(const Kernels& kernels, const Linear& linear, const Piece& piece) {
+  return {kernels, linear, piece.panel, piece.x, piece.rows, piece.panels};
 }
 
 struct Project : Multiplying {
@@ -68,28 +89,24 @@ struct Project : Multiplying {
     require(linears.size() == outputs.size(), "each matrix needs an output");
     for (size_t i = 0; i < linears.size(); ++i) {
       connect(linears[i], *outputs[i]);
-      panels += ceil_div(linears[i].matrix.rows, kPanel);
+      panels.push_back(ceil_div(linears[i].matrix.rows, kPanel));
     }
   }
 
   void run(Context& context) override {
-    for_each_tile(context, panels, [&](int panel, const Activations& x, int row, int rows) {
-      size_t which = 0;
-      while (panel * kPanel >= linears[which].matrix.rows) {
-        panel -= ceil_div(linears[which++].matrix.rows, kPanel);
-      }
-      fetch_for_writing(*outputs[which], panel, row, rows);
-      Tile tile(context.kernels, linears[which], panel, x, rows);
+    for_each_piece(context, panels, [&](const Piece& piece) {
+      fetch_for_writing(*outputs[piece.matrix], piece);
+      Tile tile = tile_of(context.kernels, linears[piece.matrix], piece);
       for (int i = 0; finish.scale != 1 && i < tile.size(); ++i) tile.values[i] *= finish.scale;
       if (finish.cap != 0) context.kernels.soft_cap(tile.values, tile.size(), finish.cap);
-      tile.write(*outputs[which], row, finish.add);
+      tile.write(*outputs[piece.matrix], piece.first_row, finish.add);
     });
   }
 
   std::vector<Linear> linears;
   std::vector<Tensor*> outputs;
   Finish finish;
-  int panels = 0;
+  std::vector<int> panels;
 };
 
 struct FfnUp : Multiplying {
@@ -106,17 +123,17 @@ struct FfnUp : Multiplying {
 
   void run(Context& context) override {
     const Kernels& kernels = context.kernels;
-    const int panels = ceil_div(up.matrix.rows, kPanel);
-    for_each_tile(context, panels, [&](int panel, const Activations& x, int row, int rows) {
-      fetch_for_writing(output, panel, row, rows);
-      Tile tile(kernels, gate ? *gate : up, panel, x, rows);
+    const int panels[] = {ceil_div(up.matrix.rows, kPanel)};
+    for_each_piece(context, panels, [&](const Piece& piece) {
+      fetch_for_writing(output, piece);
+      Tile tile = tile_of(kernels, gate ? *gate : up, piece);
       if (gate) {
-        const Tile factor(kernels, up, panel, x, rows);
+        const Tile factor = tile_of(kernels, up, piece);
         kernels.activate(activation, tile.values, factor.values, tile.size());
       } else {
         kernels.activate(activation, tile.values, nullptr, tile.size());
       }
-      tile.write(output, row, false);
+      tile.write(output, piece.first_row, false);
     });
   }
 

@@ -36,25 +36,31 @@ inline Activations from_row(const Activations& x, int row) {
           x.blocks ? x.blocks + row * (x.stride / kBlock) : nullptr};
 }
 
-// One panel's products for some rows. A bias is padded to whole panels.
+// The products of one panel, or of two, for some rows. A bias is padded to whole panels.
 struct Tile {
-  Tile(const Kernels& kernels, const Linear& linear, int panel, const Activations& x, int rows)
-      : panel(panel), rows(rows) {
-    kernels.multiply(linear.matrix, panel, x, rows, values);
+  Tile(const Kernels& kernels, const Linear& linear, int panel, const Activations& x, int rows,
+       int panels = 1)
+      : panel(panel), rows(rows), panels(panels) {
+    (panels == 2 ? kernels.multiply_pair : kernels.multiply)(linear.matrix, panel, x, rows, values);
     if (linear.bias.empty()) return;
-    for (int i = 0; i < size(); ++i) values[i] += linear.bias[panel * kPanel + i % kPanel];
+    for (int p = 0; p < panels; ++p) {
+      const float* bias = &linear.bias[(panel + p) * kPanel];
+      for (int i = 0; i < rows * kPanel; ++i) values[p * rows * kPanel + i] += bias[i % kPanel];
+    }
   }
 
-  int size() const { return rows * kPanel; }
+  int size() const { return panels * rows * kPanel; }
 
-  // Into the panel's columns of one row of an output.
+  // Into the panels' columns of one row of an output.
   void write_row(int row, float* output, bool add) const {
-    float* __restrict out = output + panel * kPanel;
-    const float* in = values + row * kPanel;
-    if (add) {
-      for (int i = 0; i < kPanel; ++i) out[i] += in[i];
-    } else {
-      for (int i = 0; i < kPanel; ++i) out[i] = in[i];
+    for (int p = 0; p < panels; ++p) {
+      float* __restrict out = output + (panel + p) * kPanel;
+      const float* in = values + (p * rows + row) * kPanel;
+      if (add) {
+        for (int i = 0; i < kPanel; ++i) out[i] += in[i];
+      } else {
+        for (int i = 0; i < kPanel; ++i) out[i] = in[i];
+      }
     }
   }
 
@@ -62,8 +68,8 @@ struct Tile {
     for (int row = 0; row < rows; ++row) write_row(row, output.row(first_row + row), add);
   }
 
-  alignas(64) float values[kMaxTokens * kPanel];
-  int panel, rows;
+  alignas(64) float values[2 * kMaxTokens * kPanel];  // [panel][row][16]
+  int panel, rows, panels;
 };
 
 }  // namespace forerun

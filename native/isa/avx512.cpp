@@ -58,10 +58,15 @@ constexpr auto add_byte_dots = [](Ints sums, Ints weights, Ints four) FORERUN_IN
 #include "simd/vec.h"
 #include "simd/dots.h"
 #include "kernels/all.h"
+#include "kernels/multiply_pair.h"
 // clang-format on
 
 }  // namespace
 
-const Kernels kAvx512Kernels = kernel_table("avx512");
+const Kernels kAvx512Kernels = [] {
+  Kernels kernels = kernel_table("avx512");
+  kernels.multiply_pair = multiply_pair;
+  return kernels;
+}();
 
 }  // namespace forerun

@@ -16,7 +16,8 @@
 // clang-format on
 
 constexpr Kernels kernel_table(const char* name) {
-  return {name,    multiply, quantize,        normalize, activate,     soft_cap,
-          to_half, attend,   merge,           score,     multiply_add, delta_rule,
-          maximum, exp_sum,  add_noise_bound, select,    round_block,  read_all};
+  return {name,       multiply, multiply_in_turn, quantize,        normalize, activate,
+          soft_cap,   to_half,  attend,           merge,           score,     multiply_add,
+          delta_rule, maximum,  exp_sum,          add_noise_bound, select,    round_block,
+          read_all};
 }

@@ -104,6 +104,21 @@ FORERUN_INLINE Factors<2> factors_of(const Nvfp4Unit& unit, int block) {
       {load_shifted<20>(steps[0]) * rebias * factor, load_shifted<20>(steps[1]) * rebias * factor}};
 }
 
+// Adds the integer dots of a block, or of one half of it, to a token's sum.
+template <int Part, class Scaling>
+FORERUN_INLINE Vec add_scaled(Vec dots, const Scaling& factors, const ActivationBlock& block,
+                              Vec sum) {
+  sum = fma(dots, factors.scales[Part] * splat(block.scale), sum);
+  if constexpr (requires { factors.shifts; } && Scaling::kCount == 1) {
+    return fma(factors.shifts[Part], splat(block.total), sum);
+  } else if constexpr (requires { factors.shifts; }) {
+    const Vec total = group_sums<Part * 4, Part * 4 + 4>(block) * splat(block.scale);
+    return fma(factors.shifts[Part], total, sum);
+  } else {
+    return sum;
+  }
+}
+
 // Adds a block, or one half of it, to the sums of tokens whose blocks are `stride` apart.
 template <int Tokens, int Part, class Codes, class Scaling>
 FORERUN_INLINE void add_part(const Codes& codes, const Scaling& factors, const ActivationBlock* x,
@@ -113,14 +128,8 @@ FORERUN_INLINE void add_part(const Codes& codes, const Scaling& factors, const A
   block_dots<Tokens, kFirst, kLast>(codes, x, stride, dots);
 #pragma GCC unroll 16
   for (int t = 0; t < Tokens; ++t) {
-    const ActivationBlock& block = x[t * stride];
-    Vec sum = fma(dots[t], factors.scales[Part] * splat(block.scale), load(out + t * kPanel));
-    if constexpr (requires { factors.shifts; } && Scaling::kCount == 1) {
-      sum = fma(factors.shifts[Part], splat(block.total), sum);
-    } else if constexpr (requires { factors.shifts; }) {
-      sum = fma(factors.shifts[Part], group_sums<kFirst, kLast>(block) * splat(block.scale), sum);
-    }
-    store(out + t * kPanel, sum);
+    float* sum = out + t * kPanel;
+    store(sum, add_scaled<Part>(dots[t], factors, x[t * stride], load(sum)));
   }
 }
 
@@ -192,10 +201,11 @@ __attribute__((noinline)) void multiply_run(const Block* run, int length, const 
 }
 
 // Many tokens are compute-bound, so a run of blocks is unpacked once, into the L1 cache.
+constexpr int kRun = 16;
+
 template <class Unit>
 __attribute__((noinline)) void multiply_unpacked(const Unit* panel, int blocks,
                                                  const ActivationBlock* x, int tokens, float* out) {
-  constexpr int kRun = 16;
   constexpr size_t kBlockBytes = sizeof(Unit) / Unit::kBlocks;
   UnpackedBlock<decltype(unpack(panel->blocks[0].codes)), decltype(factors_of(*panel, 0))>
       run[kRun];
@@ -268,4 +278,9 @@ void multiply(const Matrix& matrix, int panel, const Activations& input, int tok
         multiply_units(static_cast<const Unit*>(data), columns, input.blocks, tokens, out);
       });
   }
+}
+
+void multiply_in_turn(const Matrix& matrix, int panel, const Activations& input, int tokens,
+                      float* out) {
+  for (int i = 0; i < 2; ++i) multiply(matrix, panel + i, input, tokens, out + i * tokens * kPanel);
 }

@@ -121,19 +121,19 @@ FORERUN_INLINE auto unpack(const Codes& codes) {
 }
 
 // sums[t][part] = add(sums[t][part], weights(group, part), activations), for groups [First, Last).
-template <int Tokens, int First, int Last, class Sum, class Weights, class Add>
-FORERUN_INLINE void accumulate(Sum (&sums)[Tokens][kParts], Weights weights, Add add,
+template <int Tokens, int First, int Last, int Parts, class Sum, class Weights, class Add>
+FORERUN_INLINE void accumulate(Sum (&sums)[Tokens][Parts], Weights weights, Add add,
                                const ActivationBlock* x, size_t stride) {
 #pragma GCC unroll 8
   for (int group = First; group < Last; ++group) {
-    Ints held[kParts];
+    Ints held[Parts];
 #pragma GCC unroll 4
-    for (int p = 0; p < kParts; ++p) held[p] = weights(group, p);
+    for (int p = 0; p < Parts; ++p) held[p] = weights(group, p);
 #pragma GCC unroll 16
     for (int t = 0; t < Tokens; ++t) {
       const Ints four = broadcast_four(x[t * stride].values + 4 * group);
 #pragma GCC unroll 4
-      for (int p = 0; p < kParts; ++p) sums[t][p] = add(sums[t][p], held[p], four);
+      for (int p = 0; p < Parts; ++p) sums[t][p] = add(sums[t][p], held[p], four);
     }
   }
 }

@@ -91,6 +91,12 @@ void test_multiply(const Kernels& kernels, Source source, int columns, int extre
                        together[0]);
       CHECK(std::memcmp(alone, together, tokens * sizeof alone[0]) == 0);
     }
+    for (int tokens : {1, 26, kMaxTokens}) {
+      float pair[2 * kMaxTokens][kPanel];
+      kernels.multiply_pair(matrix, 0, {x.data(), size_t(stride), quantized.data()}, tokens,
+                            pair[0]);
+      CHECK(std::memcmp(alone, pair[panel * tokens], tokens * sizeof alone[0]) == 0);
+    }
     for (int row = panel * kPanel; row < lesser(rows, (panel + 1) * kPanel); ++row) {
       unpack_row(matrix, row, weights.data());
       decode_row(&stored[stored.size() / rows * row], source, columns, decoded.data());
