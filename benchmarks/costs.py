@@ -38,7 +38,7 @@ def sampling(plan: Plan) -> None:
 def rows(plan: Plan) -> None:
     counts = 1, 2, 3, 4, 8, 16
     table_head("Time of a pass against one row, 100 tokens deep", "Rows", *map(str, counts))
-    for size, kind in (("135M", "Q4_0"), ("360M", "Q4_0"), ("360M", "Q8_0"), ("1.7B", "Q4_0")):
+    for size, kind in (("135M", "Q4_0"), ("360M", "Q4_0"), ("360M", "Q8_0"), ("3B", "Q4_K_M")):
         network = open_gguf(gguf_file(size, kind), None).network
         (backend,) = open_backends([network], LoadOptions(threads=plan.threads), prompts=list)
         greedy = sampling_for(GenerationSettings(temperature=0), 0, 0, network.config.vocab_size)

@@ -11,6 +11,7 @@ from forerun._formats.source import locate
 
 FOLDER = Path(os.environ.get("FORERUN_GGUF_FOLDER") or Path(__file__).parents[1] / "build/gguf")
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 
 
 def smollm2(size: str) -> str:
@@ -57,8 +58,8 @@ def quantise(source: Path, target: Path, kind: str) -> Path:
 
 
 def gguf_file(size: str, kind: str) -> Path:
-    """SmolLM2 of a size such as "360M", as a type such as "Q4_0" or "F16"."""
-    return converted(smollm2(size), kind)
+    """SmolLM2 of a size such as "360M", or SmolLM3 for "3B", as a type such as "Q4_0"."""
+    return converted(SMOLLM3 if size == "3B" else smollm2(size), kind)
 
 
 def converted(name: str, kind: str) -> Path:

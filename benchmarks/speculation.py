@@ -1,50 +1,49 @@
 """What each drafter gains or loses against plain decoding, and what batching gains."""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
 
-from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-
 import forerun
+from benchmarks import llama_server
 from benchmarks.ggufs import gguf_file
-from benchmarks.measure import Plan, alternate, median_ratio, table_head, table_row
-from benchmarks.peer import Peer
+from benchmarks.measure import Plan, Rounds, alternate, median_ratio, table_head, table_row
 from benchmarks.prompts import PROMPTS
 from benchmarks.speed import PLAIN, random_tokens
 
 _MAX_TOKENS = 160
 
-
-Sides = dict[str, Callable[[list[int]], float]]
+Side = Callable[..., float]  # the decode speed for token ids, a temperature and a seed
+Sides = dict[str, Side]
 
 
 def drafters(plan: Plan) -> None:
     path, small = gguf_file("360M", "Q4_0"), gguf_file("135M", "Q4_0")
+    load = functools.partial(forerun.load, path, threads=plan.threads, draft_head="none")
     with (
-        forerun.load(path, threads=plan.threads) as model,
-        forerun.load(path, threads=plan.threads, draft_model=small) as paired,
+        load() as model,
+        load(draft_model=small) as paired,
+        llama_server.serving(path, plan.threads) as plain,
+        llama_server.serving(path, plan.threads, *llama_server.NGRAM) as guessing,
     ):
         sides: Sides = {
             mode: functools.partial(ours, model, mode) for mode in ("off", "auto", "ngram")
         }
         sides["draft (135M)"] = functools.partial(ours, paired, "draft")
+        sides["llama-server"] = functools.partial(served, plain)
+        sides["llama-server, n-gram"] = functools.partial(served, guessing)
         table("360M Q4_0", model, sides, plan.rounds)
 
-        # These are far from the line and slow to run, so they get one round.
+        # This is far from the line and slow to run, so it gets one round.
         sides = {mode: functools.partial(ours, model, mode) for mode in ("off", "lookahead")}
-        sides["llama.cpp"] = functools.partial(_theirs, Peer(path, plan.threads, 1024, False))
-        for length in (2, 10):  # the package suggests 2 for a CPU, and defaults to 10
-            lookup = LlamaPromptLookupDecoding(num_pred_tokens=length)
-            peer = Peer(path, plan.threads, 1024, False, draft_model=lookup)
-            sides[f"llama.cpp, prompt lookup of {length}"] = functools.partial(_theirs, peer)
-        table("360M Q4_0", model, sides, rounds=1)
+        table("360M Q4_0", model, sides, rounds=1, prompts=1)
 
 
 def draft_model(plan: Plan) -> None:
     path, small = gguf_file("1.7B", "Q4_0"), gguf_file("135M", "Q4_0")
-    with forerun.load(path, threads=plan.threads, draft_model=small) as model:
+    with forerun.load(path, threads=plan.threads, draft_model=small, draft_head="none") as model:
         sides: Sides = {
             mode: functools.partial(ours, model, mode) for mode in ("off", "auto", "ngram", "draft")
         }
@@ -52,25 +51,38 @@ def draft_model(plan: Plan) -> None:
 
 
 def table(
-    title: str, model: forerun.Model, sides: Sides, rounds: int, prompts: int | None = None
+    title: str,
+    model: forerun.Model,
+    sides: Sides,
+    rounds: int,
+    prompts: int | None = None,
+    kinds: list[str] | None = None,
+    temperature: float = 0,
 ) -> None:
     cells: dict[str, list[str]] = {name: [] for name in sides}
-    for texts in PROMPTS.values():
-        chats = [[{"role": "user", "content": text}] for text in texts[:prompts]]
-        speeds = _speeds(sides, [model.tokenizer.encode_chat(chat) for chat in chats], rounds)
+    for kind in kinds or PROMPTS:
+        chats = [[{"role": "user", "content": text}] for text in PROMPTS[kind][:prompts]]
+        ids = [model.tokenizer.encode_chat(chat) for chat in chats]
+        speeds = _speeds(sides, ids, rounds, temperature)
         for name, side in speeds.items():
             cells[name].append(
                 f"{median_ratio(side, speeds['off']):.2f}× ({statistics.median(side):.0f})"
             )
-    table_head(f"{title}, greedy: gain over plain decoding (tokens a second)", "", *PROMPTS)
+    title += f", temperature {temperature}: gain over plain decoding (tokens a second)"
+    table_head(title, "", *(kinds or PROMPTS))
     for name, row in cells.items():
         table_row(name, *row)
 
 
-def _speeds(sides: Sides, prompts: list[list[int]], rounds: int) -> dict[str, list[float]]:
+def _speeds(sides: Sides, prompts: list[list[int]], rounds: int, temperature: float) -> Rounds:
     """For each round, the speed over all prompts with each weighing the same."""
+
+    def rounds_of(side: Side, ids: list[int]) -> Callable[[], float]:
+        seeds = itertools.count()
+        return lambda: side(ids, temperature=temperature, seed=next(seeds))
+
     each = [
-        alternate({name: functools.partial(side, ids) for name, side in sides.items()}, rounds)
+        alternate({name: rounds_of(side, ids) for name, side in sides.items()}, rounds)
         for ids in prompts
     ]
     return {
@@ -79,18 +91,13 @@ def _speeds(sides: Sides, prompts: list[list[int]], rounds: int) -> dict[str, li
     }
 
 
-def ours(model: forerun.Model, mode: str, ids: list[int]) -> float:
-    result = model.generate(ids, max_tokens=_MAX_TOKENS, temperature=0, speculate=mode)
+def ours(model: forerun.Model, mode: str, ids: list[int], **sampling: float) -> float:
+    result = model.generate(ids, max_tokens=_MAX_TOKENS, speculate=mode, **sampling)
     return result.stats.decode_tps or 0
 
 
-def _theirs(peer: Peer, ids: list[int]) -> float:
-    moments = []
-    for token in peer.llama.generate(ids, temp=0):
-        moments.append(time.perf_counter())
-        if token == peer.llama.token_eos() or len(moments) == _MAX_TOKENS:
-            break
-    return (len(moments) - 1) / (moments[-1] - moments[0])
+def served(server: Side, ids: list[int], **sampling: float) -> float:
+    return server(ids, n_predict=_MAX_TOKENS, **sampling)
 
 
 def batching(plan: Plan) -> None:

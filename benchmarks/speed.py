@@ -26,7 +26,7 @@ class Case:
     kind: str
     prefill: int = 512
     depth: int = 16  # tokens in the context when decoding starts
-    path: Path | None = None  # instead of SmolLM2, with `size` as its name
+    path: Path | None = None  # instead of SmolLM, with `size` as its name
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,16 @@ class Comparison:
     ratio: float
 
 
-HEADLINE = [Case("360M", "Q4_0")]
+HEADLINE = [Case("360M", "Q4_0"), Case("3B", "Q4_K_M")]
 ALL = [
     Case("135M", "Q4_0"),
     Case("135M", "Q4_K_M"),
-    *HEADLINE,
+    Case("360M", "Q4_0"),
     Case("360M", "Q4_0", prefill=2048, depth=2048),
     Case("360M", "Q8_0"),
     Case("1.7B", "Q4_0"),
     Case("1.7B", "Q4_K_M"),
+    Case("3B", "Q4_K_M"),
 ]
 
 
