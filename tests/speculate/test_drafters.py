@@ -3,6 +3,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.drafters import ancestors, cpu, measured
 from support.tiny import random_model, save_model, spaced_tokenizer, user
 
 import forerun
@@ -18,26 +19,8 @@ from forerun._speculate.suffixes import SuffixIndex
 TEXTS = st.lists(st.integers(0, 3), min_size=1, max_size=60)
 
 
-def measured(cost, sizes=(1, 2, 3, 4, 8, 16, 32)):
-    """The costs learnt on a machine that is noisy, stalls now and then, and slows as it goes."""
-    costs, rng = PassCosts(), random.Random(0)
-    for number in range(1500):
-        rows = rng.choice(sizes)
-        noise = rng.uniform(0.95, 1.05) * (1 + number / 500) * (5 if rng.random() < 0.03 else 1)
-        costs.record(rows, 0.01 * cost(rows) * noise)
-    return costs
-
-
-def cpu(rows):
-    return max(1 + 0.02 * rows, 0.33 * rows) / 1.02
-
-
 def budget(costs=None, rows=1, depth=100):
     return Budget(depth, 1000, costs or PassCosts(), rows, rows)
-
-
-def ancestors(draft, row):
-    return [*ancestors(draft, draft.parents[row]), draft.tokens[row]] if row >= 0 else []
 
 
 @settings(max_examples=300)
