@@ -20,6 +20,7 @@ from support.tiny import user
 
 from forerun import SettingError
 from forerun._batch.cluster import divide
+from forerun._batch.interrupts import ctrl_c_last
 
 WORKER = "ray::MapWorker"
 # `ray start --head` would also start the process that looks for a cloud's metadata service.
@@ -32,12 +33,13 @@ import ray
 print(ray.get_runtime_context().gcs_address, flush=True)
 sys.stdin.read()
 """
-# Ctrl-C comes while another thread is fetching a block. Status 3: Ray was shut down under it.
+# Ctrl-C comes while another thread is fetching a block, and Ray Data then fails to stop cleanly, as
+# it may on a busy machine. Status 3: Ray was shut down under that thread.
 SLOW_READER = """
-import os, sys, threading, time
+import os, signal, sys, threading, time
 from forerun._batch import cluster, job
 cluster.keep_to_this_machine()
-import forerun._cli, ray
+import forerun._cli, ray, ray.data
 get, shutdown, writing, fetching = ray.get, ray.shutdown, threading.Event(), threading.Event()
 def slow_get(*arguments, **keywords):
     if writing.is_set() and threading.current_thread().name == "iter_threaded":
@@ -48,8 +50,13 @@ def slow_get(*arguments, **keywords):
 def interrupt(self, error):
     writing.set()
     if fetching.wait(0.05):
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
     self.done += 1
+end = ray.data.DataIterator._on_iteration_end
+def end_badly(*arguments):
+    end(*arguments)
+    raise RuntimeError("dictionary changed size during iteration")
+ray.data.DataIterator._on_iteration_end = end_badly
 ray.get, job.BatchJob._count = slow_get, interrupt
 ray.shutdown = lambda: os._exit(3) if fetching.is_set() else shutdown()
 sys.exit(forerun._cli.main(sys.argv[1:]))
@@ -176,7 +183,7 @@ def test_a_job_stopped_on_ray_leaves_nothing_running_and_goes_on_without(job, ca
         wait_for_lines(Path("out"), 1, process)
         started = descendants(process.pid)
         process.send_signal(sent)
-        assert process.wait() == status
+        assert process.wait() == status, process.stderr.read()
     if sent == signal.SIGKILL:  # Ray's two agents take a minute to notice
         kill_all(pid for pid in started if command_of(pid).rstrip("\0").endswith("Agent"))
     while any(map(command_of, started)):
@@ -236,3 +243,20 @@ def test_an_address_where_nothing_listens(job):
 def test_ctrl_c_waits_for_the_threads_that_still_call_ray(job):
     done = subprocess.run([sys.executable, "-c", SLOW_READER, "batch", *job, "--ray"])
     assert done.returncode == 130
+
+
+def test_ctrl_c_lets_ray_be_stopped_whole_and_outranks_what_it_broke():
+    steps = []
+    with pytest.raises(KeyboardInterrupt), ctrl_c_last(defer=False):
+        try:
+            with ctrl_c_last(defer=True):
+                signal.raise_signal(signal.SIGINT)
+                steps.append("stopped")
+        except KeyboardInterrupt:
+            raise RuntimeError("broken by the interruption") from None
+    with pytest.raises(KeyboardInterrupt), ctrl_c_last(defer=True):
+        for press in "first", "second":
+            signal.raise_signal(signal.SIGINT)
+            steps.append(press)
+    assert steps == ["stopped", "first"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

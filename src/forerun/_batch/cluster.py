@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun import ForerunError, SettingError
+from forerun._batch.interrupts import ctrl_c_last
 from forerun._machine import usable_cores
 from forerun._settings.options import resolve_options
 
@@ -56,11 +57,11 @@ def connected(address: str, workers: int | None, options: Mapping[str, Any]) -> 
         _require_listener(match["host"].strip("[]"), int(match["port"]), address)
     import ray
 
-    with contextlib.ExitStack() as stack:
+    with ctrl_c_last(defer=False), contextlib.ExitStack() as stack:
         # Ray prints news to standard output, where the records may be going. Its logs have it too.
         nowhere = stack.enter_context(Path(os.devnull).open("w"))
         stack.enter_context(contextlib.redirect_stdout(nowhere))
-        stack.callback(ray.shutdown)
+        stack.callback(ctrl_c_last(defer=True)(ray.shutdown))
         try:
             if address == LOCAL:
                 start_instance(max(usable_cores(), (workers or 1) * options.get("threads", 1)))

@@ -6,10 +6,12 @@ dataset's input whole and keeps notes on every block, so a long job is a series 
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import pickle
 import threading
 import time
+import traceback
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -20,6 +22,7 @@ import forerun
 from forerun import ForerunError, ModelError
 from forerun._batch.answering import Answerer, Record, answers
 from forerun._batch.cluster import Split
+from forerun._batch.interrupts import ctrl_c_last
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe
 from forerun._batch.state import fingerprint
@@ -31,7 +34,7 @@ _BLOCK_REQUESTS = 16
 _DATASET_REQUESTS = 16384  # for each worker, so that loading the model again costs little
 _DATASET_CHARACTERS = 1 << 26
 _MOST_STARTS = 5  # for each worker, with no block finished meanwhile
-_SETTLING_SECONDS = 10
+_SETTLING_SECONDS = 30
 
 
 class Starts:
@@ -142,12 +145,28 @@ def _outcomes(dataset: ray.data.Dataset) -> Generator[list[Record] | ForerunErro
     try:
         for batch in batches:
             yield from map(pickle.loads, batch["outcome"])
+    except BaseException as error:
+        # An executor that was only just started stops when nothing refers to its iterator.
+        traceback.clear_frames(error.__traceback__)
+        raise
     finally:
-        batches.close()
-        deadline = time.monotonic() + _SETTLING_SECONDS
-        for thread in set(threading.enumerate()) - earlier:
-            if type(thread) is not threading._DummyThread:  # a foreign one cannot be joined
-                thread.join(max(0.0, deadline - time.monotonic()))
+        with ctrl_c_last(defer=True):
+            try:
+                batches.close()
+            finally:
+                gc.collect()
+                _join_all_but(earlier)
+
+
+def _join_all_but(earlier: set[threading.Thread]) -> None:
+    """One thread may start another meanwhile. A foreign one cannot be joined."""
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    while (left := deadline - time.monotonic()) > 0:
+        others = set(threading.enumerate()) - earlier
+        threads = [t for t in others if type(t) is not threading._DummyThread and t.is_alive()]
+        if not threads:
+            return
+        threads[0].join(left)
 
 
 def _next_blocks(entries: Iterator[Entry], workers: int) -> list[dict[str, bytes]]:
