@@ -34,7 +34,7 @@ Ask = Callable[..., dict[str, Any]]
 
 
 @contextlib.contextmanager
-def _worker(python: str, source: Path, **options: Any) -> Iterator[Ask]:
+def worker(python: str, source: Path, **options: Any) -> Iterator[Ask]:
     command = [python, "-c", _WORKER, source, json.dumps(options)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
@@ -75,7 +75,7 @@ def speed(plan: Plan) -> None:
         }
         with contextlib.ExitStack() as stack:
             options = {"threads": plan.threads, "prefix_cache": False}
-            asks = {s: stack.enter_context(_worker(p, path, **options)) for s, p in pythons.items()}
+            asks = {s: stack.enter_context(worker(p, path, **options)) for s, p in pythons.items()}
             for work, job in works.items():
                 compare(name, work, {s: functools.partial(_stat, a, *job) for s, a in asks.items()})
         command = generate_command(str(path), plan.threads)
@@ -105,7 +105,7 @@ def windows(plan: Plan) -> None:
         for name, (prompt, answer) in cases.items():
             sizes = []
             for python in pythons.values():
-                with _worker(python, Path(folder), threads=plan.threads, prefill_chunk=64) as ask:
+                with worker(python, Path(folder), threads=plan.threads, prefill_chunk=64) as ask:
                     before = ask([0], max_tokens=1)["resident"]
                     sizes.append(ask(prompt, max_tokens=answer)["resident"] - before)
             table_row(name, *(f"{s / 2**20:.0f}" for s in sizes), f"{sizes[0] / sizes[1]:.2f}×")

@@ -97,22 +97,24 @@ class Attend : public Op {
     }
   }
 
-  // `room` is for the row's keys and values as halves.
-  void store(const Context& context, int index, Half* room) {
+  void store(const Context& context, int index, float* room) {
     const Row& row = context.rows.all[index];
-    const size_t stride = keys_->stride();
-    prepare_heads(context, attention_.key_norm, keys_->row(index), keys_->width, index);
-    prepare_heads(context, attention_.value_norm, values_->row(index), values_->width, -1);
-    context.kernels.to_half(keys_->row(index), int(stride), room);
-    context.kernels.to_half(values_->row(index), int(stride), room + stride);
+    float *keys = keys_->row(index), *values = values_->row(index);
+    prepare_heads(context, attention_.key_norm, keys, keys_->width, index);
+    prepare_heads(context, attention_.value_norm, values, values_->width, -1);
     const KvCache::Cell cell = row.scratch_slot < 0 ? paged(row) : cache_.scratch(row.scratch_slot);
     for (int head = 0; head < cache_.heads; ++head) {
-      const Half* key = room + head * head_dim_;
-      cache_.write(cell, attention_.layer, head, key, key + stride);
+      cache_.write(context.kernels, cell, attention_.layer, head, keys + head * head_dim_,
+                   values + head * head_dim_, room);
     }
   }
 
-  void prepare_query(const Context& context, int query_row) {
+  // Where a query head's blocks start. Those of a tile follow each other.
+  size_t first_block(const Context& context, int kv_head, int query) const {
+    return (size_t(kv_head) * context.row_count(queries_) * gqa_ + query) * cache_.query_blocks();
+  }
+
+  void prepare_query(Context& context, int query_row, float* room) {
     const int index = row_of(context, query_row);
     float *query = queries_.row(query_row), scale = attention_.scale;
     prepare_heads(context, attention_.query_norm, query, queries_.width, index);
@@ -121,19 +123,24 @@ class Attend : public Op {
       scale *= float(1 + attention_.temperature_scale * log1p_of(lengths));
     }
     for (int i = 0; i < queries_.width; ++i) query[i] *= scale;
+    for (int head = 0; cache_.query_blocks() && head < gqa_ * cache_.heads; ++head) {
+      const size_t first = first_block(context, head / gqa_, query_row * gqa_ + head % gqa_);
+      context.kernels.round_query(query + head * head_dim_, head_dim_, room,
+                                  &context.query_blocks[first]);
+    }
     std::fill(output_.row(query_row) + output_.width, output_.row(query_row + 1), 0.0f);
   }
 
   void rotate_and_store(Context& context) {
     const int query_rows = context.row_count(queries_);
     const int rows = keys_ ? context.row_count(*keys_) : query_rows;
-    // A head's values are stored in whole panels, so the last head may read past the row.
-    const size_t room = keys_ ? round_up(int(2 * keys_->stride()) + kPanel, 64) : 0;
-    Half* halves = grow(context.halves, context.team.size() * room);
+    float* rooms = grow(context.floats, context.team.size() * cache_.room_floats());
+    grow(context.query_blocks, first_block(context, cache_.heads, 0));
     context.team.run(ceil_div(rows, kPanel), [&](int task, int thread) {
+      float* room = rooms + thread * cache_.room_floats();
       for (int index = task * kPanel; index < lesser(rows, (task + 1) * kPanel); ++index) {
-        if (keys_) store(context, index, halves + thread * room);
-        if (index < query_rows) prepare_query(context, index);
+        if (keys_) store(context, index, room);
+        if (index < query_rows) prepare_query(context, index, room);
       }
     });
   }
@@ -192,21 +199,24 @@ class Attend : public Op {
   void attend(const Context& context, const Tile& tile, int segment, float* partials) const {
     Query queries[kMaxQueries];
     const Row* row = nullptr;
+    const QueryBlock* blocks =
+        context.query_blocks.data() + first_block(context, tile.kv_head, tile.first_query);
     for (int q = 0; q < tile.queries; ++q) {
       row = &context.rows.all[row_of(context, (tile.first_query + q) / gqa_)];
       queries[q] = {head_of(queries_, tile, q), cache_.first_seen(row->slot), row->bound,
                     context.rows.paths.data() + row->path_start, row->path_length};
+      queries[q].blocks = blocks + q * cache_.query_blocks();
       if (attention_.selection) queries[q].chosen = chosen_[(tile.first_query + q) / gqa_];
     }
-    context.kernels.attend(
-        cache_.head(attention_.layer, tile.kv_head, row->table(attention_.group)), queries,
-        tile.queries, tile.first_segment + segment, attention_.cap, partials);
+    cache_.attention(context.kernels)
+        .attend(cache_.head(attention_.layer, tile.kv_head, row->table(attention_.group)), queries,
+                tile.queries, tile.first_segment + segment, attention_.cap, partials);
   }
 
   void merge(const Context& context, const Tile& tile, float* running, const float* next) const {
     const size_t stride = partial_floats(head_dim_);
     for (int q = 0; q < tile.queries; ++q) {
-      context.kernels.merge(running + q * stride, next + q * stride, head_dim_);
+      cache_.attention(context.kernels).merge(running + q * stride, next + q * stride, head_dim_);
     }
   }
 
@@ -216,7 +226,8 @@ class Attend : public Op {
       float sum = partial[1];
       if (!attention_.sinks.empty()) {
         const float sink = attention_.sinks[tile.kv_head * gqa_ + (tile.first_query + q) % gqa_];
-        sum += float(exp_of(std::min(double(sink) - partial[0], 80.0)));
+        const double largest = partial[0] * (cache_.format == KvFormat::q8 ? kLn2 : 1);
+        sum += float(exp_of(std::min(sink - largest, 80.0)));
       }
       const float inverse = 1 / sum;
       for (int d = 0; d < head_dim_; ++d) out[d] = partial[kPartialHeader + d] * inverse;

@@ -59,25 +59,32 @@ class SelectBlocks : public Op {
     return (context.rows.all[context.index_of(queries_, row)].slot + 1) / indexer_.block_size;
   }
 
+  int heads() const { return queries_.width / cache_.head_dim; }
+  size_t first_block(int query_row, int head) const {
+    return (size_t(query_row) * heads() + head) * cache_.query_blocks();
+  }
+
   void store_keys(Context& context) {
-    const size_t stride = keys_.stride();
-    Half* halves = grow(context.halves, context.team.size() * stride);
+    float* rooms = grow(context.floats, context.team.size() * cache_.room_floats());
+    grow(context.query_blocks, first_block(context.row_count(queries_), 0));
     context.for_each_row(context.row_count(keys_), [&](int index, int thread) {
       const Row& row = context.rows.all[index];
       float* key = keys_.row(index);
       context.kernels.normalize(key, indexer_.key_norm.view(), keys_.width, key);
       key_rotary_.turn(key, index);
-      Half* rounded = halves + thread * stride;
-      context.kernels.to_half(key, int(stride), rounded);
+      float* room = rooms + thread * cache_.room_floats();
       const KvCache::Cell cell = row.scratch_slot < 0
                                      ? cache_.paged(row.table(indexer_.group), row.slot)
                                      : cache_.scratch(row.scratch_slot);
-      cache_.write(cell, indexer_.layer, 0, rounded, rounded);
+      cache_.write(context.kernels, cell, indexer_.layer, 0, key, key, room);
       if (index >= context.row_count(queries_)) return;
-      for (int column = 0; column < queries_.width; column += cache_.head_dim) {
-        float* query = queries_.row(index) + column;
+      for (int head = 0; head < heads(); ++head) {
+        float* query = queries_.row(index) + head * cache_.head_dim;
         context.kernels.normalize(query, indexer_.query_norm.view(), cache_.head_dim, query);
         query_rotary_.turn(query, context.index_of(queries_, index));
+        if (!cache_.query_blocks()) continue;
+        context.kernels.round_query(query, cache_.head_dim, room,
+                                    &context.query_blocks[first_block(index, head)]);
       }
     });
   }
@@ -110,16 +117,16 @@ class SelectBlocks : public Op {
     if (first >= end) return;
     std::fill(scores + first, scores + end, 0.0f);
     const HeadCache head = cache_.head(indexer_.layer, 0, row.table(indexer_.group));
-    const int heads = queries_.width / cache_.head_dim;
-    for (int done = 0; done < heads; done += kMaxQueries) {
-      const int count = lesser(kMaxQueries, heads - done);
+    for (int done = 0; done < heads(); done += kMaxQueries) {
+      const int count = lesser(kMaxQueries, heads() - done);
       Query queries[kMaxQueries];
       for (int q = 0; q < count; ++q) {
         queries[q] = {queries_.row(query_row) + (done + q) * cache_.head_dim, 0, row.bound,
                       context.rows.paths.data() + row.path_start, row.path_length};
+        queries[q].blocks = context.query_blocks.data() + first_block(query_row, done + q);
       }
       alignas(64) Scores dots[kMaxQueries];
-      context.kernels.score(head, queries, count, segment, dots);
+      cache_.attention(context.kernels).score(head, queries, count, segment, dots);
       for (int block = first; block < end; ++block) {
         for (int q = 0; q < count; ++q) {
           const float dot = dots[q][(block + 1) * size - 1 - start];

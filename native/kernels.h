@@ -3,6 +3,7 @@
 
 #include "layout.h"
 #include "noise.h"
+#include "q8_layout.h"
 
 // A tile is fast only if it is inlined whole, with its accumulators in registers. Inlining is not
 // forced in builds for sanitizers and emulation, which would then take many minutes to compile.
@@ -46,6 +47,7 @@ struct Query {
   int path_length;
   // Unless null, it sees only the slots whose bits are set: one word for each 16 of them.
   const uint16_t* chosen = nullptr;
+  const QueryBlock* blocks = nullptr;  // the vector, as an 8-bit cache needs it
 };
 
 // One query's scores in a segment. A little longer than that, so that rows fall in different sets
@@ -61,10 +63,10 @@ struct DeltaRow {
 
 // One KV head of one layer, as one sequence sees it.
 struct HeadCache {
-  const Half* pages;    // this head in page 0
-  const Half* scratch;  // this head in scratch page 0
-  size_t page_stride;   // in halves
-  const int* table;     // the sequence's pages in order
+  const uint8_t* pages;    // this head in page 0
+  const uint8_t* scratch;  // this head in scratch page 0
+  size_t page_stride;      // in bytes
+  const int* table;        // the sequence's pages in order
   int head_dim;
 };
 
@@ -74,6 +76,19 @@ constexpr int kPartialHeader = kPanel;
 static constexpr size_t partial_floats(int head_dim) {
   return kPartialHeader + round_up(head_dim, kPanel);
 }
+
+// Attention over one format of the cache.
+struct AttentionKernels {
+  // Writes a partial for each query, over the keys that it sees in one segment.
+  // A `cap` of zero leaves the scores as they are.
+  void (*attend)(const HeadCache& cache, const Query* queries, int count, int segment, float cap,
+                 float* partials);
+  // Folds the next segment's partial into the running one.
+  void (*merge)(float* running, const float* next, int head_dim);
+  // Only the dot products of one row's queries with the keys that it sees in one segment.
+  void (*score)(const HeadCache& cache, const Query* queries, int count, int segment,
+                Scores* scores);
+};
 
 // One block of sixteen rows that GPTQ is rounding to four bits, from its last column to its first.
 struct RoundingBlock {
@@ -102,15 +117,12 @@ struct Kernels {
   // Saturates, so that a large key or value never becomes infinite.
   void (*to_half)(const float* x, int padded, Half* out);
 
-  // Writes a partial for each query, over the keys that it sees in one segment.
-  // A `cap` of zero leaves the scores as they are.
-  void (*attend)(const HeadCache& cache, const Query* queries, int count, int segment, float cap,
-                 float* partials);
-  // Folds the next segment's partial into the running one.
-  void (*merge)(float* running, const float* next, int head_dim);
-  // Only the dot products of one row's queries with the keys that it sees in one segment.
-  void (*score)(const HeadCache& cache, const Query* queries, int count, int segment,
-                Scores* scores);
+  // With q8, scores and the partials' maxima are multiplied by log2(e).
+  AttentionKernels f16, q8;
+  // For the 8-bit cache. `room` is for one head, padded to whole blocks.
+  void (*round_query)(const float* query, int head_dim, float* room, QueryBlock* out);
+  void (*write_q8)(const float* key, const float* value, int head_dim, float* room, uint8_t* head,
+                   int slot);
 
   // sums += x * weights. Only `sums` is padded.
   void (*multiply_add)(const float* x, const float* weights, int count, float* sums);

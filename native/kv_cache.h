@@ -6,17 +6,26 @@
 
 namespace forerun {
 
+enum class KvFormat { f16, q8 };
+
 class KvCache {
  public:
   // Reserves address space only: a page takes memory when it is first written. A page has at least
   // the size that `least_page_bytes` gives. A window of zero means that rows see all positions.
-  KvCache(int layers, int heads, int head_dim, int window, int pages, size_t page_bytes);
+  KvCache(int layers, int heads, int head_dim, int window, int pages, size_t page_bytes,
+          KvFormat format = KvFormat::f16);
   ~KvCache();
   KvCache(const KvCache&) = delete;
 
-  static size_t least_page_bytes(int layers, int heads, int head_dim);
+  static size_t least_page_bytes(int layers, int heads, int head_dim,
+                                 KvFormat format = KvFormat::f16);
 
   const int layers, heads, head_dim, window, pages;
+  const KvFormat format;
+
+  const AttentionKernels& attention(const Kernels& kernels) const {
+    return format == KvFormat::q8 ? kernels.q8 : kernels.f16;
+  }
 
   // The earliest slot that the row in this slot sees.
   int first_seen(int slot) const { return window ? greater(0, slot + 1 - window) : 0; }
@@ -28,7 +37,7 @@ class KvCache {
 
   // Where one row's keys and values are, for all layers and heads.
   struct Cell {
-    Half* page;
+    uint8_t* page;
     int index;
   };
   Cell paged(const int* table, int slot) {
@@ -36,19 +45,26 @@ class KvCache {
   }
   Cell scratch(int slot) { return {scratch_.data() + slot / kPage * stride_, slot % kPage}; }
 
-  void write(Cell cell, int layer, int head, const Half* key, const Half* value);
+  // Rounds one head's key and value into the cache. `room` has `room_floats()`.
+  void write(const Kernels& kernels, Cell cell, int layer, int head, const float* key,
+             const float* value, float* room);
+  size_t room_floats() const { return round_up(head_dim, kBlock); }
+  // How many QueryBlocks one head of a query needs.
+  int query_blocks() const { return format == KvFormat::q8 ? ceil_div(head_dim, kBlock) : 0; }
+
   void copy(Cell from, Cell to, int layer);
   HeadCache head(int layer, int head, const int* table) const;
 
  private:
   size_t head_offset(int layer, int head) const {
-    return (size_t(layer) * heads + head) * head_halves(head_dim);
+    return (size_t(layer) * heads + head) * head_bytes_;
   }
 
-  const size_t stride_;  // halves from one page to the next
-  Half* memory_;
+  const size_t head_bytes_;
+  const size_t stride_;  // bytes from one page to the next
+  uint8_t* memory_;
   [[maybe_unused]] bool has_holes_ = false;
-  Buffer<Half> scratch_;  // pages for draft rows, since siblings share a slot
+  Buffer<uint8_t> scratch_;  // pages for draft rows, since siblings share a slot
 };
 
 }  // namespace forerun

@@ -223,10 +223,10 @@ struct ActivationBlock {
   uint32_t offset, first_offset;
 };
 
-// One KV head's share of a page:
+// One KV head's share of a 16-bit page (q8_layout.h has the 8-bit one):
 //   keys   [kPage / 16][head_dim][16 positions]
 //   values [padded head_dim / 16][kPage][16 dimensions]
-// Both are float panels, so attention is the float matrix kernel twice over.
+// Both are float panels, so attention is two matrix products.
 static constexpr size_t key_index(int head_dim, int slot, int dimension) {
   return (size_t(slot / kPanel) * head_dim + dimension) * kPanel + slot % kPanel;
 }

@@ -84,6 +84,7 @@ struct Context {
   Buffer<ActivationBlock> blocks;
   Buffer<Half> halves;
   ExpertScratch experts;
+  Buffer<QueryBlock> query_blocks = {};
 };
 
 // Constructors check shapes; run() then trusts them. _models/ops.py has each one's arithmetic.

@@ -133,8 +133,9 @@ void bind_chooser(nb::module_& m) {
 }
 
 void bind_plan(nb::module_& m) {
+  nb::enum_<KvFormat>(m, "KvFormat").value("f16", KvFormat::f16).value("q8", KvFormat::q8);
   nb::class_<KvCache>(m, "KvCache")
-      .def(nb::init<int, int, int, int, int, size_t>())
+      .def(nb::init<int, int, int, int, int, size_t, KvFormat>())
       .def_static("least_page_bytes", &KvCache::least_page_bytes)
       .def("copy_page", &KvCache::copy_page)
       .def("discard_page", &KvCache::discard_page);

@@ -56,6 +56,7 @@ constexpr auto add_byte_dots = add_dots;
 // clang-format off
 #include "simd/vec.h"
 #include "simd/dots.h"
+#include "simd/cache_dots.h"
 #include "kernels/all.h"
 // clang-format on
 

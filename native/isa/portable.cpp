@@ -170,6 +170,36 @@ inline void block_dots(const Codes& codes, const ActivationBlock* x, size_t stri
   block_dots<Tokens, First, Last>(unpack(codes), x, stride, dots);
 }
 
+inline uint32_t key_offset(int, int) { return 0; }
+
+template <int Queries>
+inline void key_dots(const KeyPanel& keys, const QueryBlock* const* queries, int block, Vec* dots,
+                     const uint8_t*) {
+  for (int q = 0; q < Queries; ++q) {
+    dots[q] = each([&](int slot) {
+      int dot = 0;
+      for (int i = 0; i < kBlock; ++i) {
+        dot += (keys.codes[i / 4][slot][i % 4] - kKeyBias) * queries[q][block].values[i];
+      }
+      return float(dot);
+    });
+  }
+}
+
+template <int Queries>
+inline void value_dots(const ValuePanel& values, const PageWeights* weights, Vec* dots,
+                       const uint8_t*) {
+  for (int q = 0; q < Queries; ++q) {
+    dots[q] = each([&](int dimension) {
+      int dot = 0;
+      for (int i = 0; i < kPage; ++i) {
+        dot += values.codes[i / 4][dimension][i % 4] * weights[q].codes[i];
+      }
+      return float(dot);
+    });
+  }
+}
+
 #include "kernels/all.h"
 
 }  // namespace

@@ -1,88 +1,108 @@
 // Attention over one segment of keys. A query's result depends only on the keys and values that it
 // sees, in order of position: not on its tile, nor on whether they lie in pages or scratch slots.
 
-// Whether sparse attention lets any of the queries see a slot of the panel from `position`.
-inline bool is_chosen(const Query* queries, int count, int position) {
-  for (int q = 0; q < count; ++q) {
-    if (!queries[q].chosen || queries[q].chosen[position / kPanel]) return true;
+// Where a tile gets its panel: it widens the halves, and may keep the floats for later tiles.
+enum class Widening { once, and_keep, done };
+
+// out[q] = the sum over k of panel[k] * x[q][offset + k], as one chain in order of k. With `Adds`,
+// the chain starts from out[q]. As many bytes as the panel has are prefetched.
+template <int Queries, bool Adds, Widening How = Widening::once>
+FORERUN_INLINE void half_tile(const Half* panel, int depth, const float* const* x, size_t offset,
+                              float* out, size_t stride, const uint8_t* fetch,
+                              float* widened = nullptr) {
+  Vec sums[Queries];
+  const float* rows[Queries];
+#pragma GCC unroll 16
+  for (int q = 0; q < Queries; ++q) {
+    sums[q] = Adds ? load(out + q * stride) : splat(0.0f);
+    rows[q] = x[q] + offset;
   }
-  return false;
+#pragma GCC unroll 2
+  for (int k = 0; k < depth; ++k) {
+    if (How != Widening::done) prefetch(fetch, k * kPanel * sizeof(Half), 1);
+    const Vec lanes =
+        How == Widening::done ? load(widened + k * kPanel) : load_half(panel + k * kPanel);
+    if (How == Widening::and_keep) store(widened + k * kPanel, lanes);
+#pragma GCC unroll 16
+    for (int q = 0; q < Queries; ++q) sums[q] = fma(lanes, splat(rows[q][k]), sums[q]);
+  }
+#pragma GCC unroll 16
+  for (int q = 0; q < Queries; ++q) store(out + q * stride, sums[q]);
 }
 
-inline const Half* page_at(const HeadCache& cache, int position) {
-  return cache.pages + cache.table[position / kPage] * cache.page_stride;
+// Inlined in a loop over tiles, it would run out of registers.
+template <int Queries, bool Adds, Widening How, class... Arguments>
+__attribute__((noinline)) void separate_tile(Arguments... arguments) {
+  half_tile<Queries, Adds, How>(arguments...);
 }
 
-inline const Half* scratch_at(const HeadCache& cache, int slot) {
-  return cache.scratch + slot / kPage * cache.page_stride;
+// The same for more queries than one tile holds. The halves are widened only once.
+template <bool Adds>
+inline void half_tiles(const Half* panel, int depth, const float* const* x, size_t offset,
+                       int count, float* out, size_t stride, const uint8_t* fetch) {
+  constexpr int kDeepest = 128;
+  alignas(64) float widened[kDeepest * kPanel];
+  const int part = lesser(depth, kDeepest);
+  separate_tile<kFloatTile, Adds, Widening::and_keep>(panel, part, x, offset, out, stride, fetch,
+                                                      +widened);
+  const auto later_tile = [&](auto size, int first) FORERUN_INLINE_LAMBDA {
+    separate_tile<decltype(size)::value, Adds, Widening::done>(
+        panel, part, x + first, offset, out + first * stride, stride, fetch, +widened);
+  };
+  for_each_tile<kFloatTile>(count, later_tile, kFloatTile);
+  if (part == depth) return;
+  half_tiles<true>(panel + part * kPanel, depth - part, x, offset + part, count, out, stride,
+                   fetch + part * kPanel * sizeof(Half));
 }
 
-// The part of a query's path that lies in the segment from `start`.
-struct PathRange {
-  int first, last;
-  PathRange(const Query& query, int start)
-      : first(greater(0, start - query.paged)),
-        last(lesser(query.path_length, start + kSegment - query.paged)) {}
-};
+// Calls body(multiply), where multiply is half_tile for `count` queries.
+template <bool Adds, class Body>
+FORERUN_INLINE void with_tiles(const float* const* x, int count, size_t stride, Body body) {
+  if (count > kFloatTile) {
+    return body([&](const Half* panel, int depth, size_t offset, float* out, const uint8_t* fetch) {
+      half_tiles<Adds>(panel, depth, x, offset, count, out, stride, fetch);
+    });
+  }
+  for_each_tile<kFloatTile>(count, [&](auto size, int) {
+    body([&](const Half* panel, int depth, size_t offset, float* out, const uint8_t* fetch)
+             FORERUN_INLINE_LAMBDA {
+               half_tile<decltype(size)::value, Adds>(panel, depth, x, offset, out, stride, fetch);
+             });
+  });
+}
 
-// Scores of the paged keys [begin, end), rounded up to whole panels, in the segment from `start`.
-inline void score_pages(const HeadCache& cache, const Query* queries, int count, int start,
-                        int begin, int end, Scores* scores) {
-  for (int position = begin; position < end; position += kPanel) {
-    if (!is_chosen(queries, count, position)) continue;
-    const Half* page = page_at(cache, position);
-    const Half* keys = page + key_index(cache.head_dim, position % kPage, 0);
-    const Half* next = position + kPage < end ? page_at(cache, position + kPage)
-                                              : page_at(cache, begin) + kPage * cache.head_dim;
-    for_each_tile<kFloatTile>(count, [&](auto size, int first) {
-      constexpr int kQueries = decltype(size)::value;
-      const float* x[kQueries];
-      Vec sums[kQueries];
-      for (int q = 0; q < kQueries; ++q) {
-        x[q] = queries[first + q].vector;
-        sums[q] = splat(0.0f);
-      }
-      float_tile<F16Weights, kQueries>(keys, cache.head_dim, x, sums,
-                                       uintptr_t(next) - uintptr_t(page));
-      for (int q = 0; q < kQueries; ++q) store(scores[first + q] + position - start, sums[q]);
+// Scores of the segment's paged keys, rounded up to whole panels, and of the queries' paths.
+inline void score_keys(const HeadCache& cache, const Query* queries, int count, int start,
+                       Scores* scores, const Route& route) {
+  const float* vectors[kMaxQueries];
+  for (int q = 0; q < count; ++q) vectors[q] = queries[q].vector;
+  with_tiles<false>(vectors, count, kScoresStride, [&](auto multiply) FORERUN_INLINE_LAMBDA {
+    for (int position = route.begin; position < route.end; position += kPanel) {
+      if (!is_chosen(queries, count, position)) continue;
+      const size_t at = key_index(cache.head_dim, position & kPanel, 0);
+      multiply(page_at<Half>(cache, position) + at, cache.head_dim, 0, scores[0] + position - start,
+               route.after_keys(position) + at * sizeof(Half));
+    }
+  });
+  for (int q = 0; q < count; ++q) {
+    score_path(queries[q], start, scores[q], [&](int slot, float* lanes) {
+      half_tile<1, false>(
+          scratch_at<Half>(cache, slot) + key_index(cache.head_dim, slot & kPanel, 0),
+          cache.head_dim, vectors + q, 0, lanes, 0, cache.scratch);
     });
   }
 }
 
-inline void score_path(const HeadCache& cache, const Query& query, int start, float* scores) {
-  const PathRange range(query, start);
-  float lanes[kPanel];
-  for (int step = range.first, scored_panel = -1; step < range.last; ++step) {
-    const int slot = query.path[step];
-    if (slot / kPanel != scored_panel) {
-      scored_panel = slot / kPanel;
-      const Half* keys =
-          scratch_at(cache, slot) + key_index(cache.head_dim, scored_panel * kPanel % kPage, 0);
-      Vec sum = splat(0.0f);
-      float_tile<F16Weights, 1>(keys, cache.head_dim, &query.vector, &sum, 0);
-      store(lanes, sum);
-    }
-    scores[query.paged + step - start] = lanes[slot % kPanel];
-  }
-}
-
-// Turns scores [hidden, seen) into weights, and starts the partial with their maximum and sum.
-// Scores before `hidden` are masked: their weights become zero, so their values add nothing.
-inline void softmax(float* scores, int hidden, int seen, const uint16_t* chosen, float cap,
-                    float* partial, const Half* fetch) {
-  const int padded = round_up(seen, kPanel);
-  bool any = !chosen;
-  for (int i = 0; !any && i < seen; i += kPanel) any = chosen[i / kPanel];
-  if (hidden >= seen || !any) {
-    for (int i = 0; i < seen; ++i) scores[i] = 0;
+// Turns the scores into weights, and starts the partial with their maximum and sum.
+inline void softmax(float* scores, const Sight& sight, float cap, float* partial,
+                    const uint8_t* fetch) {
+  const int padded = round_up(sight.seen, kPanel);
+  if (!sight.any) {
+    for (int i = 0; i < sight.seen; ++i) scores[i] = 0;
     return;
   }
   if (cap != 0) soft_cap(scores, padded, cap);
-  for (int i = 0; i < hidden; ++i) scores[i] = -kInfinity;
-  for (int i = seen; i < padded; ++i) scores[i] = -kInfinity;
-  for (int i = 0; chosen && i < seen; ++i) {
-    if (!(chosen[i / kPanel] >> i % kPanel & 1)) scores[i] = -kInfinity;
-  }
+  sight.mask(scores, padded);
   const float largest = maximum(scores, padded);
   Vec sum = splat(0.0f);
   for (int i = 0; i < padded; i += kPanel) {
@@ -95,97 +115,79 @@ inline void softmax(float* scores, int hidden, int seen, const uint16_t* chosen,
   partial[1] = sum_lanes(sum);
 }
 
-// Adds `depth` consecutive slots of one page to the partials of `Queries` queries.
-template <int Queries>
+// Adds `depth` consecutive slots of one page to the queries' partials. Their weights start at
+// `offset`.
 inline void add_values(const Half* page, int head_dim, int slot, int depth,
-                       const float* const* weights, float* partials, size_t ahead) {
-  const size_t stride = partial_floats(head_dim);
-  for (int dimension = 0; dimension < head_dim; dimension += kPanel) {
-    float* out = partials + kPartialHeader + dimension;
-    Vec sums[Queries];
-    for (int q = 0; q < Queries; ++q) sums[q] = load(out + q * stride);
-    float_tile<F16Weights, Queries>(page + value_index(head_dim, slot, dimension), depth, weights,
-                                    sums, ahead);
-    for (int q = 0; q < Queries; ++q) store(out + q * stride, sums[q]);
-  }
+                       const float* const* weights, int offset, int count, float* partials,
+                       const uint8_t* fetch) {
+  with_tiles<true>(
+      weights, count, partial_floats(head_dim), [&](auto multiply) FORERUN_INLINE_LAMBDA {
+        const Half* values = page + value_index(head_dim, slot, 0);
+        for (int dimension = 0; dimension < head_dim; dimension += kPanel) {
+          multiply(values + dimension * kPage, depth, offset, partials + kPartialHeader + dimension,
+                   fetch + dimension * kPage * sizeof(Half));
+        }
+      });
 }
 
-// Adds the values that one query sees beyond those it shares with the others.
-inline void add_own_values(const HeadCache& cache, const Query& query, int start, int shared_end,
-                           const float* weights, float* partial) {
-  const int paged_end = lesser(query.paged, start + kSegment);
-  for (int position = shared_end; position < paged_end;) {
-    const int depth = lesser(paged_end - position, kPage - position % kPage);
-    const float* x = weights + position - start;
-    add_values<1>(page_at(cache, position), cache.head_dim, position % kPage, depth, &x, partial,
-                  0);
-    position += depth;
-  }
-  const PathRange range(query, start);
-  for (int step = range.first; step < range.last; ++step) {
-    const int slot = query.path[step];
-    const float* x = weights + query.paged + step - start;
-    add_values<1>(scratch_at(cache, slot), cache.head_dim, slot % kPage, 1, &x, partial, 0);
+// Adds the values of paged slots [begin, end) of the segment from `start`.
+inline void add_paged_values(const HeadCache& cache, const Query* queries, int count, int start,
+                             int begin, int end, const float* const* weights, float* partials,
+                             const Route& route) {
+  for (int position = begin, depth; position < end; position += depth) {
+    const int slot = position % kPage;
+    depth = lesser(end - position, kPage - slot);
+    if (is_page_chosen(queries, count, position - slot)) {  // or all their weights are zero
+      add_values(page_at<Half>(cache, position), cache.head_dim, slot, depth, weights,
+                 position - start, count, partials, route.after_values(position));
+    }
   }
 }
 
 void score(const HeadCache& cache, const Query* queries, int count, int segment, Scores* scores) {
   const int start = segment * kSegment;
-  score_pages(cache, queries, count, start, start, lesser(queries[0].paged, start + kSegment),
-              scores);
-  for (int q = 0; q < count; ++q) score_path(cache, queries[q], start, scores[q]);
+  score_keys(cache, queries, count, start, scores, Route(cache, queries, count, start, 0, 1));
 }
 
 void attend(const HeadCache& cache, const Query* queries, int count, int segment, float cap,
             float* partials) {
   const int start = segment * kSegment, limit = start + kSegment;
   const size_t stride = partial_floats(cache.head_dim);
+  const Route route(cache, queries, count, start, value_index(cache.head_dim, 0, 0) * sizeof(Half),
+                    1);
+  const int begin = route.begin;
   alignas(64) Scores scores[kMaxQueries];
+  score_keys(cache, queries, count, start, scores, route);
 
-  int nearest = limit, furthest = 0;
+  const float* weights[kMaxQueries];
+  int shared_end = limit;
   for (int q = 0; q < count; ++q) {
-    nearest = lesser(nearest, queries[q].first);
-    furthest = greater(furthest, queries[q].paged);
-  }
-  const int begin = greater(start, nearest / kPage * kPage);
-  score_pages(cache, queries, count, start, begin, lesser(furthest, limit), scores);
-
-  for (int q = 0; q < count; ++q) {
-    const Query& query = queries[q];
     float* partial = partials + q * stride;
     for (size_t i = 0; i < stride; i += kPanel) store(partial + i, splat(0.0f));
-    score_path(cache, query, start, scores[q]);
-    const int seen = lesser(query.paged + query.path_length, limit) - start;
-    // Memory would be idle during the softmax, so each query prefetches a page of values.
-    const Half* values = page_at(cache, lesser(begin + (q + 1) * kPage, furthest - 1));
-    softmax(scores[q], greater(0, query.first - start), seen,
-            query.chosen ? query.chosen + start / kPanel : nullptr, cap, partial,
-            values + kPage * cache.head_dim);
+    softmax(scores[q], Sight(queries[q], start), cap, partial, route.during_softmax(q));
+    weights[q] = scores[q];
+    shared_end = greater(begin, lesser(shared_end, queries[q].paged));
   }
 
-  for_each_tile<kFloatTile>(count, [&](auto size, int first) {
-    constexpr int kQueries = decltype(size)::value;
-    int shared_end = limit;
-    for (int q = 0; q < kQueries; ++q) shared_end = lesser(shared_end, queries[first + q].paged);
-    shared_end = greater(shared_end, begin);
-    for (int position = begin; position < shared_end; position += kPage) {
-      if (!is_chosen(queries + first, kQueries, position) &&
-          !is_chosen(queries + first, kQueries, position + kPanel)) {
-        continue;  // all their weights are zero
-      }
-      const float* weights[kQueries];
-      for (int q = 0; q < kQueries; ++q) weights[q] = scores[first + q] + position - start;
-      const Half* page = page_at(cache, position);
-      // On the segment's last page of values, prefetch the next segment's first keys.
-      uintptr_t next = uintptr_t(page_at(cache, lesser(position + kPage, furthest - 1)));
-      if (position + kPage == limit) next -= kPage * cache.head_dim * sizeof(Half);
-      add_values<kQueries>(page, cache.head_dim, 0, lesser(kPage, shared_end - position), weights,
-                           partials + first * stride, next - uintptr_t(page));
+  // Rows of sparse attention choose different pages, so fewer of them skip more.
+  const int together = queries[0].chosen ? kFloatTile : count;
+  for (int q = 0; q < count; q += together) {
+    add_paged_values(cache, queries + q, lesser(together, count - q), start, begin, shared_end,
+                     weights + q, partials + q * stride, route);
+  }
+  // Then the values that only one row's heads see.
+  for (int q = 0, heads; q < count; q += heads) {
+    const Query& query = queries[q];
+    heads = heads_of_row(queries + q, count - q);
+    add_paged_values(cache, queries + q, heads, start, shared_end, lesser(query.paged, limit),
+                     weights + q, partials + q * stride, route);
+    const PathRange range(query, start);
+    for (int step = range.first; step < range.last; ++step) {
+      const int slot = query.path[step];
+      add_values(scratch_at<Half>(cache, slot), cache.head_dim, slot % kPage, 1, weights + q,
+                 query.paged + step - start, heads, partials + q * stride, cache.scratch);
     }
-    for (int q = first; q < first + kQueries; ++q) {
-      add_own_values(cache, queries[q], start, shared_end, scores[q], partials + q * stride);
-    }
-  });
+  }
 }
 
 void merge(float* running, const float* next, int head_dim) {

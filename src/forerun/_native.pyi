@@ -140,12 +140,24 @@ class Outcome:
     sampled_rows: list[int]
     first_output: int
 
+class KvFormat(enum.Enum):
+    f16 = ...
+    q8 = ...
+
 class KvCache:
     def __init__(
-        self, layers: int, heads: int, head_dim: int, window: int, pages: int, page_bytes: int, /
+        self,
+        layers: int,
+        heads: int,
+        head_dim: int,
+        window: int,
+        pages: int,
+        page_bytes: int,
+        format: KvFormat,
+        /,
     ) -> None: ...
     @staticmethod
-    def least_page_bytes(layers: int, heads: int, head_dim: int, /) -> int: ...
+    def least_page_bytes(layers: int, heads: int, head_dim: int, format: KvFormat, /) -> int: ...
     def copy_page(self, source: int, target: int, /) -> None: ...
     def discard_page(self, page: int, /) -> None: ...
 

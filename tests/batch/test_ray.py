@@ -79,6 +79,7 @@ def real_ray(test):
         ([{"CPU": 8}], 2, {"threads": 1}, (2, 1, 0)),
         ([{"CPU": 64}, {"CPU": 16, "GPU": 4}], None, {}, (4, 4, 1)),
         ([{"CPU": 16, "GPU": 4}], None, {"quant": "q4"}, (2, 8, 0)),
+        ([{"CPU": 16, "GPU": 4}], None, {"kv_cache": "q8"}, (2, 8, 0)),
         ([{"CPU": 16, "GPU": 4}], None, {"device": "cpu"}, (2, 8, 0)),
     ],
 )

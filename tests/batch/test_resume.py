@@ -129,6 +129,7 @@ def test_what_may_change_between_runs(batch, half_done, tiny_folder):
     IN.write_bytes(IN.read_text().replace("\n", "\r\n").encode("utf-16"))
     moved = shutil.copytree(tiny_folder, "moved")
     free = "--threads=1", "--speculate=off", "--no-prefix-cache", "--quant=auto", "--cache-bytes=1M"
+    free += ("--kv-cache=f16",)
     assert batch("-m", moved, *free).returncode == 0
     assert records(OUT) == half_done
 
@@ -146,6 +147,7 @@ def replace_in(path, old, new):
         (["--raw"], "no --raw"),
         (["--system=a"], "no --system"),
         (["--quant=none"], "no --quant"),
+        (["--kv-cache=q8"], "no --kv-cache"),
         (lambda: replace_in(IN, "Question 2", "Question 3"), "other input"),
         (lambda: STATE.unlink(), "no out.jsonl.resume"),
         (lambda: STATE.write_text("my notes"), "not a job's resume state"),

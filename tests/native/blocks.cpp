@@ -13,7 +13,7 @@ constexpr int kVocab = 21, kWidth = 40, kTokens = 280;
 
 // Reads the text in chunks, until its last `guessed` tokens. Those come from sampling: one a step,
 // or with `text`, as a draft that is right, beside a wrong branch. Returns logits and then tokens.
-std::vector<float> run_hybrid(const Kernels& kernels, int threads, int chunk,
+std::vector<float> run_hybrid(const Kernels& kernels, KvFormat kv, int threads, int chunk,
                               const std::vector<float>* text = nullptr) {
   random_bits.seed(2);
   Pool pool;
@@ -34,8 +34,8 @@ std::vector<float> run_hybrid(const Kernels& kernels, int threads, int chunk,
   };
   const auto norm = [](int size) { return Norm{random_floats(size), {}, 1e-5f, false}; };
 
-  KvCache cache(1, 2, 10, 0, 10, KvCache::least_page_bytes(1, 2, 10));
-  KvCache index(1, 1, 6, 0, 10, KvCache::least_page_bytes(1, 1, 6));
+  KvCache cache(1, 2, 10, 0, 10, KvCache::least_page_bytes(1, 2, 10, kv), kv);
+  KvCache index(1, 1, 6, 0, 10, KvCache::least_page_bytes(1, 1, 6, kv), kv);
   std::vector<float> states(2 * 1000, NAN);
   Plan plan(kernels, team, {&cache, &index}, {states.data(), 1000, 2});
   const Context& context = plan.context();
@@ -127,10 +127,12 @@ std::vector<float> run_hybrid(const Kernels& kernels, int threads, int chunk,
 }  // namespace
 
 void test_blocks(const Kernels& kernels) {
-  const std::vector<float> plain = run_hybrid(kernels, 1, kTokens);
-  CHECK(std::ranges::all_of(plain, [](float value) { return std::isfinite(value); }));
-  CHECK(run_hybrid(kernels, 3, 5) == plain);
-  CHECK(run_hybrid(kernels, 2, 100, &plain) == plain);
+  for (KvFormat kv : {KvFormat::f16, KvFormat::q8}) {
+    const std::vector<float> plain = run_hybrid(kernels, kv, 1, kTokens);
+    CHECK(std::ranges::all_of(plain, [](float value) { return std::isfinite(value); }));
+    CHECK(run_hybrid(kernels, kv, 3, 5) == plain);
+    CHECK(run_hybrid(kernels, kv, 2, 100, &plain) == plain);
+  }
 }
 
 }  // namespace forerun

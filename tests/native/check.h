@@ -32,6 +32,7 @@ inline std::vector<float> random_floats(size_t count, float deviation = 1) {
 
 void test_blocks(const Kernels& kernels);
 void test_kernels(const Kernels& kernels);
+void test_q8_cache(const Kernels& kernels);
 void test_threads(const Kernels& kernels);
 
 }  // namespace forerun

@@ -261,14 +261,20 @@ void test_attend(const Kernels& kernels, int head_dim, int length, int window, f
   cache.reserve_scratch(3 * count);
   std::vector<int> table(pages), path;
   std::iota(table.rbegin(), table.rend(), 0);
+  const std::vector<float> given = random_floats(2 * length * padded);
   std::vector<Half> keys(length * padded), values(length * padded);
-  kernels.to_half(random_floats(keys.size()).data(), int(keys.size()), keys.data());
-  kernels.to_half(random_floats(keys.size()).data(), int(keys.size()), values.data());
+  kernels.to_half(given.data(), int(keys.size()), keys.data());
+  kernels.to_half(&given[keys.size()], int(keys.size()), values.data());
+  std::vector<float> room(cache.room_floats());
+  const auto write = [&](KvCache::Cell cell, int at) {
+    const float* key = &given[at * padded];
+    cache.write(kernels, cell, 0, 0, key, key + keys.size(), room.data());
+  };
   for (int at = 0; at < length; ++at) {
-    cache.write(cache.paged(table.data(), at), 0, 0, &keys[at * padded], &values[at * padded]);
+    write(cache.paged(table.data(), at), at);
     if (at < known) continue;
     path.push_back(3 * (length - at) - 1);
-    cache.write(cache.scratch(path.back()), 0, 0, &keys[at * padded], &values[at * padded]);
+    write(cache.scratch(path.back()), at);
   }
 
   const std::vector<float> vectors = random_floats(count * head_dim, 0.5f);
@@ -282,10 +288,10 @@ void test_attend(const Kernels& kernels, int head_dim, int length, int window, f
   const auto run = [&](const Query* queries, int n) {
     std::vector<float> running(n * stride), next(n * stride), out;
     for (int segment = 0; segment * kSegment < length; ++segment) {
-      kernels.attend(cache.head(0, 0, table.data()), queries, n, segment, cap,
-                     segment ? next.data() : running.data());
+      kernels.f16.attend(cache.head(0, 0, table.data()), queries, n, segment, cap,
+                         segment ? next.data() : running.data());
       for (int q = 0; segment && q < n; ++q)
-        kernels.merge(&running[q * stride], &next[q * stride], head_dim);
+        kernels.f16.merge(&running[q * stride], &next[q * stride], head_dim);
     }
     for (int i = 0; i < n * head_dim; ++i) {
       const float* partial = &running[i / head_dim * stride];

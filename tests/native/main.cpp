@@ -13,6 +13,7 @@ int main() {
 #endif
   for (const Kernels* kernels : tables) {
     test_kernels(*kernels);
+    test_q8_cache(*kernels);
     test_blocks(*kernels);
     test_threads(*kernels);
     std::printf("tested %s\n", kernels->name);

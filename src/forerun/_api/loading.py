@@ -212,6 +212,7 @@ def describe(name: str, model_info: ModelInfo, capabilities: Capabilities) -> In
         weight_formats=capabilities.weight_formats,
         weight_bytes=capabilities.weight_bytes,
         cache_bytes=capabilities.cache.budget,
+        kv_cache=capabilities.kv_cache,
         backend=capabilities.name,
         device=capabilities.device,
         instruction_set=capabilities.instruction_set,

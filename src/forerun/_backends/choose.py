@@ -13,7 +13,7 @@ from forerun._backends.protocol import Backend
 from forerun._errors import SettingError
 from forerun._machine import usable_cores
 from forerun._models.network import Network
-from forerun._settings.options import LoadOptions, torch_only
+from forerun._settings.options import LoadOptions, native_only, torch_only
 
 _NVIDIA_NODES = "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"  # on Linux, and under WSL
 _INSTALL = "install it with `pip install 'forerun[torch]'`"
@@ -75,8 +75,9 @@ def visible_accelerator() -> str | None:
 
 
 def _obstacle(device: str, options: LoadOptions) -> str | None:
-    if options.quant in ("q8", "q4"):
-        return f'only the native backend runs quant="{options.quant}"; leave quant out to use it'
+    if native := native_only(options):
+        names = " and ".join(option.partition("=")[0] for option in native)
+        return f"only the native backend runs {' and '.join(native)}; leave {names} out to use it"
     if missing := _why_no_torch():
         return missing
     from forerun._backends.torch.device import why_absent

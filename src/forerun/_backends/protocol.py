@@ -203,6 +203,7 @@ class Capabilities:
     weights_key: Hashable = field(default_factory=object)  # equal if they map the same memory
     notes: list[str]
     cache: CacheLayout
+    kv_cache: str | None = None  # its format, where the option decides that
     most_sequences: int  # in one step, and so also the most samplers in use by running sequences
     accumulate_tokens: int  # the default
     most_draft_rows: int | None = None  # if set, every row of a draft also takes a cache slot

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from forerun import ForerunError, SettingError
 from forerun._batch.interrupts import ctrl_c_last
 from forerun._machine import usable_cores
-from forerun._settings.options import resolve_options
+from forerun._settings.options import native_only, resolve_options
 
 LOCAL = "local"
 _HOST_AND_PORT = re.compile(r"(?P<host>[\w.-]+|\[[\w:.%]+\]):(?P<port>\d{1,5})")
@@ -144,5 +144,5 @@ def _uses_gpus(options: Mapping[str, Any], present: bool) -> bool:
     chosen = resolve_options(options)
     if chosen.device != "auto":
         return chosen.device == "cuda"
-    is_native = chosen.backend == "native" or chosen.quant in ("q8", "q4")
+    is_native = chosen.backend == "native" or bool(native_only(chosen))
     return present and not is_native and importlib.util.find_spec("torch") is not None

@@ -20,7 +20,7 @@ from forerun._text.beside import tokenizer_folder
 
 _FORMAT, _VERSION = "forerun-batch", 1
 # Other options, and the settings named here, change how answers are computed but not what they are.
-_BINDING_OPTIONS = ("quant", "dtype", "context")
+_BINDING_OPTIONS = ("quant", "dtype", "context", "kv_cache")
 _FREE_SETTINGS = ("speculate", "lookahead", "accumulate_tokens")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.*")
 _MODEL_FILES = ("*.safetensors", "config.json", "generation_config.json", *_TOKENIZER_FILES)

@@ -96,7 +96,9 @@ class LoadOptions:
         None, _BYTES, "budget of the KV cache, such as 512M (default: by context and memory)"
     )
     kv_cache: KvFormat = declare(
-        "f16", one_of("f16", "q8"), "format of keys and values; q8 takes about half the memory"
+        "f16",
+        one_of("f16", "q8"),
+        "format of keys and values; q8 takes about half the memory, on the native backend",
     )
     tokenizer: str | None = declare(None, SOURCE, "take the tokenizer from this source instead")
     draft_model: str | None = declare(
@@ -126,12 +128,21 @@ def resolve_options(given: Mapping[str, object]) -> LoadOptions:
             raise SettingError(
                 f'{asked[0]} needs the torch backend, not backend="native"; leave one of them out'
             )
-        if options.quant in ("q8", "q4"):
+        if native := native_only(options):
             raise SettingError(
-                f'quant="{options.quant}" runs only on the native backend, but {asked[0]} asks for '
+                f"{native[0]} runs only on the native backend, but {asked[0]} asks for "
                 "the torch backend; leave one of them out"
             )
     return options
+
+
+def native_only(options: LoadOptions) -> list[str]:
+    """The options given that the torch backend cannot honour."""
+    asked = {
+        f'quant="{options.quant}"': options.quant in ("q8", "q4"),
+        f'kv_cache="{options.kv_cache}"': options.kv_cache != "f16",
+    }
+    return [name for name, given in asked.items() if given]
 
 
 def torch_only(options: LoadOptions) -> list[str]:

@@ -171,6 +171,8 @@ def test_what_was_fixed_at_export(files, model, tiny, kind):
     for options in {"context": CONTEXT + 1}, {"quant": "q4"}:
         with pytest.raises(forerun.SettingError, match="export it again"):
             forerun.load(files(kind), **options)
+    with pytest.raises(forerun.SettingError, match=r"native backend.*leave kv_cache out"):
+        forerun.load(files(kind), kv_cache="q8")
     if kind.endswith("pte"):
         with pytest.raises(forerun.SettingError, match="close that first"):
             forerun.load(files(kind), threads=info.threads + 1)

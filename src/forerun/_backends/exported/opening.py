@@ -32,6 +32,11 @@ def open_program(
         raise ModelError(f"the name of {str(path)!r} is not UTF-8 text; rename it")
     if options.cache_bytes is not None:
         raise SettingError(f"the cache of {path.name} was sized at export; leave cache_bytes out")
+    if options.kv_cache != "f16":
+        raise SettingError(
+            f'kv_cache="{options.kv_cache}" runs only on the native backend, and the cache of '
+            f"{path.name} was fixed at export; leave kv_cache out, or load the model itself"
+        )
     if (options.max_batch or 1) > 1:
         raise SettingError(
             f"max_batch is {options.max_batch}, but {path.name} holds one sequence and cannot do "

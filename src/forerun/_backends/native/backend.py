@@ -77,7 +77,8 @@ def pack_weights(
 def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Capabilities:
     """What the backend would be on a machine with this much memory. No weight is read."""
     network.require_blocks(BLOCKS, "the native backend", 'try backend="torch"')
-    formats, sizes = choose_formats(network, options.quant), page_bytes(network.cache_groups)
+    formats = choose_formats(network, options.quant)
+    sizes = page_bytes(network.cache_groups, options.kv_cache)
     cache = shared_layout(network, options, _native.PAGE_TOKENS, sizes, memory)
     return Capabilities(
         name="native",
@@ -90,6 +91,7 @@ def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Ca
         weights_key=(*(file.version for file in network.files), *formats.values()),
         notes=conversion_notes(formats) + state_notes(cache, options),
         cache=cache,
+        kv_cache=options.kv_cache,
         most_sequences=options.most_sequences,
         accumulate_tokens=1,
         draft_head=network.draft_head.source if network.draft_head else None,
@@ -110,7 +112,8 @@ class NativeBackend:
         self.capabilities = plan_capabilities(network, options, usable_memory())
         self._config, layout = network.config, self.capabilities.cache
         try:
-            self._caches = new_caches(network.cache_groups, [g.pages for g in layout.groups])
+            pages = [group.pages for group in layout.groups]
+            self._caches = new_caches(network.cache_groups, pages, options.kv_cache)
             size = layout.states * layout.state_bytes
             self._states = memoryview(anonymous_memory(size)) if size else None
         except (MemoryError, OSError):

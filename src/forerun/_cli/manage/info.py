@@ -35,6 +35,8 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
     ]
     lazy = info.device == "cpu" and info.backend != "executorch"
     taken = "taken as it is used" if lazy else "reserved while loading"
+    cache = f"up to {shown_bytes(info.cache_bytes)}, {taken}"
+    cache += f"; {info.kv_cache}" if info.kv_cache else ""
     run_as = _shares(info.weight_formats), shown_bytes(info.weight_bytes)
     sampling = ", ".join(f"{name} {value:g}" for name, value in facts.sampling.items())
     return [
@@ -49,7 +51,7 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
         ("stored as", _shares(facts.stored_formats)),
         ("run as", "; ".join(filter(None, run_as))),
         ("draft head", info.draft_head or ""),
-        ("KV cache", f"up to {shown_bytes(info.cache_bytes)}, {taken}" if info.cache_bytes else ""),
+        ("KV cache", cache if info.cache_bytes else ""),
         (
             "memory",
             f"{shown_bytes(facts.memory_bytes)}: {'enough' if facts.fits else 'too little'}",
