@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.converter import convert_all
@@ -13,10 +14,13 @@ from support.heads import assert_guesses_as, head_answers, save_with_assistant, 
 from support.saved import edit_tensors
 from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
 from support.tiny import edit_json, spaced_tokenizer
+from support.torch_devices import DEVICES, GPUS, load_torch
 from support.trained_tokenizers import SIZE, trained_bpe
+from support.tuned_heads import network_of, noisy_tensors
 
 import forerun
 from forerun._models.heads import short_list
+from forerun._tune.head_file import Head, head_bytes
 
 CASES = {
     "qwen3_5": save_with_mtp,
@@ -49,6 +53,14 @@ def test_a_head_is_found_and_guesses_as_in_transformers(saved, name):
     with forerun.load(folder, quant="none", prefill_chunk=24) as model:
         assert model.info.draft_head == ("built in" if "qwen" in name else f"{folder}-assistant")
         assert_guesses_as(reference, model)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-e2b"])
+def test_the_same_on_the_torch_backend(saved, name, device):
+    folder, reference = saved(name)
+    with load_torch(folder, device, prefill_chunk=24) as model:
+        assert_guesses_as(reference, model, samples=8)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-e2b"])
@@ -126,6 +138,39 @@ def test_a_short_list_has_the_low_ids_single_characters_and_markers(tmp_path, mo
         best = sorted([*listed, *extra], key=lambda token: -logits[token])[: len(guesses)]
         assert [token for token, _ in guesses] == best
     assert {token for *_, guesses in answers for token, _ in guesses} & {*extra}
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "tuned"])
+def test_both_backends_rank_with_the_requests_penalties_and_noise(
+    saved, tiny_folder, tmp_path, name
+):
+    if name == "tuned":
+        folder, head = tiny_folder, tmp_path / "head.safetensors"
+        tuned = Head(noisy_tensors(72), np.arange(0, 259, 2))
+        head.write_bytes(head_bytes(tuned, network_of(folder)))
+    else:
+        folder, head = saved(name)[0], None
+    sampling = {"temperature": 0.9, "seed": 5, "top_k": 30, "logit_bias": {50: 2}}
+    sampling |= {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.3}
+    firsts = []
+    for load in functools.partial(forerun.load, quant="none"), load_torch:
+        with load(folder, draft_head=head) as model:
+            listed = loop_of(model)._backend.capabilities.short_list
+            extra = [token for token in range(259) if token not in listed]
+            answers = head_answers(model, [IDS[:5], IDS], 9, extra, **sampling)
+        firsts.append([guesses[0][0] for *_, guesses in answers])
+    assert np.mean(np.equal(*firsts)) > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_a_compiled_model_fills_its_heads_cache(saved, monkeypatch, device):
+    if device == "cpu":
+        eager = functools.partial(torch.compile, backend="eager")
+        monkeypatch.setattr(torch, "compile", lambda f, **how: eager(f, **how | {"mode": None}))
+    folder, reference = saved("qwen3_5")
+    with load_torch(folder, device, compile=True) as model:
+        assert_guesses_as(reference, model, samples=6)
 
 
 def without(part):

@@ -134,13 +134,13 @@ def save_with_assistant(folder, name, clusters=None, **overrides):
     return head
 
 
-def head_answers(model, prompts, tokens, extra=()):
+def head_answers(model, prompts, tokens, extra=(), **sampling):
     """Decodes in one batch, with drafts that are partly right, and asks the head before each step.
 
     It is asked about a small tree, whatever it says. Returns, for each row: the text, the guesses
     before the row, and what the head gave.
     """
-    settings = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
+    settings = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True, **sampling}
     plain = model.generate_batch(prompts, speculate="off", **settings)
     texts = {len(p): p + result.tokens for p, result in zip(prompts, plain, strict=True)}
     backend, answers, by_sampler = loop_of(model)._backend, [], {}

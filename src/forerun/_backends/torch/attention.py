@@ -17,7 +17,9 @@ class Rotary:
 
     def __init__(self, network: Network, place: torch.device | None = None) -> None:
         users = parts_of(network, AttentionParams) + parts_of(network, IndexerParams)
-        kinds = {user.cache.number: (user.rope, user.cache.spec.head_dim) for user in users}
+        kinds: dict[int, tuple[Rope, int]] = {}
+        for user in users:  # a cache's first user is the one that writes it
+            kinds.setdefault(user.cache.number, (user.rope, user.cache.spec.head_dim))
         distinct = list(dict.fromkeys(kinds.values()))
         self.of_cache = {number: distinct.index(kind) for number, kind in kinds.items()}
         self.turns = [_turns(*kind).to(place) for kind in distinct]

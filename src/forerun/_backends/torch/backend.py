@@ -6,9 +6,19 @@ from collections.abc import Sequence
 import torch
 
 from forerun._backends.budget import divided_layout, shared_layout, smaller_cache, state_notes
-from forerun._backends.protocol import Capabilities, Interrupted, Outcome, Sampler, Sampling, Span
+from forerun._backends.protocol import (
+    Capabilities,
+    Guesses,
+    HeadRow,
+    Interrupted,
+    Outcome,
+    Sampler,
+    Sampling,
+    Span,
+)
 from forerun._backends.torch.cache import KvCache, page_bytes
 from forerun._backends.torch.device import Device
+from forerun._backends.torch.heads import TensorHead
 from forerun._backends.torch.layout import PAGE_TOKENS, plan_passes
 from forerun._backends.torch.ops import Transformer
 from forerun._backends.torch.readback import Readback, download_together
@@ -25,7 +35,7 @@ from forerun._backends.torch.weights import (
     load_weights,
     weight_formats,
 )
-from forerun._errors import OutOfMemory, SettingError
+from forerun._errors import OutOfMemory
 from forerun._formats.files import shown_bytes
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
@@ -52,11 +62,10 @@ def plan_capabilities(
 ) -> Capabilities:
     """The backend's capabilities on a device with `free` bytes free. No weight is read."""
     network.require_blocks(BLOCKS, "the torch backend", 'try backend="native"')
-    if network.draft_head:
-        raise SettingError('the torch backend runs no draft_head; try backend="native"')
     dtype = choose_dtype(options, device)
     types = held_types(network, dtype)
-    weight_bytes, notes = held_bytes(types), conversion_notes(types)
+    head, own = network.draft_head, {w: types[w] for w in network.weights if w in types}
+    weight_bytes, notes = held_bytes(types), conversion_notes(own)
     runs_ahead = device.asynchronous and not needs_host(network)
     if device.asynchronous and not runs_ahead:
         notes.append(
@@ -71,12 +80,14 @@ def plan_capabilities(
         instruction_set=None,
         threads=device.threads,
         reproducible=False,
-        weight_formats=weight_formats(types),
+        weight_formats=weight_formats(own),
         weight_bytes=weight_bytes,
         notes=notes + state_notes(cache, options),
         cache=divided_layout(cache, network.context),
         most_sequences=options.most_sequences,
         accumulate_tokens=_ACCUMULATE_TOKENS if runs_ahead else 1,
+        draft_head=head.source if head else None,
+        short_list=frozenset(head.short_list if head else ()),
     )
 
 
@@ -113,6 +124,8 @@ class TorchBackend:
             self._slots = Slots(device, sampler)
             model = Transformer(network, weights, self._caches, self._states, device)
             self._runner = Runner(device, model, sampler, tables)
+            head = network.draft_head
+            self._head = TensorHead(model, head, self._runner.last_states) if head else None
         if compiled:
             with self._running():
                 self._runner.compile(options.max_autotune)
@@ -159,6 +172,11 @@ class TorchBackend:
                 outcomes.update(zip(places, readback.outcomes(arrays), strict=True))
             steps.append([outcomes[place] for place in range(len(outcomes))])
         return steps
+
+    def guess(self, rows: list[HeadRow], count: int) -> list[Guesses]:
+        assert self._head
+        with self._running():
+            return self._head.guess(rows, count)
 
     def set_interrupted(self, interrupted: bool) -> None:
         self._interrupted = interrupted

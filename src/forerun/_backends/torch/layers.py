@@ -73,14 +73,7 @@ class TensorOps(ABC):
         params: AttentionParams,
         selection: Tensor | None = None,
     ) -> Tensor:
-        fresh = None
-        if keys is not None and values is not None:
-            rotation = self._rotations[self._rotary.of_cache[params.cache.number]]
-            keys = self._heads(keys, params.key_norm, params, rotation)
-            values = values.reshape(keys.shape)
-            if params.value_epsilon is not None:
-                values = functional.rms_norm(values, [values.shape[3]], None, params.value_epsilon)
-            fresh = keys, values
+        fresh = None if keys is None or values is None else self._fresh(keys, values, params)
         queries = self._query_heads(queries, params)
         if (temperature := params.temperature) is not None:
             positions = self._going_on(self._positions[..., None])
@@ -188,6 +181,17 @@ class TensorOps(ABC):
     ) -> Tensor:
         """Reshapes to (lines, rows, heads, head_dim), then applies the norm and rope."""
         return rotate(self._norm(runs(x, params.cache.spec.head_dim), norm), params.rope, rotation)
+
+    def _fresh(
+        self, keys: Tensor, values: Tensor, params: AttentionParams
+    ) -> tuple[Tensor, Tensor]:
+        """The keys and values as the cache takes them."""
+        rotation = self._rotations[self._rotary.of_cache[params.cache.number]]
+        keys = self._heads(keys, params.key_norm, params, rotation)
+        values = values.reshape(keys.shape)
+        if params.value_epsilon is not None:
+            values = functional.rms_norm(values, [values.shape[3]], None, params.value_epsilon)
+        return keys, values
 
     def _query_heads(self, queries: Tensor, params: AttentionParams | IndexerParams) -> Tensor:
         cosines, sines = self._rotations[self._rotary.of_cache[params.cache.number]]

@@ -4,6 +4,7 @@ A pass only reads those. It returns what its rows would add to them, and the cal
 once it knows which rows are kept. So a draft needs no scratch space.
 """
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ from forerun._backends.torch.parts import parts_of
 from forerun._backends.torch.recurrence import RecurrentPass
 from forerun._backends.torch.states import States, take_rows
 from forerun._backends.torch.views import GroupView, choose_blocks, sees, selected
-from forerun._models.forward import forward, logits
+from forerun._models.caches import StatePart
+from forerun._models.forward import forward_with_head, logits
 from forerun._models.network import Network
 from forerun._models.ops import (
     AttentionParams,
@@ -54,6 +56,7 @@ class Pending(NamedTuple):
     fresh: list[Tensor]  # each group's new keys and values
     log: Tensor | None  # for the recurrent states, if there are any
     after_lead: dict[int, Tensor]
+    hidden_states: Tensor | None = None  # of the outputs, if a draft head will want them
 
 
 class Transformer:
@@ -71,6 +74,11 @@ class Transformer:
         self.caches, self.states, self.rotary = caches, states, Rotary(network, device.place)
         self.gathered_rows = min(map(gathered_rows, parts_of(network, ExpertsParams)), default=0)
 
+    def with_rotary(self, rotary: Rotary) -> "Transformer":
+        other = copy.copy(self)
+        other.rotary = rotary
+        return other
+
     def run(
         self,
         batch: Batch,
@@ -79,13 +87,14 @@ class Transformer:
         hidden_states: bool = False,
     ) -> tuple[Tensor, Pending]:
         """Returns the outputs' logits or hidden states."""
-        ops = _PagedOps(self, batch, last_samples, between_layers)
-        network, x = self.network, forward(ops, self.network)
+        ops = PagedOps(self, batch, last_samples, between_layers)
+        network, x = self.network, forward_with_head(ops, self.network)
+        for_head = None if network.draft_head is None else ops.hidden_states(x, network.final_norm)
         x = ops.hidden_states(x, network.final_norm) if hidden_states else logits(ops, network, x)
-        return x, ops.pending()
+        return x, ops.pending(for_head)
 
 
-class _PagedOps(TensorOps):
+class PagedOps(TensorOps):
     def __init__(
         self,
         model: Transformer,
@@ -122,12 +131,12 @@ class _PagedOps(TensorOps):
             )
         return self._recurrent_pass
 
-    def pending(self) -> Pending:
+    def pending(self, hidden_states: Tensor | None) -> Pending:
         by_layer = ([view.fresh[n] for n in range(len(view.fresh))] for view in self._views)
         fresh = [torch.stack(layers).flatten(1, 2) for layers in by_layer]
         if not self._model.states.log_width:
-            return Pending(fresh, None, {})
-        return Pending(fresh, self._recurrent.log(), self._recurrent.after_lead)
+            return Pending(fresh, None, {}, hidden_states)
+        return Pending(fresh, self._recurrent.log(), self._recurrent.after_lead, hidden_states)
 
     def look_up(self, table: Weight, scale: float) -> Tensor:
         if table.name in self._weights:
@@ -181,6 +190,19 @@ class _PagedOps(TensorOps):
         decays = steps * (-rates.exp() if params.log_rates else rates)
         mixed = self._recurrent.delta_rule(qkv.float(), beta.float().sigmoid(), decays, params)
         return mixed.to(qkv.dtype)
+
+    def embed_previous(self, table: Weight, scale: float) -> Tensor:
+        raise NotImplementedError("only a draft head's pass knows the token before a row")
+
+    def join(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, 2)
+
+    def delay(self, x: Tensor, state: StatePart) -> Tensor:
+        return self._recurrent.delay(x.float(), state.offset).to(x.dtype)
+
+    def store(self, keys: Tensor, values: Tensor, params: AttentionParams) -> None:
+        fresh = torch.cat(self._fresh(keys, values, params), 2)
+        self._views[params.cache.group].fresh[params.cache.layer] = fresh
 
     def select_rows(self, x: Tensor) -> Tensor:
         return x if self._positions.shape[1] == 1 else super().select_rows(x)

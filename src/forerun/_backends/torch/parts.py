@@ -11,7 +11,7 @@ Part = TypeVar("Part")
 
 
 def parts_of(network: Network, kind: type[Part]) -> list[Part]:
-    """Everything of this type that the blocks are or hold, at any depth."""
+    """Everything of this type that the blocks or the draft head are or hold, at any depth."""
 
     def within(holder: object) -> Iterator[Part]:
         if isinstance(holder, kind):
@@ -23,4 +23,4 @@ def parts_of(network: Network, kind: type[Part]) -> list[Part]:
             for field in dataclasses.fields(holder):
                 yield from within(getattr(holder, field.name))
 
-    return list(within(tuple(network.blocks)))
+    return list(within((*network.blocks, network.draft_head and network.draft_head.layers)))

@@ -53,6 +53,10 @@ class RecurrentPass:
             self.after_lead[offset] = slide(history, x, self._leads)
         return history
 
+    def delay(self, x: Tensor, offset: int) -> Tensor:
+        assert self._ancestors is not None
+        return take_rows(torch.cat([self.remember(x, offset), x], 1), self._ancestors[..., 0] + 1)
+
     def convolve(
         self, x: Tensor, params: ConvolutionParams, weight: Tensor | None, bias: Tensor | None
     ) -> Tensor:

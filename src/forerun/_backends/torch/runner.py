@@ -27,6 +27,7 @@ from forerun._backends.torch.ops import Batch, Pending, Transformer
 from forerun._backends.torch.recurrence import tail_of
 from forerun._backends.torch.sampler import TensorSampler
 from forerun._backends.torch.slots import sampler_of
+from forerun._backends.torch.states import take_rows
 from forerun._backends.torch.tables import Tables
 from forerun._backends.torch.views import sees
 from forerun._errors import SettingError
@@ -71,6 +72,10 @@ class Runner:
         cells = [cache.cells for cache in model.caches]
         self._fresh = [each.new_empty(MOST_FIXED_ROWS * each[:, 0].numel()) for each in cells]
         self._log = sampler.counts.new_empty(MOST_FIXED_ROWS * model.states.log_width)
+        width = model.network.config.hidden_size if model.network.draft_head else 0
+        self._hidden_states = sampler.counts.new_empty(MOST_FIXED_ROWS * width)
+        # For a draft head: the hidden state that gave each slot's last token.
+        self.last_states = sampler.counts.new_zeros(len(self._last_samples), width)
 
     def compile(self, max_autotune: bool) -> None:
         """Compiles for all fixed shapes now: one line or many, each with one row or many."""
@@ -146,7 +151,11 @@ class Runner:
             for buffer, cache in zip(self._fresh, self._model.caches, strict=True)
         ]
         log = _front(self._log, shape.lines, shape.rows, self._model.states.log_width)
-        batch, pending = inputs.batch, Pending(fresh, log if log.numel() else None, {})
+        states = _front(self._hidden_states, shape.lines, shape.rows, self.last_states.shape[1])
+        pending = Pending(
+            fresh, log if log.numel() else None, {}, states if states.numel() else None
+        )
+        batch = inputs.batch
         samples = self._buffer("samples", (shape.lines, 2, shape.rows), torch.int32)
 
         def run_model() -> None:
@@ -160,6 +169,8 @@ class Runner:
                 buffer.copy_(rows)
             if made.log is not None:
                 log.copy_(made.log)
+            if made.hidden_states is not None:
+                states.copy_(made.hidden_states)
 
         def conclude() -> None:
             samples.copy_(self._conclude(self._sample_fixed, logits, pending, inputs, stages))
@@ -185,6 +196,9 @@ class Runner:
         self._sampler.count(slots, tokens, kept)
         # The first sample is enough: a step with a draft is read by the host before the next.
         self._last_samples.index_copy_(0, slots, tokens[:, 0].clamp(min=0))
+        if pending.hidden_states is not None:
+            last = (kept * torch.arange(kept.shape[1], device=kept.device)).amax(1, keepdim=True)
+            self.last_states.index_copy_(0, slots, take_rows(pending.hidden_states, last)[:, 0])
         self._commit(batch, pending, kept.gather(1, batch.rows[..., RowColumn.NEEDS]))
         return samples.int()
 

@@ -72,7 +72,7 @@ class TensorChooser(nn.Module):
         tokens = logits.argmax(-1, keepdim=True)
         if keys is not None:
             cooled = (logits - largest) / temperature.clamp(min=_COLDEST)
-            scores = cooled + self._noise(keys)
+            scores = cooled + gumbel_noise(self.ids, keys)
             if filtered:
                 floor = torch.maximum(self._floor(cooled, top_k, top_p), min_p.log())
                 scores = torch.where(cooled >= floor, scores, -torch.inf)
@@ -88,11 +88,6 @@ class TensorChooser(nn.Module):
         mass = torch.where(ranked >= k_floor, ranked.exp(), 0.0)
         within_p = (mass.cumsum(-1) - mass < top_p * mass.sum(-1, keepdim=True)) | (top_p >= 1)
         return torch.where(within_k & within_p, ranked, 0.0).amin(-1, keepdim=True)
-
-    def _noise(self, keys: Tensor) -> Tensor:
-        hashes = _scramble(_scramble(self.ids ^ keys[..., :1]) ^ keys[..., 1:])
-        uniform = (_shifted(hashes, 9).float() + 0.5) * 2.0**-23
-        return -(-uniform.log()).log()
 
 
 class TensorSampler(TensorChooser):
@@ -141,6 +136,12 @@ class TensorSampler(TensorChooser):
             buffer.index_select(0, slots) for buffer in (self.counts, self.prompted, self.bias)
         )
         return self.choose(logits, counts, prompted, bias, settings, keys, masks, draft, filtered)
+
+
+def gumbel_noise(ids: Tensor, keys: Tensor) -> Tensor:
+    hashes = _scramble(_scramble(ids ^ keys[..., :1]) ^ keys[..., 1:])
+    uniform = (_shifted(hashes, 9).float() + 0.5) * 2.0**-23
+    return -(-uniform.log()).log()
 
 
 def _scramble(x: Tensor) -> Tensor:

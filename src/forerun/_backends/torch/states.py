@@ -9,6 +9,7 @@ from forerun._backends.torch.delta_rule import advance, for_value_heads
 from forerun._backends.torch.layers import runs
 from forerun._backends.torch.layout import FIRST_STATE, ZERO_STATE, LineColumn
 from forerun._backends.torch.parts import parts_of
+from forerun._models.heads.mtp import MtpLayers
 from forerun._models.network import Network
 from forerun._models.ops import ConvolutionParams, DeltaRuleParams, NgramParams
 
@@ -28,6 +29,8 @@ class States:
                 shapes[convolution.state.offset] = length, convolution.state.size // length
         for ngrams in parts_of(network, NgramParams):
             shapes[ngrams.state.offset] = ngrams.state.size, 1
+        for mtp in parts_of(network, MtpLayers):
+            shapes[mtp.last_state.offset] = 1, mtp.last_state.size
         self.reach = max((shape[0] for shape in shapes.values()), default=0)  # the most inputs
         widths = {offset: shape[1] for offset, shape in shapes.items()}
         self._rules = {rule.state.offset: rule for rule in parts_of(network, DeltaRuleParams)}

@@ -23,7 +23,7 @@ _PIECE_WEIGHTS = 1 << 22  # converted at a time, so that host memory does not gr
 
 def held_types(network: Network, dtype: torch.dtype) -> dict[Weight, torch.dtype]:
     """For each weight that is loaded. Routers, sinks and recurrences work in float32."""
-    exact: set[Weight | None] = {weight for weight in network.weights if weight.use == "router"}
+    exact: set[Weight | None] = {weight for weight in _all(network) if weight.use == "router"}
     exact.update(params.sinks for params in parts_of(network, AttentionParams))
     for routing in parts_of(network, Routing):
         exact |= {routing.choice_bias, routing.expert_scales}
@@ -31,8 +31,12 @@ def held_types(network: Network, dtype: torch.dtype) -> dict[Weight, torch.dtype
         exact |= {convolution.weight, convolution.bias}
     for rule in parts_of(network, DeltaRuleParams):
         exact |= {rule.rates, rule.time_step_bias}
-    loaded = (weight for weight in network.weights if not can_map(weight))
+    loaded = (weight for weight in _all(network) if not can_map(weight))
     return {weight: torch.float32 if weight in exact else dtype for weight in loaded}
+
+
+def _all(network: Network) -> list[Weight]:
+    return [*network.weights, *(network.draft_head.held if network.draft_head else ())]
 
 
 def held_bytes(types: Mapping[Weight, torch.dtype]) -> int:
@@ -50,14 +54,18 @@ def weight_formats(types: Mapping[Weight, torch.dtype]) -> dict[str, int]:
 def load_weights(
     network: Network, place: torch.device, dtype: torch.dtype, progress: bool
 ) -> dict[str, Tensor]:
-    """By name. Projections that share an input are stacked, under the name of the first."""
-    types = held_types(network, dtype)
+    """By name. Projections that share an input are stacked, under the name of the first.
+
+    A draft head may use the end of a stack alone, so each of its weights names the rest from there.
+    """
+    types, weights = held_types(network, dtype), dict[str, Tensor]()
+    of_head = set(network.draft_head.weights if network.draft_head else ())
     with progress_bar("loading", held_bytes(types), shown=progress) as advance:
-        return {
-            stack[0].name: load_stack(stack, place, types[stack[0]], advance)
-            for stack in stacks(network)
-            if stack[0] in types
-        }
+        for stack in (stack for stack in stacks(network) if stack[0] in types):
+            rest = load_stack(stack, place, types[stack[0]], advance)
+            for weight in stack if stack[0] in of_head else stack[:1]:
+                weights[weight.name], rest = rest, rest[weight.shape[0] :]
+    return weights
 
 
 def conversion_notes(types: Mapping[Weight, torch.dtype]) -> list[str]:
@@ -76,12 +84,12 @@ def conversion_notes(types: Mapping[Weight, torch.dtype]) -> list[str]:
 
 
 def stacks(network: Network) -> Iterator[Sequence[Weight]]:
-    together = network.stacks
+    together = network.stacks + (network.draft_head.stacks if network.draft_head else ())
     groups = [[linear.weight for linear in linears] for linears in together]
     groups += [[linear.bias for linear in linears if linear.bias] for linears in together]
     stacked = {weight for group in groups for weight in group}
     yield from filter(None, groups)
-    yield from ([weight] for weight in network.weights if weight not in stacked)
+    yield from ([weight] for weight in _all(network) if weight not in stacked)
 
 
 def load_stack(

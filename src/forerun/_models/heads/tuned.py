@@ -168,6 +168,7 @@ def open_tuned(path: Path, network: Network, files: ModelFiles) -> DraftHead:
         source=str(path),
         layers=TunedLayers(network.embedding, first, tuple(blocks), last, carry),
         weights=tuple(weights),
+        stacks=tuple((block.gate, block.up) for block in blocks),
         output=network.head.weight,
         short_list=short_list,
         logit_scale=config.logit_scale * sharpness,
