@@ -47,6 +47,14 @@ def copied(folder, tmp_path):
     return shutil.copytree(folder.parent, tmp_path / "copy") / folder.name
 
 
+def assert_mostly_best(reference, model):
+    gaps = []
+    for text, path, guesses in head_answers(model, [IDS[:9]], 8)[:10]:
+        logits = reference.logits(text, path)
+        gaps.append(logits.max() - logits[guesses[0][0]])
+    assert np.median(gaps) < 0.1
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_head_is_found_and_guesses_as_in_transformers(saved, name):
     folder, reference = saved(name)
@@ -77,12 +85,7 @@ def test_a_head_leaves_the_logits_alone_and_is_counted_in_memory(saved, name):
 def test_quantised_heads_guess_nearly_the_same(saved, name):
     folder, reference = saved(name)
     with forerun.load(folder, quant="q8") as model:
-        answers = head_answers(model, [IDS[:9]], 8)[:10]
-    gaps = [
-        np.ptp([(logits := reference.logits(*row)).max(), logits[best[0][0]]])
-        for *row, best in answers
-    ]
-    assert np.median(gaps) < 0.1
+        assert_mostly_best(reference, model)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-e2b"])
@@ -256,7 +259,8 @@ def converted(tmp_path_factory):
     path = root / "gemma4-12b/config.json"
     edit_json(path, architectures=["Gemma4UnifiedForConditionalGeneration"])
     apart = [f"{root / 'qwen3_5_moe'}::{flag}" for flag in ("--mtp", "--no-mtp")]
-    convert_all([*sorted(root.iterdir()), *apart])
+    rounded = [f"{root / name}::--outtype=q8_0" for name in ("qwen3_5", "gemma4-12b-assistant")]
+    convert_all([*sorted(root.iterdir()), *apart, *rounded])
     return root, heads
 
 
@@ -285,3 +289,14 @@ def test_heads_from_llama_cpps_converter(converted, tmp_path, name, model_file, 
         for one, other in (root / name, head), (path, root / head_file.removesuffix("--mtp")):
             with forerun.load(one, draft_head=other, quant="none") as model:
                 assert_guesses_as(heads[name], model, samples=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "head"), [("qwen3_5", "qwen3_5"), ("gemma4-12b", "gemma4-12b-assistant")]
+)
+def test_heads_from_quantised_files(converted, name, head):
+    root, heads = converted
+    path = root / f"{head}--outtype=q8_0.gguf"
+    with forerun.load(path if name == head else root / name, draft_head=path) as model:
+        assert_mostly_best(heads[name], model)

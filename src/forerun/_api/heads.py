@@ -48,7 +48,7 @@ class Heads:
         if asked := asked_head(self.options):
             path = local_path(asked) or locate(asked, progress=bool(self.options.progress))
             return use(self._open(path, asked)), []
-        notes = []
+        notes: list[str] = []
         for with_head in () if self.options.draft_head else self._found():
             try:
                 return use(with_head()), notes

@@ -20,10 +20,12 @@ def heads_beside(model: Path) -> list[Path]:
     root = model.parent
     if root.name.lower() in model.name.lower().rpartition("-0000")[0]:
         root = root.parent  # parts often lie in a folder named for their type
-    files = [f for at in {model.parent, root, root / _FOLDER} for f in at.glob("*")]
+    files = [
+        f for at in {model.parent, root, root / _FOLDER} for f in at.glob("*") if is_gguf(f.name)
+    ]
     names = [str(file.relative_to(root)) for file in files if file != model and file.is_file()]
     heads = gguf_heads(names, str(model.relative_to(root)))
-    others = (name for name in names if is_gguf(name) and name not in heads)
+    others = (name for name in names if name not in heads)
     heads += sorted(n for n in others if _ASSISTANT.search(n) or n.startswith(f"{_FOLDER}/"))
     return [root / name for name in heads]
 

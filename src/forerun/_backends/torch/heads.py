@@ -81,8 +81,8 @@ class TensorHead:
         self._nodes += map(_Node, paths, given, states[:, None])
         tokens, logits = download_together(self._device, self._best(rows, scored))
         return [
-            _ranked(*own, path[1:])[:count]
-            for *own, path in zip(samplers, tokens, logits, paths, strict=True)
+            _ranked(sampler, tokens[i], logits[i], paths[i][1:])[:count]
+            for i, sampler in enumerate(samplers)
         ]
 
     def _run(
