@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.converter import convert_all
 from support.engine import loop_of
+from support.families import FULL
 from support.heads import assert_guesses_as, head_answers, save_with_assistant, save_with_mtp
 from support.saved import edit_tensors
 from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
@@ -167,12 +168,12 @@ def test_both_backends_rank_with_the_requests_penalties_and_noise(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", *GPUS])
-def test_a_compiled_model_fills_its_heads_cache(saved, monkeypatch, device):
+def test_a_compiled_model_fills_its_heads_cache(tmp_path, monkeypatch, device):
     if device == "cpu":
         eager = functools.partial(torch.compile, backend="eager")
         monkeypatch.setattr(torch, "compile", lambda f, **how: eager(f, **how | {"mode": None}))
-    folder, reference = saved("qwen3_5")
-    with load_torch(folder, device, compile=True) as model:
+    reference = save_with_mtp(tmp_path, "qwen3_5", num_hidden_layers=1, layer_types=[FULL])
+    with load_torch(tmp_path, device, compile=True) as model:
         assert_guesses_as(reference, model, samples=6)
 
 

@@ -13,11 +13,10 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING
 from forerun._backends.protocol import HeadRow
 from support.drafters import ScriptedDrafter, use_drafter
 from support.engine import loop_of, watch_steps
-from support.families import family_model
+from support.families import FULL, SLIDING, family_model
 from support.saved import edit_tensors
 from support.tiny import edit_json, save_model
 
-SLIDING, FULL = "sliding_attention", "full_attention"
 _TREE = [[], [40], [41], [40, 42], [41, 43], [40, 42, 44]]  # the guesses before each row
 
 
