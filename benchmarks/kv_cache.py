@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import math
 import statistics
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from benchmarks.ggufs import gguf_file
 from benchmarks.measure import Plan, alternate, median_ratio, table_head, table_row
 from benchmarks.speed import random_tokens
 
-_DEPTH = 6000
+_DEPTH, _PIECE = 6000, 512
 _KL_TOKENS = 1024
 
 
@@ -24,19 +26,6 @@ def run(plan: Plan) -> None:
     sides = {"q8": (sys.executable, {"kv_cache": "q8"}), "f16": (sys.executable, {})}
     if plan.baseline:
         sides["baseline"] = plan.baseline, {}
-    # Each prefill has a new prompt. Decoding finds the last one in the prefix cache.
-    seeds = dict.fromkeys(sides, 0)
-
-    def prefill(side: str, ask: Ask) -> float:
-        seeds[side] += 1
-        return ask(random_tokens(_DEPTH, seeds[side]), max_tokens=1)["prefill_tps"]
-
-    def decode(side: str, ask: Ask) -> float:
-        return ask(random_tokens(_DEPTH, seeds[side]), max_tokens=17)["decode_tps"]
-
-    against = list(sides)[-1]
-    ratios = [f"{side} over {against}" for side in sides if side != against]
-    table_head(f"360M Q4_0 at {_DEPTH:,} tokens, by KV cache", "Tokens/s", *sides, *ratios)
     with contextlib.ExitStack() as stack:
         asks = {
             side: stack.enter_context(worker(python, path, threads=plan.threads, **options))
@@ -44,14 +33,39 @@ def run(plan: Plan) -> None:
         }
         for ask in asks.values():
             ask(random_tokens(16, 0), max_tokens=2)
-        for work, count in (prefill, plan.rounds), (decode, 3 * plan.rounds):
-            rounds = alternate({s: functools.partial(work, s, a) for s, a in asks.items()}, count)
-            table_row(
-                work.__name__,
-                *(f"{statistics.median(figures):.1f}" for figures in rounds.values()),
-                *(f"{median_ratio(rounds[s], rounds[against]):.2f}×" for s in list(sides)[:-1]),
-            )
+        texts = [random_tokens(_DEPTH, seed) for seed in range(1, 1 + max(1, plan.rounds // 3))]
+        passes = [_prefill(asks, text) for text in texts]
+        decodes = {side: functools.partial(_decode, ask, texts[-1]) for side, ask in asks.items()}
+        works = {
+            "prefill": {side: [speeds[side] for speeds in passes] for side in sides},
+            "decode": alternate(decodes, 3 * plan.rounds),
+        }
+    *others, last = sides
+    ratios = (f"{side} over {last}" for side in others)
+    table_head(f"360M Q4_0 at {_DEPTH:,} tokens, by KV cache", "Tokens/s", *sides, *ratios)
+    for work, rounds in works.items():
+        table_row(
+            work,
+            *(f"{statistics.median(figures):.1f}" for figures in rounds.values()),
+            *(f"{median_ratio(rounds[side], rounds[last]):.2f}×" for side in others),
+        )
     _divergence(path, plan.threads)
+
+
+def _prefill(asks: dict[str, Ask], text: list[int]) -> dict[str, float]:
+    """It takes long, so the sides take turns on its pieces, through the prefix cache."""
+
+    def pieces(ask: Ask) -> Iterator[float]:
+        for start in range(0, len(text), _PIECE):
+            yield ask(text[: start + _PIECE], max_tokens=1)["prefill_ms"] / 1000
+
+    sides = {side: pieces(ask).__next__ for side, ask in asks.items()}
+    seconds = alternate(sides, math.ceil(len(text) / _PIECE))
+    return {side: len(text) / sum(each) for side, each in seconds.items()}
+
+
+def _decode(ask: Ask, text: list[int]) -> float:
+    return ask(text, max_tokens=13)["decode_tps"]
 
 
 def _divergence(path: Path, threads: int) -> None:

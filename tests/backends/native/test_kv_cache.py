@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support.command import forerun_command
 from support.engine import loop_of
 from support.families import family_model
+from support.heads import head_answers, save_with_assistant, save_with_mtp
 from support.oracle import PROSE, mean_kl, reference_logits, row_kls
 from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
 from support.tiny import SMOLLM2, save_model
@@ -70,6 +71,19 @@ def test_a_draft_model_has_the_same_format(tiny_folder):
         stats = model.generate(IDS[:50], **asked).stats
         assert loop_of(model)._speculator.draft_model.backend.capabilities.kv_cache == "q8"
     assert stats.accepted_tokens == stats.drafted_tokens > 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "save"), [("qwen3_5", save_with_mtp), ("gemma4-12b", save_with_assistant)]
+)
+def test_a_draft_head_guesses_nearly_as_in_transformers(tmp_path, name, save):
+    """One has a cache of its own, and the other reads the model's."""
+    reference = save(tmp_path / name, name)
+    with forerun.load(tmp_path / name, quant="none", kv_cache="q8") as model:
+        answers = head_answers(model, [IDS[:29]], 8)[:20]
+    same = [reference.logits(*row).argmax() == best[0][0] for *row, best in answers]
+    assert np.mean(same) >= 0.8
 
 
 def test_a_budget_holds_nearly_twice_the_tokens(tmp_path):
