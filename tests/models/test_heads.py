@@ -1,6 +1,7 @@
 """The draft heads that models ship: what they guess, and that they never change a text."""
 
 import functools
+import json
 import shutil
 
 import numpy as np
@@ -12,7 +13,7 @@ from support.converter import convert_all
 from support.engine import loop_of
 from support.families import FULL
 from support.heads import assert_guesses_as, head_answers, save_with_assistant, save_with_mtp
-from support.saved import edit_tensors
+from support.saved import edit_tensors, with_one_change
 from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
 from support.tiny import edit_json, spaced_tokenizer
 from support.torch_devices import DEVICES, GPUS, load_torch
@@ -20,7 +21,11 @@ from support.trained_tokenizers import SIZE, trained_bpe
 from support.tuned_heads import network_of, noisy_tensors
 
 import forerun
+from forerun._api.heads import Heads
+from forerun._api.opening import open_model
+from forerun._formats.handles import ModelFiles
 from forerun._models.heads import short_list
+from forerun._settings.options import LoadOptions
 from forerun._tune.head_file import Head, head_bytes
 
 CASES = {
@@ -83,23 +88,25 @@ def test_a_head_leaves_the_logits_alone_and_is_counted_in_memory(saved, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4-e2b"])
-def test_quantised_heads_guess_nearly_the_same(saved, name):
+def test_with_8_bit_weights_and_cache_a_head_guesses_nearly_the_same(saved, name):
     folder, reference = saved(name)
-    with forerun.load(folder, quant="q8") as model:
+    with forerun.load(folder, quant="q8", kv_cache="q8") as model:
         assert_mostly_best(reference, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-e2b"])
-@settings(max_examples=6)
-@given(scenario=INTERRUPTED_SCENARIOS, threads=st.integers(1, 3))
-def test_one_seed_one_text(saved, name, scenario, threads):
+@settings(max_examples=25)
+@given(scenario=INTERRUPTED_SCENARIOS, threads=st.integers(1, 3), kv=st.sampled_from(["f16", "q8"]))
+def test_one_seed_one_text(saved, name, scenario, threads, kv):
     instead = dict.fromkeys(("lookahead", "draft", "ngram"), "head")
     waves = [
         [asked | {"drafter": instead.get(asked["drafter"], asked["drafter"])} for asked in wave]
         for wave in scenario["waves"]
     ]
     folders = [saved(name)[0]] * 2
-    for got, plain in run_scenario(scenario | {"waves": waves}, *folders, {}, {"threads": threads}):
+    options = {"kv_cache": kv}, {"threads": threads}
+    for got, plain in run_scenario(scenario | {"waves": waves}, *folders, *options):
         assert (got.tokens, got.logprobs, got.text) == (plain.tokens, plain.logprobs, plain.text)
 
 
@@ -217,6 +224,20 @@ def test_a_bad_head_is_a_note_if_found_and_an_error_if_named(
         assert model.info.draft_head is None
         assert model.info.notes == [f"a draft head is left unused: {refusal.value}"]
         assert len(model.generate(IDS, max_tokens=3, ignore_eos=True).tokens) == 3
+
+
+def test_no_value_in_an_assistants_config_gives_more_than_a_model_error(saved, tmp_path):
+    folder = copied(saved("gemma4-e2b")[0], tmp_path)
+    path, refused = folder.with_name("gemma4-e2b-assistant") / "config.json", 0
+    options = LoadOptions(draft_head=str(path.parent))
+    heads = Heads(*open_model(folder, options, files := ModelFiles()), options, files)
+    for config in with_one_change(json.loads(path.read_text()), [None, 1, ["x"]]):
+        path.write_text(json.dumps(config))
+        try:
+            heads.attempt(lambda network: None)
+        except forerun.ModelError:
+            refused += 1
+    assert refused > 30
 
 
 def test_a_fine_tune_without_the_layer_may_borrow_its_base_models(saved, tmp_path):
