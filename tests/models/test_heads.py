@@ -13,6 +13,7 @@ from support.converter import convert_all
 from support.engine import loop_of
 from support.families import FULL
 from support.heads import assert_guesses_as, head_answers, save_with_assistant, save_with_mtp
+from support.peer_heads import PeerHead
 from support.saved import edit_tensors, with_one_change
 from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
 from support.tiny import edit_json, spaced_tokenizer
@@ -297,7 +298,9 @@ def converted(tmp_path_factory):
         ("gemma4-12b", "gemma4-12b", "gemma4-12b-assistant"),
     ],
 )
-def test_heads_from_llama_cpps_converter(converted, tmp_path, name, model_file, head_file):
+def test_heads_from_llama_cpps_converter_beside_llama_cpp(
+    converted, tmp_path, name, model_file, head_file
+):
     root, heads = converted
     path, head = shutil.copy(root / f"{model_file}.gguf", tmp_path), "built in"
     if head_file:
@@ -307,6 +310,9 @@ def test_heads_from_llama_cpps_converter(converted, tmp_path, name, model_file, 
     with forerun.load(tmp_path, quant="none") as model:
         assert model.info.draft_head == head
         assert_guesses_as(heads[name], model)
+    peer = PeerHead(path, head if head_file else path, has_cache="qwen" in name)
+    with forerun.load(path, quant="none") as model:
+        assert_guesses_as(peer, model, samples=6, tolerance=0.1)
     if head_file:  # and a head of one format serves a model of the other
         for one, other in (root / name, head), (path, root / head_file.removesuffix("--mtp")):
             with forerun.load(one, draft_head=other, quant="none") as model:

@@ -167,7 +167,7 @@ def head_answers(model, prompts, tokens, extra=(), **sampling):
     return answers
 
 
-def assert_guesses_as(reference, model, samples=12):
+def assert_guesses_as(reference, model, samples=12, tolerance=0.03):
     """Also past the end of a page, and of the sliding window."""
     prompts = [random.Random(n).choices(range(3, 259), k=n) for n in (3, 55)]
     answers = head_answers(model, prompts, 16)
@@ -175,6 +175,6 @@ def assert_guesses_as(reference, model, samples=12):
         logits = reference.logits(text, path)
         expected = logits - logits.max()
         got = np.log([chance / guesses[0][1] for _, chance in guesses])
-        assert expected[[token for token, _ in guesses]] == pytest.approx(got, abs=0.03)
-        assert np.sort(expected)[::-1][: len(got)] == pytest.approx(got, abs=0.03)
+        assert expected[[token for token, _ in guesses]] == pytest.approx(got, abs=tolerance)
+        assert np.sort(expected)[::-1][: len(got)] == pytest.approx(got, abs=tolerance)
         assert len(guesses) == 4 or np.sort(expected)[-len(got) - 1] < -8
