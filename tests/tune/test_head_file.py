@@ -1,12 +1,15 @@
 """The file of a tuned head: what the backend makes of a good one, and of bad ones."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
 import safetensors.torch
 import torch
+from compatibility.fixed_models import DATA
+from support.saved import reloaded
 from support.tiny import random_model, save_model
 from support.tuned_heads import network_of, next_state, noisy_tensors
 
@@ -28,32 +31,47 @@ def head_file(tiny_folder, tmp_path):
     return path
 
 
-def test_the_backend_numpy_and_torch_guess_alike(tiny_folder, tiny_reference, head_file):
+def assert_guesses_by_the_formula(folder, head_file, model):
     prompt, stored = [5, 80, 33, 200], safetensors.torch.load_file(head_file)
-    assert stored["short_list"].tolist() == SHORT_LIST.tolist()
+    short_list, reference = stored.pop("short_list").long(), reloaded(folder).requires_grad_(False)
     stored = {name: tensor.float() for name, tensor in stored.items()}
-    embeddings = tiny_reference.model.embed_tokens.weight.detach()
-    outputs = tiny_reference.lm_head.weight.detach()[SHORT_LIST]
-    state = tiny_reference.model(torch.tensor([prompt])).last_hidden_state[0, -1].detach()
-    ours = read_head(head_file, network_of(tiny_folder)).tensors
+    embeddings, outputs = reference.model.embed_tokens.weight, reference.lm_head.weight[short_list]
+    state = reference.model(torch.tensor([prompt])).last_hidden_state[0, -1]
+    ours = read_head(head_file, network_of(folder)).tensors
 
+    backend = runtime_of(model).engine._backends[0]
+    sampling = sampling_for(GenerationSettings(temperature=0), 0, 0, 259)
+    sampler = backend.new_sampler(sampling, prompt)
+    (outcome,) = backend.submit([Span([[0]], 0, prompt, Sample(sampler))])
+    token, previous = outcome.tokens[0], prompt[-1]
+    for parent in (-1, 0, 1):
+        row = HeadRow(sampler, [[0]], len(prompt), token, previous, parent, [])
+        (guesses,) = backend.guess([row], 2)
+        given = state, embeddings[token], embeddings[previous]
+        in_numpy = Pass(ours, torch.cat(given)[None].numpy(), state[None].numpy()).result[0]
+        state = next_state(stored, *given)
+        np.testing.assert_allclose(in_numpy, state, atol=1e-4)
+        logits, places = (stored["sharpness"] * outputs @ state).topk(min(64, len(outputs)))
+        assert [token for token, _ in guesses] == short_list[places[:2]].tolist()
+        chances = logits.softmax(0)[:2].tolist()
+        assert [chance for _, chance in guesses] == pytest.approx(chances, rel=0.02)
+        token, previous = guesses[0][0], token
+
+
+def test_the_backend_numpy_and_torch_guess_alike(tiny_folder, head_file):
+    assert safetensors.torch.load_file(head_file)["short_list"].tolist() == SHORT_LIST.tolist()
     with forerun.load(tiny_folder, quant="none", draft_head=head_file) as model:
-        backend = runtime_of(model).engine._backends[0]
-        sampling = sampling_for(GenerationSettings(temperature=0), 0, 0, 259)
-        sampler = backend.new_sampler(sampling, prompt)
-        (outcome,) = backend.submit([Span([[0]], 0, prompt, Sample(sampler))])
-        token, previous = outcome.tokens[0], prompt[-1]
-        for parent in (-1, 0, 1):
-            row = HeadRow(sampler, [[0]], len(prompt), token, previous, parent, [])
-            (guesses,) = backend.guess([row], 3)
-            given = state, embeddings[token], embeddings[previous]
-            in_numpy = Pass(ours, torch.cat(given)[None].numpy(), state[None].numpy()).result[0]
-            state = next_state(stored, *given)
-            np.testing.assert_allclose(in_numpy, state, atol=1e-4)
-            chances, places = torch.softmax(0.125 * outputs @ state, 0).topk(3)
-            assert [token for token, _ in guesses] == SHORT_LIST[places].tolist()
-            assert [chance for _, chance in guesses] == pytest.approx(chances.tolist(), rel=0.02)
-            token, previous = guesses[0][0], token
+        assert_guesses_by_the_formula(tiny_folder, head_file, model)
+
+
+def test_a_head_of_version_1_is_found_and_guesses_as_it_did(tmp_path, monkeypatch):
+    """`forerun tune` left this file, under this name. It is never to be made again."""
+    (stored,) = (Path(__file__).parent / "version-1").iterdir()
+    shutil.copytree(stored.parent, tmp_path / "heads")
+    monkeypatch.setenv("FORERUN_CACHE", str(tmp_path))
+    with forerun.load(DATA / "model", quant="none") as model:
+        assert model.info.draft_head == str(tmp_path / "heads" / stored.name)
+        assert_guesses_by_the_formula(DATA / "model", stored, model)
 
 
 def rewrite(path, tensors, metadata):

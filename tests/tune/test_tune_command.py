@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.command import FORERUN, assert_one_line_error, forerun_command
+from support.heads import save_with_mtp
 from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model, user
 from support.tuned_heads import network_of
 
@@ -155,6 +156,7 @@ def test_it_goes_on_after_ctrl_c(simple, tune, clock, heads, phase):
     assert head_in(heads)
 
 
+@pytest.mark.slow
 def test_damaged_files_of_an_earlier_tune_are_dropped(simple, tune, heads):
     tune(simple, 0.5)
     for path in heads.rglob("*.*"):
@@ -173,6 +175,7 @@ def test_a_later_release_keeps_its_head(simple, tune, heads):
     assert head_in(heads).read_bytes() == newer
 
 
+@pytest.mark.slow
 def test_a_long_tune_keeps_only_its_latest_text(simple, tune, heads, clock, monkeypatch):
     monkeypatch.setattr(workspace, "_MOST_TEXT_BYTES", 1_000_000)
     tune(simple, 3)
@@ -213,12 +216,19 @@ def test_refusals(simple, tune, tmp_path):
     assert "exported program" in tune(program, 1, status=1).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [None, "{{ raise_exception('no') }}"])
 def test_a_model_without_a_working_template(simple, tune, tmp_path, template):
     folder = shutil.copytree(simple, tmp_path / "base")
     byte_tokenizer(folder, template)
     tune(folder, 0.7, "--context=64")
     assert_guesses_help(folder, 3)
+
+
+def test_it_says_if_the_model_ships_a_head(tune, tmp_path):
+    save_with_mtp(tmp_path / "model", "qwen3_5")
+    said = tune(tmp_path / "model", 0.3).err
+    assert "ships a draft head" in said and "name it with --draft-head" in said
 
 
 @pytest.mark.slow

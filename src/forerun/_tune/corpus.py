@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from forerun._models.weight import Weight
 
 TOP = 16  # tokens of the model's distribution that are kept
+LARGEST_HALF = 65504
 
 Records = NDArray[Any]
 Floats = NDArray[np.float32]

@@ -1,5 +1,6 @@
 """Fits a head to the model's next distribution and next state, a batch at a time."""
 
+import functools
 import timeit
 from concurrent.futures import Executor
 from typing import NamedTuple
@@ -13,14 +14,17 @@ from forerun._tune.layers import Pass, Shape, Tensors, random_tensors
 from forerun._tune.optimizer import MatrixSteps, VectorSteps
 from forerun._tune.whitening import Basis, Whitening
 
-_RATE = 0.03
-_BATCH = 1024
-_DROPOUT = 0.1
-_STATE_LOSS = 2.0  # the weight of the mean squared error, beside the cross-entropy
+_RATE = 0.03  # the spectral norm of a step
+_BATCH = 512
+_DROPOUT = 0.2
+# The weight of the mean squared error, beside the cross-entropy. A state says far more than a
+# few likely tokens do, so it leads. It falls with the learning rate.
+_STATE_LOSS = 20.0, 100.0
 _TEMPERATURE = 0.8  # of the distribution to learn
 _DEEPER = 0.25  # the share of a batch that goes on from the head's own states
-_COLUMNS = 1024
-_LISTED = 8192
+_COLUMNS = 768  # of the short list, that a batch scores beside its own likely tokens
+_SHORT_LIST_SHARE, _SHORT_LIST_LIMITS = 0.011, (4096, 16384)  # of the model's weights; tokens
+_MOST_THREADS = 16
 _LAYERS_SHARE = 0.5  # of a step's time. The loss and the optimizer take the rest
 _SAMPLE = 8192  # rows from which a whitening is estimated
 
@@ -46,7 +50,9 @@ class Fitter:
         config, self._records, self._pool, self._rng = network.config, records, pool, rng
         self._examples, self._queue = examples(records, held_out=False), np.empty(0, np.intp)
         weights = token_weights(records, config.vocab_size)
-        self.short_list = np.sort(np.argsort(-weights, kind="stable")[:_LISTED])
+        listed = _SHORT_LIST_SHARE * network.info.parameters // config.hidden_size
+        listed = int(np.clip(listed // 64 * 64, *_SHORT_LIST_LIMITS))
+        self.short_list = np.sort(np.argsort(-weights, kind="stable")[:listed])
         self._priors = weights[self.short_list] / weights[self.short_list].sum()
         self._columns = np.full(config.vocab_size, len(self.short_list))  # by token
         self._columns[self.short_list] = np.arange(len(self.short_list))
@@ -74,7 +80,7 @@ class Fitter:
             name: (MatrixSteps if tensor.ndim == 2 else VectorSteps)(tensor)
             for name, tensor in self._tensors.items()
         }
-        parts = min(threads, 16)
+        parts = min(threads, _MOST_THREADS)
         self._part = max(256, _BATCH // parts)
         nothing = _Guessed(np.empty(0, np.intp), np.empty((0, shape.hidden), np.float32))
         self._guessed = [nothing] * parts
@@ -89,9 +95,10 @@ class Fitter:
 
     def step(self, pace: float) -> int:
         """`pace` is the share of the full learning rate. Returns the size of the batch."""
+        learn = functools.partial(self._learn, float(np.interp(pace, (0, 1), _STATE_LOSS)))
         fresh = [self._draw(self._part - len(each.places)) for each in self._guessed]
         rngs = self._rng.spawn(len(fresh))
-        results = list(self._pool.map(self._learn, fresh, self._guessed, rngs))
+        results = list(self._pool.map(learn, fresh, self._guessed, rngs))
         self._guessed = [guessed for _, guessed in results]
 
         def update(name: str) -> None:
@@ -110,7 +117,7 @@ class Fitter:
         return drawn
 
     def _learn(
-        self, fresh: Indices, guessed: _Guessed, rng: np.random.Generator
+        self, state_loss: float, fresh: Indices, guessed: _Guessed, rng: np.random.Generator
     ) -> tuple[Tensors, _Guessed]:
         """The gradients on a part of a batch, and the states from which the next goes deeper."""
         places, whitening = np.concatenate([fresh, guessed.places]), self._basis.states
@@ -123,10 +130,13 @@ class Fitter:
 
         run = Pass(self._tensors, inputs, states)
         slope = run.result - whitening.standardized(wanted["state"].astype(np.float32))
-        slope *= 2 * _STATE_LOSS / slope.shape[1]
+        slope *= 2 * state_loss / slope.shape[1]
         slope += self._distillation_slope(run.result, wanted, rng)
         deeper = rng.permutation(np.flatnonzero(wanted["continued"]))[: int(_DEEPER * len(places))]
-        return run.gradients(slope), _Guessed(places[deeper] + 1, run.result[deeper])
+        own = run.result[deeper]
+        # No larger than a typical state, or one that feeds on itself could grow without bound.
+        own /= np.maximum(1, np.sqrt(np.mean(own**2, 1, keepdims=True)))
+        return run.gradients(slope), _Guessed(places[deeper] + 1, own)
 
     def _distillation_slope(
         self, states: Floats, wanted: Records, rng: np.random.Generator
@@ -163,7 +173,7 @@ def examples_a_second(config: ModelConfig, pool: Executor, threads: int) -> floa
     """What a `Fitter` will reach, judged by the layers' speed on random inputs."""
     rng, hidden = np.random.default_rng(0), config.hidden_size
     tensors = random_tensors(Shape.for_model(hidden), rng)
-    inputs, parts = rng.standard_normal((128, 3 * hidden), np.float32), min(threads, 16)
+    inputs, parts = rng.standard_normal((128, 3 * hidden), np.float32), min(threads, _MOST_THREADS)
 
     def work(_: int) -> None:
         run = Pass(tensors, inputs, inputs[:, :hidden])

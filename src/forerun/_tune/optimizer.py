@@ -5,7 +5,8 @@ import numpy as np
 from forerun._tune.corpus import Floats
 
 _MOMENTUM = 0.9
-_DECAY = 0.1
+_DECAY = 0.1  # of the weights, for each unit of the learning rate
+_DAMPING = 0.02  # of the mean eigenvalue. With less, a stale whitener makes wild steps
 _REFRESH = 16  # steps between two eigendecompositions
 
 
@@ -28,7 +29,7 @@ class MatrixSteps:
             self._gram = 0.7 * self._gram + wide @ wide.T
         if self._steps in (1, 3, 8) or self._steps % _REFRESH == 0:
             values, vectors = np.linalg.eigh(self._gram)
-            values = np.maximum(values, 0) + 1e-3 * values.mean() + 1e-20
+            values = np.maximum(values, 0) + _DAMPING * values.mean() + 1e-20
             self._whitener = (vectors / np.sqrt(values)) @ vectors.T
         self._steps += 1
         step = gradient @ self._whitener if self._tall else self._whitener @ gradient

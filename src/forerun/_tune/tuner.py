@@ -11,7 +11,7 @@ from forerun._api.runtime import Runtime
 from forerun._engine.jobs import fresh_seed
 from forerun._errors import ForerunError
 from forerun._models.network import Network
-from forerun._tune.corpus import Records, examples
+from forerun._tune.corpus import LARGEST_HALF, Records, examples
 from forerun._tune.countdown import Countdown
 from forerun._tune.fitting import Fitter, examples_a_second
 from forerun._tune.head_file import Head
@@ -19,7 +19,7 @@ from forerun._tune.judging import judge, judged_examples
 from forerun._tune.workspace import Workspace
 from forerun._tune.writing import Writer
 
-_EPOCHS = 6  # over each token. Beyond that, the time is better spent on more text
+_EPOCHS = 8  # over each token. Beyond that, the time is better spent on more text
 _LEAST_EPOCHS = 2  # over all the text, in any fit
 _SLACK = 1.5  # a fit that turns out quicker than planned goes on to so many times its plan
 _FIT_SHARES = 0.15, 0.6  # of the time: at least; and at most, for the sake of new text
@@ -117,6 +117,11 @@ class Tuner:
 
         def save() -> Head:
             head = Head(fitter.tensors, fitter.short_list)
+            if not all(np.abs(tensor).max() < LARGEST_HALF for tensor in head.tensors.values()):
+                raise ForerunError(
+                    "the head's weights grew without bound, so none was saved; delete "
+                    f"{workspace.folder}, and try again"
+                )
             workspace.save_fit(head, before + done)
             return head
 

@@ -10,7 +10,7 @@ import numpy as np
 from forerun._tune.corpus import Floats
 from forerun._tune.layers import Tensors
 
-_DAMPING = 0.5  # added to unit variances. It keeps the folded weights fit for 8 bits
+_DAMPING = 2.0  # added to unit variances. It keeps the folded weights fit for 8 bits
 
 
 class Whitening:

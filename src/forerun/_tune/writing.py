@@ -15,7 +15,7 @@ from forerun._engine.jobs import Job, sampling_for
 from forerun._errors import ModelError
 from forerun._scheduler import Sequence, Work
 from forerun._settings.generation import GenerationSettings
-from forerun._tune.corpus import TOP, Records, record_type
+from forerun._tune.corpus import LARGEST_HALF, TOP, Records, record_type
 from forerun._tune.openings import Openings
 
 _START = GenerationSettings(temperature=1.0, top_k=0, top_p=0.98)
@@ -23,7 +23,6 @@ _ANSWER = GenerationSettings(temperature=0.8, top_k=0, top_p=0.95)
 _START_TOKENS = 40
 _ANSWER_TOKENS = (128, 128, 160, 192, 384)  # many short texts teach more than a few long ones
 _HELD_OUT = 20  # one text in so many
-_LARGEST_HALF = 65504
 
 
 class _Writing(Job):
@@ -66,7 +65,7 @@ class _Writing(Job):
         record = self.records[self.count]
         record["token"], record["previous"] = token, sequence.tokens[-1]
         record["top"][: len(top)], record["logprobs"][: len(top)] = zip(*top, strict=True)
-        record["state"] = outcome.hidden_states[0].clip(-_LARGEST_HALF, _LARGEST_HALF)
+        record["state"] = outcome.hidden_states[0].clip(-LARGEST_HALF, LARGEST_HALF)
         self.count += 1
         sequence.pending -= 1
         sequence.tokens.append(token)
