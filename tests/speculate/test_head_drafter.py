@@ -138,6 +138,17 @@ def test_recent_tokens_that_the_short_list_lacks_are_scored_too():
     assert sorted(head.calls[0][0].extra_tokens) == [700, 800]
 
 
+def test_guesses_that_nobody_came_back_for_are_not_proposed_later():
+    """The loop does not ask again if other drafts have taken the last pages meanwhile."""
+    runner, _ = runner_for(lambda at: [(NOVEL[at], 0.9)])
+    drafter, text = auto(runner), NOVEL[:10]
+    assert drafter.propose(text, budget_for(text, ON_CPU)) is ASK_AGAIN
+    runner.guess()
+    for _ in range(2):
+        text.append(NOVEL[len(text)])
+        assert paths(drafter, runner, text, ON_CPU)[0] == [NOVEL[len(text)]]
+
+
 def test_a_failure_of_the_head_reaches_the_request():
     runner, _ = runner_for(lambda at: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -151,7 +162,7 @@ def test_any_draft_is_a_tree_of_distinct_paths_within_the_budget(seed, depth, sp
 
     def answer(at):
         chances = sorted((rng.random() for _ in range(rng.randint(0, 4))), reverse=True)
-        return list(zip(rng.sample(range(4), len(chances)), chances, strict=True))
+        return list(zip(rng.choices(range(4), k=len(chances)), chances, strict=True))
 
     runner, _ = runner_for(answer)
     drafter, text = auto(runner), [0, 1]

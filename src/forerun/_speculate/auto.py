@@ -19,11 +19,11 @@ class AutoDrafter:
     def __init__(self, cheap: Drafter, costly: Sequence[CostlyDrafter]) -> None:
         self._cheap, self._costly = cheap, costly
         self._chosen = cheap
-        self._waiting = False  # the chosen one answered ASK_AGAIN
+        self._waits_at = 0  # the text's length, if the chosen one answered ASK_AGAIN there
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
-        if self._waiting:
-            self._waiting = False
+        waits_at, self._waits_at = self._waits_at, 0
+        if waits_at == len(tokens):
             if proposal := self._chosen.propose(tokens, budget):
                 return proposal
             self._chosen = self._cheap
@@ -35,7 +35,8 @@ class AutoDrafter:
             if (forecast := drafter.forecast(budget)) > best:
                 best, rival = forecast, drafter
         if rival and (better := rival.propose(tokens, budget)):
-            self._chosen, proposal, self._waiting = rival, better, better is ASK_AGAIN
+            self._chosen, proposal = rival, better
+            self._waits_at = len(tokens) if better is ASK_AGAIN else 0
         return proposal
 
     def observe(self, outcome: Outcome) -> None:

@@ -72,7 +72,7 @@ class HeadDrafter:
         return budget.rate(len(chances), sum(chances) + gain, self._runner.row_cost(budget.costs))
 
     def propose(self, tokens: list[int], budget: Budget) -> Proposal | None:
-        if self._pass:
+        if self._pass and len(tokens) == self._length:
             self._pass = None
             if self._error:
                 raise self._error
@@ -146,6 +146,8 @@ class HeadDrafter:
         backed = _WEAKLY_FOR if rate < 0.35 else _FOR if rate < 0.65 else _STRONGLY_FOR
         others = _SILENT if rate < 0.5 else _AGAINST
         for token, chance in guesses:
+            if any(child.token == token for child in node.children):
+                continue  # an assistant's file may list a token twice
             kind = (backed if token == hint else others) * len(_MIDDLES)
             kind += bisect.bisect(_CHANCES, chance) + _CLASSES * (node.depth > 0)
             child = _Node(token, node, node.depth + 1, node.chance * self._rates[kind], kind)
@@ -159,9 +161,10 @@ class HeadDrafter:
         return node.match
 
     def _proposal(self, budget: Budget) -> Proposal | None:
-        nodes = [node for node in self._nodes if node.depth <= budget.depth]
+        depth = min(budget.depth, _MOST_NODES)
+        nodes = [node for node in self._nodes if node.depth <= depth]
         for node in nodes:  # the n-gram goes on where the head stopped; the list grows meanwhile
-            if node.row >= 0 or node.depth >= budget.depth or node.chance < 3 * NEGLIGIBLE:
+            if node.row >= 0 or node.depth >= depth or node.chance < 3 * NEGLIGIBLE:
                 continue
             if (match := self._match(node)) and match.token is not None:
                 nodes.append(_Node(match.token, node, node.depth + 1, node.chance * match.rate))
