@@ -271,10 +271,12 @@ class Runtime:
         if settings.speculate == "draft" and not self.options.draft_model:
             raise SettingError('speculate="draft" needs a model loaded with draft_model')
         if settings.speculate == "head" and not self.info.draft_head:
-            raise SettingError(
-                'speculate="head" needs a draft head; make one with `forerun tune`, or name one '
-                "with draft_head"
-            )
+            remedy = "make one with `forerun tune`, or name one with draft_head"
+            if self.info.backend not in ("native", "torch"):
+                remedy = "an exported program has none, so load the model that it came from"
+            elif self.options.draft_head:
+                remedy = 'load the model without draft_head="none"'
+            raise SettingError(f'speculate="head" needs a draft head; {remedy}')
         if settings.speculate not in ("auto", "off"):
             self.require("rewinding", f'speculate="{settings.speculate}"')
         if settings.speculate == "lookahead" or any(layer.get("lookahead") for layer in layers):
