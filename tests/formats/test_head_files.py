@@ -93,6 +93,34 @@ def test_a_gguf_model_comes_and_goes_with_its_head(hub, output, tmp_path):
         forerun.load(MODEL, draft_head="acme/heads")
 
 
+def test_a_head_that_will_not_be_used_is_not_downloaded(hub, output, tmp_path):
+    model = random_model(hidden_size=96)
+    data = write_gguf(tmp_path / "m.gguf", model, byte_tokenizer(tmp_path / "t")).read_bytes()
+    for name in "acme/m", "acme/draft":
+        hub.repositories[name] = {"m.gguf": data + name.encode(), "mtp-m.gguf": b"head"}
+    forerun.load("acme/m", draft_head="none", draft_model="acme/draft").close()
+    assert not list(tmp_path.rglob("mtp-m.gguf"))
+    output("download", "acme/m")
+    assert len(list(tmp_path.rglob("mtp-m.gguf"))) == 1
+
+
+def test_places_that_cannot_be_searched_have_no_head(hub, tmp_path, monkeypatch):
+    """A name that is too long fails as a forbidden folder does, and does so for root too."""
+    folder, closed = tmp_path / "m", tmp_path / ("x" * 300)
+    folder.mkdir()
+    for name, content in hub.repositories[MODEL].items():
+        (folder / name).write_bytes(content)
+    (tmp_path / "m-assistant").symlink_to(closed)
+    monkeypatch.setenv("FORERUN_CACHE", str(closed))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(closed))
+    with forerun.load(folder) as model:
+        assert (model.info.draft_head, model.info.notes) == (None, [])
+
+    (tmp_path / "other.gguf").symlink_to(closed)
+    (tmp_path / "mtp-m.gguf").touch()
+    assert heads_beside(tmp_path / "m.gguf") == [tmp_path / "mtp-m.gguf"]
+
+
 @pytest.mark.parametrize(
     ("model", "head"),
     [

@@ -48,9 +48,9 @@ def fetch_model(name: str, options: LoadOptions, check: Check = require_readable
 
 def find_sources(name: str, options: LoadOptions, files: HubFiles) -> tuple[Path, LoadOptions]:
     """The model's path, and the options with paths for their sources. Any may be a stand-in."""
-    path = files.find(name)
+    path = files.find(name, head=not options.draft_head)
     tokenizer = options.tokenizer and str(files.find(options.tokenizer, weights=False))
-    draft = options.draft_model and str(files.find(options.draft_model))
+    draft = options.draft_model and str(files.find(options.draft_model, head=False))
     if (head := asked_head(options)) and not local_path(head):
         options = dataclasses.replace(options, draft_head=str(files.find(head)))
     return path, dataclasses.replace(options, tokenizer=tokenizer, draft_model=draft)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from forerun._errors import ModelError, SettingError
-from forerun._formats.handles import ModelFiles, Touched
+from forerun._formats.handles import ModelFiles, Touched, stamp_at
 from forerun._formats.head_files import downloaded_assistants, heads_beside
 from forerun._formats.source import local_model, local_path, locate
 from forerun._models.checkpoint import Checkpoint
@@ -33,7 +33,7 @@ _SPARE_TOKEN = re.compile(r"unused|reserved|^\[PAD\d+\]$")
 
 @dataclasses.dataclass(frozen=True)
 class Heads:
-    """The heads of one model. No weight is read."""
+    """The heads of one model. No weight is read, but for the norms in its fingerprint."""
 
     checkpoint: Checkpoint
     vocabulary: Vocabulary
@@ -73,10 +73,14 @@ class Heads:
             paths += downloaded_assistants(model)
         for path in paths:
             yield functools.partial(self._open, path, str(path))
-        if tuned_folder().is_dir() and (path := tuned_path(network)).is_file():
-            yield lambda: dataclasses.replace(
-                network, draft_head=open_tuned(path, network, self.files)
-            )
+        if stamp_at(tuned_folder()):
+            yield self._tuned
+
+    def _tuned(self) -> Network:
+        network = self.checkpoint.network
+        if not stamp_at(path := tuned_path(network)):
+            raise WrongHead(f"{tuned_folder()} has only other models' heads")
+        return dataclasses.replace(network, draft_head=open_tuned(path, network, self.files))
 
     def _open(self, path: Path, source: str) -> Network:
         network = self.checkpoint.network

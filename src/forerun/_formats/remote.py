@@ -125,10 +125,15 @@ class HubFiles(ModelFiles):
             text = text.replace(folder.name + os.sep, "")
         return text
 
-    def find(self, source: str, *, weights: bool = True) -> Path:
-        """The model's folder or file on this machine, or else a stand-in for it."""
+    def find(self, source: str, *, weights: bool = True, head: bool = True) -> Path:
+        """The model's folder or file on this machine, or else a stand-in for it.
+
+        Without `head`, a GGUF model's draft head is left on the hub.
+        """
         if isinstance(found := find(source, weights=weights), Path):
             return found
+        if not head:
+            found.head_files = []
         try:
             return self.add(found)
         except Unavailable:
