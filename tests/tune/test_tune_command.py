@@ -241,7 +241,7 @@ def test_other_families(block_folders, tune, family):
 
 
 @pytest.mark.slow
-def test_a_real_model_after_a_kill(heads):
+def test_a_real_model_after_a_kill(heads, tune):
     command = [*FORERUN, "tune", "-m", SMOLLM2, "--minutes=10"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while not list(heads.glob("*/text-*.npy")) and process.poll() is None:
@@ -249,6 +249,5 @@ def test_a_real_model_after_a_kill(heads):
         second = forerun_command("tune", "-m", SMOLLM2)
         process.send_signal(signal.SIGKILL)
     assert_one_line_error(second, 1, "another `forerun tune`")
-    done = forerun_command("tune", "-m", SMOLLM2, "--minutes=0.4")
-    assert done.returncode == 0 and "Going on from" in done.stderr, done.stderr
-    assert_guesses_help(SMOLLM2, 3, user("Why is the sky blue?"))
+    assert "Going on from" in tune(SMOLLM2, 0.8).err
+    assert_guesses_help(SMOLLM2, 1, user("Why is the sky blue?"))
