@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -169,7 +170,11 @@ def test_list_shows_the_budget(use, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     use("a", 2)
-    assert "take 2.0 MiB of a budget of 3.5 MiB" in said()
+    assert "take 2.0 MiB of a budget of 3.5 MiB" in said() and "Tuned" not in said()
+    (work := Path(os.environ["FORERUN_CACHE"], "heads/a.work-1")).mkdir(parents=True)
+    for path in work / "text", work.with_suffix(".safetensors"):
+        path.write_bytes(bytes(1 << 19))
+    assert f"take another 1.0 MiB, in {work.parent}" in said()
     monkeypatch.setenv("FORERUN_PACKED_BYTES", "plenty")
     assert "FORERUN_PACKED_BYTES is 'plenty'" in said(2)
     monkeypatch.delenv("FORERUN_PACKED_BYTES")

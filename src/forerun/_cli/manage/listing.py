@@ -20,6 +20,7 @@ from forerun._formats.packed import cache_folder
 from forerun._formats.packed_budget import VARIABLE, budget
 from forerun._machine import usable_memory
 from forerun._models.checkpoint import OnlyAHead
+from forerun._models.heads.tuned import tuned_folder
 from forerun._settings.options import LoadOptions
 
 _HEAD = "a draft head, which its model uses"
@@ -48,6 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     say(f"Downloads are kept in {hub_folder()}, packed weights in {folder}.")
     used = shown_bytes(size_of(folder.glob("*.packed")))
     say(f"Packed weights take {used} of a budget of {shown_bytes(most)}, which {VARIABLE} sets.")
+    if tuned := size_of(filter(os.path.isfile, tuned_folder().rglob("*"))):
+        say(f"Tuned heads and their text take another {shown_bytes(tuned)}, in {tuned_folder()}.")
 
 
 def _facts(model: Holding) -> dict[str, object]:
