@@ -1,26 +1,34 @@
-"""`forerun tune`. In this process its clock counts work, so that a busy machine changes nothing."""
+"""`forerun tune`. In this process it is seeded and its clock counts work, so every run is alike."""
 
 import errno
+import itertools
 import os
 import re
 import shutil
-import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.command import FORERUN, assert_one_line_error, forerun_command
+from support.command import assert_one_line_error, forerun_command
 from support.heads import save_with_mtp
 from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model, user
 from support.tuned_heads import network_of
 
 import forerun
 from forerun._cli import main
+from forerun._engine.engine import Engine
+from forerun._speculate.costs import PassCosts
 from forerun._tune import countdown, fitting, tuner, workspace, writing
 
 TOKENS_A_SECOND, EXAMPLES_A_SECOND = 50, 1500
+OFTEN_SAVING = """
+import sys, forerun._cli, forerun._tune.tuner
+forerun._tune.tuner._SAVE_SECONDS = 0.2
+sys.exit(forerun._cli.main(sys.argv[1:]))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -44,23 +52,23 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock, record, step = Clock(), writing._Writing.record, fitting.Fitter.step
-    collect, written = writing.Writer.collect, []
-
-    def counted_record(job, *arguments):
-        written.append(1)
-        return record(job, *arguments)
+    clock, collect, step = Clock(), writing.Writer.collect, fitting.Fitter.step
 
     def counted_collect(writer, patience):
-        collect(writer, 0.005)
-        del written[: (count := len(written))]
-        clock.spend("writing", count / TOKENS_A_SECOND)
+        """The engine runs here. On its own thread, it would get further on a faster machine."""
+        engine, before = writer._runtime.engine, writer.tokens
+        collect(writer, 0)
+        if writer._inbox.empty():
+            engine._take_mail(engine._loop)
+            engine._loop.step(engine._announce)
+        clock.spend("writing", (writer.tokens - before) / TOKENS_A_SECOND)
 
     def counted_step(fitter, pace):
         clock.spend("fitting", (count := step(fitter, pace)) / EXAMPLES_A_SECOND)
         return count
 
-    monkeypatch.setattr(writing._Writing, "record", counted_record)
+    monkeypatch.setattr(tuner, "fresh_seed", itertools.count().__next__)
+    monkeypatch.setattr(PassCosts, "record", lambda *_: None)  # or timings would size the drafts
     monkeypatch.setattr(writing.Writer, "collect", counted_collect)
     monkeypatch.setattr(fitting.Fitter, "step", counted_step)
     monkeypatch.setattr(tuner, "examples_a_second", lambda *_: EXAMPLES_A_SECOND)
@@ -70,12 +78,14 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def tune(clock, capsys):
+def tune(clock, capsys, monkeypatch):
     def run(model, minutes, *flags, status=0):
         clock.left = 60 * minutes
         capsys.readouterr()
         command = "tune", "-m", model, f"--minutes={minutes}", "--threads=1", *flags
-        assert main(list(map(str, command))) == status, capsys.readouterr().err
+        with monkeypatch.context() as patch:
+            patch.setattr(Engine, "_serve", lambda *_: None)
+            assert main(list(map(str, command))) == status, capsys.readouterr().err
         return capsys.readouterr()
 
     return run
@@ -127,6 +137,17 @@ def test_a_tune_makes_a_head_that_loads_find(simple, tune, clock, heads, tmp_pat
 
     tune(simple, 0, "--out", tmp_path / "again.safetensors")
     assert (tmp_path / "again.safetensors").read_bytes() == head_in(heads).read_bytes()
+
+
+@pytest.mark.slow
+def test_these_tunes_can_be_repeated(simple, tune, heads, monkeypatch):
+    made = []
+    for _ in range(2):
+        monkeypatch.setattr(tuner, "fresh_seed", itertools.count().__next__)
+        tune(simple, 0.5)
+        made.append(head_in(heads).read_bytes())
+        shutil.rmtree(heads)
+    assert made[0] == made[1]
 
 
 def test_more_minutes_improve_a_head_and_a_worse_one_is_dropped(simple, tune, heads, monkeypatch):
@@ -241,13 +262,30 @@ def test_other_families(block_folders, tune, family):
 
 
 @pytest.mark.slow
-def test_a_real_model_after_a_kill(heads, tune):
-    command = [*FORERUN, "tune", "-m", SMOLLM2, "--minutes=10"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while not list(heads.glob("*/text-*.npy")) and process.poll() is None:
-            time.sleep(0.1)
-        second = forerun_command("tune", "-m", SMOLLM2)
-        process.send_signal(signal.SIGKILL)
-    assert_one_line_error(second, 1, "another `forerun tune`")
-    assert "Going on from" in tune(SMOLLM2, 0.8).err
+def test_a_real_model(tune):
+    tune(SMOLLM2, 0.7, "--threads=2")
     assert_guesses_help(SMOLLM2, 1, user("Why is the sky blue?"))
+
+
+@pytest.mark.slow
+def test_it_goes_on_after_a_kill(simple, heads):
+    """By the real clock: one run has no end in sight, and the others have no time at all."""
+
+    def has_enough_text():
+        held_out = text_in(heads)["held_out"] if any(heads.glob("*/text-*.npy")) else []
+        return 300 < sum(held_out) < len(held_out) - 1000
+
+    command = "tune", "-m", simple, "--threads=1"
+    first = [sys.executable, "-c", OFTEN_SAVING, *command, "--minutes=1000"]
+    with subprocess.Popen(first) as process:
+        try:
+            while process.poll() is None and not has_enough_text():
+                time.sleep(0.1)
+            second = forerun_command(*command, "--minutes=1e-9")
+        finally:
+            process.kill()
+    assert_one_line_error(second, 1, "another `forerun tune`")
+    done = forerun_command(*command, "--minutes=1e-9")
+    assert done.returncode == 0, done.stderr
+    assert f"Going on from {len(text_in(heads)):,} tokens" in done.stderr
+    assert head_in(heads)

@@ -108,7 +108,7 @@ class Tuner:
 
     def _fit(self, records: Records, start: Head | None, to_judge: int) -> Head:
         """The learning rate reaches zero when just enough time is left to judge the result."""
-        workspace, clock, rng = self._workspace, self._clock, np.random.default_rng()
+        workspace, clock, rng = self._workspace, self._clock, np.random.default_rng(fresh_seed())
         clock.show("fitting", f"{len(records):,} tokens")
         tensors = start.tensors if start else None
         fitter = Fitter(self._network, records, tensors, self._pool, self._threads, rng)
