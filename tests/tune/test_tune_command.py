@@ -166,6 +166,19 @@ def test_more_minutes_improve_a_head_and_a_worse_one_is_dropped(simple, tune, he
     assert head_in(heads).read_bytes() == second
 
 
+def test_a_few_lucky_guesses_replace_no_head(simple, tune, heads, monkeypatch):
+    tune(simple, 0.3)
+    first, judge, misses = head_in(heads).read_bytes(), tuner.judge, [2, 4]  # new, earlier
+
+    def lucky(*arguments):
+        verdict = judge(*arguments)
+        return verdict._replace(right=np.arange(len(verdict.right)) >= misses.pop(0))
+
+    monkeypatch.setattr(tuner, "judge", lucky)
+    assert "is not clearly better" in tune(simple, 0.1).out
+    assert head_in(heads).read_bytes() == first
+
+
 @pytest.mark.parametrize("phase", ["writing", "fitting"])
 def test_it_goes_on_after_ctrl_c(simple, tune, clock, heads, phase):
     clock.alarm = phase, 25 if phase == "writing" else 4

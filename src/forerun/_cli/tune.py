@@ -62,4 +62,7 @@ def _summary(result: "Result") -> str:
         return f"{line}."
     if result.is_new:
         return f"{line}, against {result.rival:.1%} before."
-    return f"{line}. The earlier head stays, since the new one reached only {result.rival:.1%}."
+    return (
+        f"{line}. The earlier head stays, since the new one, at {result.rival:.1%}, is not clearly "
+        "better."
+    )

@@ -4,6 +4,7 @@ from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun._models.network import Network
 from forerun._tune.corpus import Floats, Indices, Records, examples, rows_of
@@ -11,13 +12,23 @@ from forerun._tune.head_file import Head
 from forerun._tune.layers import Pass
 
 _MOST_JUDGED = 8192  # enough to know a rate within about one point
+_CLEAR_LEAD = 1.645  # standard errors, which luck gives one time in twenty
 _RIVALS = 64  # the native backend shares a chance among so many guesses
 _SHARPNESSES = np.geomspace(0.5, 2.5, 33, dtype=np.float32)
 
 
 class Verdict(NamedTuple):
-    accuracy: float  # how often the first guess is the model's likeliest token
+    right: NDArray[np.bool_]  # where the first guess is the model's likeliest token
     sharpness: float  # with which the chance of that guess is truest
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.right.mean())
+
+    def beats(self, other: "Verdict") -> bool:
+        """McNemar's test. On a short text, a worse head often has a few more right guesses."""
+        lead = self.right.sum() - other.right.sum()
+        return bool(lead > _CLEAR_LEAD * np.sqrt((self.right != other.right).sum()))
 
 
 def judged_examples(records: Records) -> Indices:
@@ -44,4 +55,4 @@ def judge(head: Head, network: Network, records: Records, pool: Executor) -> Ver
     right = guesses == records["top"][places + 1, 0]
     logits = (logits - logits.max(1, keepdims=True)) * network.config.logit_scale
     errors = [np.mean((1 / np.exp(s * logits).sum(1) - right) ** 2) for s in _SHARPNESSES]
-    return Verdict(float(right.mean()), float(_SHARPNESSES[np.argmin(errors)]))
+    return Verdict(right, float(_SHARPNESSES[np.argmin(errors)]))

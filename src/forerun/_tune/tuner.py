@@ -72,12 +72,14 @@ class Tuner:
         head = self._fit(records, workspace.fit or earlier, judged * (2 if earlier else 1))
         self._clock.show("judging", f"{judged:,} held-out tokens")
         verdict = judge(head, network, records, self._pool)
-        rival = judge(earlier, network, records, self._pool).accuracy if earlier else None
-        if earlier and rival is not None and rival >= verdict.accuracy:
-            return Result(earlier, rival, judged, verdict.accuracy, is_new=False)
+        rival = judge(earlier, network, records, self._pool) if earlier else None
+        if earlier and rival and not verdict.beats(rival):
+            return Result(earlier, rival.accuracy, judged, verdict.accuracy, is_new=False)
         head = dataclasses.replace(head, sharpness=verdict.sharpness)
         workspace.publish(head)
-        return Result(head, verdict.accuracy, judged, rival, is_new=True)
+        return Result(
+            head, verdict.accuracy, judged, rival.accuracy if rival else None, is_new=True
+        )
 
     def _owed(self, more: int = 0) -> int:
         """The examples that the next fit should see, once `more` tokens are written."""
