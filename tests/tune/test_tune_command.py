@@ -22,6 +22,7 @@ from forerun._cli import main
 from forerun._engine.engine import Engine
 from forerun._speculate.costs import PassCosts
 from forerun._tune import countdown, fitting, tuner, workspace, writing
+from forerun._tune.corpus import record_type
 
 TOKENS_A_SECOND, EXAMPLES_A_SECOND = 50, 1500
 OFTEN_SAVING = """
@@ -199,6 +200,18 @@ def test_damaged_files_of_an_earlier_tune_are_dropped(simple, tune, heads):
     output = tune(simple, 0.5)
     assert "will be replaced" in output.err and "Going on" not in output.err
     assert_guesses_help(simple, 1)
+
+
+@pytest.mark.parametrize("field", ["state", "logprobs"])
+def test_text_that_is_not_a_number_is_dropped(simple, field):
+    """Or it would spoil every later fit."""
+    records, network = np.zeros(3, record_type(96)), network_of(simple)
+    with workspace.open_workspace(network) as first:
+        first.add_text(records)
+        records[field][1, 5] = np.nan
+        first.add_text(records)
+    with workspace.open_workspace(network) as second:
+        assert second.kept == 3
 
 
 def test_a_later_release_keeps_its_head(simple, tune, heads):

@@ -102,7 +102,9 @@ class Workspace:
             return 0
         ids = np.column_stack([records["token"], records["previous"], records["top"]])
         known = ids.min() >= 0 and ids.max() < self._network.config.vocab_size
-        return len(records) if known and not records["continued"][-1] else 0
+        logprobs = records["logprobs"]  # those of absent rivals are minus infinity
+        finite = np.isfinite(records["state"]).all() and np.isfinite(logprobs.max(1)).all()
+        return len(records) if known and finite and not records["continued"][-1] else 0
 
     def _numbers(self, kind: str, ending: str) -> list[int]:
         stems = (path.stem.partition("-")[2] for path in self.folder.glob(f"{kind}-*.{ending}"))
