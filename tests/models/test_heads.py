@@ -1,6 +1,7 @@
 """The draft heads that models ship: what they guess, and that they never change a text."""
 
 import functools
+import hashlib
 import json
 import shutil
 
@@ -13,6 +14,7 @@ from support.converter import convert_all
 from support.engine import loop_of
 from support.families import FULL
 from support.heads import assert_guesses_as, head_answers, save_with_assistant, save_with_mtp
+from support.oracle import gumbel_noise, penalised
 from support.peer_heads import PeerHead
 from support.saved import edit_tensors, with_one_change
 from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
@@ -150,6 +152,21 @@ def test_a_short_list_has_the_low_ids_single_characters_and_markers(tmp_path, mo
         best = sorted([*listed, *extra], key=lambda token: -logits[token])[: len(guesses)]
         assert [token for token, _ in guesses] == best
     assert {token for *_, guesses in answers for token, _ in guesses} & {*extra}
+
+
+def test_a_head_draws_with_the_noise_and_penalties_of_its_position(saved):
+    (folder, reference), prompt = saved("qwen3_5")[:2], IDS[:5]
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.3}
+    key = hashlib.blake2b((5).to_bytes(8, "little") + bytes(8), digest_size=8).digest()
+    with forerun.load(folder, quant="none") as model:
+        answers = head_answers(model, [prompt], 9, temperature=0.9, seed=5, top_k=30, **penalties)
+    for text, path, guesses in answers[:12]:
+        output = (text + path)[len(prompt) :]
+        logits = penalised(reference.logits(text, path), prompt, output, **penalties)
+        noisy = logits + 0.9 * gumbel_noise(int.from_bytes(key, "little"), len(output), 259)
+        surely_kept = logits >= np.sort(logits)[-30] + 0.03
+        assert noisy[guesses[0][0]] >= noisy[surely_kept].max() - 0.03
+    assert len(answers) >= 12
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "tuned"])
