@@ -83,8 +83,9 @@ FORERUN_INLINE Factors<Steps> factors_of(const SteppedSuperBlock<Codes, Steps, D
 template <class Codes>
 FORERUN_INLINE ShiftedFactors<1> factors_of(const FlooredSuperBlock<Codes, 1>& unit, int block) {
   const Vec scale = load_half(unit.scales) * load_bytes(unit.blocks[block].steps[0]);
-  const Vec floor = load_half(unit.floor_scales) * load_bytes(unit.blocks[block].floors[0]);
-  return {{scale}, {scale * splat(Codes::kCentre) - floor}};
+  const Vec shift = splat(0.0f) - load_half(unit.floor_scales);
+  return {{scale},
+          {fma(scale, splat(Codes::kCentre), shift * load_bytes(unit.blocks[block].floors[0]))}};
 }
 FORERUN_INLINE ShiftedFactors<2> factors_of(const FlooredSuperBlock<Q2KCodes, 2>& unit, int block) {
   const auto& [steps, floors, codes] = unit.blocks[block];
@@ -153,12 +154,16 @@ __attribute__((noinline)) void multiply_streaming(const Unit* panel, int blocks,
                                                   float* __restrict out) {
   constexpr size_t kBlockBytes = sizeof(Unit) / Unit::kBlocks,
                    kHalf = round_up(kBlockBytes / 2, 64);
-  for (unsigned b = 0; b < unsigned(blocks); ++b) {
-    const Unit& unit = panel[b / Unit::kBlocks];
-    prefetch(fetch.from, b * fetch.bytes, kHalf);
-    if (fetch.bytes > kHalf) prefetch(fetch.from, b * fetch.bytes + kHalf, kBlockBytes - kHalf);
-    add_block<Tokens>(unit.blocks[b % Unit::kBlocks].codes, factors_of(unit, b % Unit::kBlocks),
-                      x + b, blocks, out);
+  size_t ahead = 0;
+  // With two loops, a unit's own scales are widened once for all its blocks.
+  for (int first = 0; first < blocks; first += Unit::kBlocks, ++panel) {
+    const int count = lesser(Unit::kBlocks, blocks - first);
+#pragma GCC unroll 1
+    for (int b = 0; b < count; ++b, ++x, ahead += fetch.bytes) {
+      prefetch(fetch.from, ahead, kHalf);
+      if (fetch.bytes > kHalf) prefetch(fetch.from, ahead + kHalf, kBlockBytes - kHalf);
+      add_block<Tokens>(panel->blocks[b].codes, factors_of(*panel, b), x, blocks, out);
+    }
   }
 }
 
