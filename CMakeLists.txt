@@ -59,7 +59,7 @@ endif()
 
 if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
-  # Symbols stay in, so that a profiler can name the kernels.
+  # Only installing strips the symbols. `make` keeps them, so that a profiler can name the kernels.
   nanobind_add_module(_native NB_STATIC STABLE_ABI NOSTRIP
     native/bindings/draft_head.cpp
     native/bindings/module.cpp

@@ -5,7 +5,8 @@ BIN := .venv/bin
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 CPP := $(NATIVE) $(shell find tests/native -name '*.cpp' -o -name '*.h')
 INSTALL_EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet \
-	--no-build-isolation --config-settings build-dir=build/native --editable
+	--no-build-isolation --config-settings build-dir=build/native \
+	--config-settings install.strip=false --editable
 
 .PHONY: run test test-all lint format dist bench bench-gpu clean
 
