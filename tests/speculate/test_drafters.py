@@ -62,6 +62,25 @@ def test_costs_are_learnt_through_noise():
         assert costs.relative(rows) == pytest.approx(cpu(rows), rel=0.15)
 
 
+def passes_with_a_guess(seconds):
+    """Out of 2,000, if a guess is checked whenever its row seems to cost under half a pass."""
+    costs, guessed = PassCosts(), 0
+    costs.record(1, 1.0)
+    for number in range(2000):
+        guessing = costs.relative(2) < 1.5
+        costs.record(1 + guessing, seconds(number) if guessing else 1.0)
+        guessed += guessing
+    return guessed
+
+
+def test_an_early_stall_does_not_end_guessing():
+    assert passes_with_a_guess(lambda number: 5.0 if number < 3 else 1.1) > 1700
+
+
+def test_a_size_that_is_slow_is_seldom_tried_again():
+    assert passes_with_a_guess(lambda number: 1.9) < 15
+
+
 def auto_rows(text, within):
     ngram = NgramDrafter(AcceptanceRates.for_model(NGRAM_RATES), always=False)
     lookahead = LookaheadDrafter((4, 5, 4), AcceptanceRates.for_model(LOOKAHEAD_RATES))

@@ -36,7 +36,7 @@ class PassCosts:
         if smallest < rows:
             ratios = self._ratios.setdefault(rows, deque(maxlen=_SAMPLES))
             ratios.append((now, smallest, seconds / max(self._latest[smallest][1], 1e-9)))
-            unsettled = len(ratios) <= 3
+            unsettled = len(ratios) <= 3 or rows not in self._rows
         if unsettled or now % _REFRESH == 0:
             self._rebuild()
         unit = seconds / self.relative(rows)
@@ -46,8 +46,11 @@ class PassCosts:
     def _rebuild(self) -> None:
         self._rows, self._costs, self._known = [1], [1.0], {}
         for rows, ratios in sorted(self._ratios.items()):
-            if self._passes - ratios[-1][0] > _LIFETIME:
+            age = self._passes - ratios[-1][0]
+            if age > _LIFETIME:
                 del self._ratios[rows]
+            # A few samples may all be from one stall, so their size is soon open to another try.
+            if age > _LIFETIME * (len(ratios) / _SAMPLES) ** 2:
                 continue
             samples = [ratio * self._interpolate(smaller) for _, smaller, ratio in ratios]
             if len(samples) < 3:  # one slow pass should not rule a size out
