@@ -67,12 +67,11 @@ def speed(plan: Plan) -> None:
         works = {
             "prefill 512, tokens/s": ("prefill_tps", random_tokens(512, 0), {"max_tokens": 1}),
             "decode, tokens/s": ("decode_tps", random_tokens(16, 0), {"max_tokens": 64}),
-            "decode an edit with guessing, tokens/s": (
-                "decode_tps",
-                PROMPTS["edits"][0],
-                {"max_tokens": 96, "speculate": "auto"},
-            ),
         }
+        for kind in "answers from a text", "edits":
+            chat = [{"role": "user", "content": PROMPTS[kind][0]}]
+            guessing = {"max_tokens": 96, "speculate": "auto"}
+            works[f"{kind} with guessing, tokens/s"] = "decode_tps", chat, guessing
         with contextlib.ExitStack() as stack:
             options = {"threads": plan.threads, "prefix_cache": False}
             asks = {s: stack.enter_context(worker(p, path, **options)) for s, p in pythons.items()}
