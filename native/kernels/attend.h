@@ -1,73 +1,35 @@
 // Attention over one segment of keys. A query's result depends only on the keys and values that it
 // sees, in order of position: not on its tile, nor on whether they lie in pages or scratch slots.
 
-// Where a tile gets its panel: it widens the halves, and may keep the floats for later tiles.
-enum class Widening { once, and_keep, done };
-
-// out[q] = the sum over k of panel[k] * x[q][offset + k], as one chain in order of k. With `Adds`,
-// the chain starts from out[q]. As many bytes as the panel has are prefetched.
-template <int Queries, bool Adds, Widening How = Widening::once>
+// sums[q] += the sum over k of panel[k] * x[q][offset + k], as one chain in order of k. As many
+// bytes as the panel has are prefetched.
+template <int Queries>
 FORERUN_INLINE void half_tile(const Half* panel, int depth, const float* const* x, size_t offset,
-                              float* out, size_t stride, const uint8_t* fetch,
-                              float* widened = nullptr) {
-  Vec sums[Queries];
+                              Vec* sums, const uint8_t* fetch) {
   const float* rows[Queries];
 #pragma GCC unroll 16
-  for (int q = 0; q < Queries; ++q) {
-    sums[q] = Adds ? load(out + q * stride) : splat(0.0f);
-    rows[q] = x[q] + offset;
-  }
-#pragma GCC unroll 2
-  for (int k = 0; k < depth; ++k) {
-    if (How != Widening::done) prefetch(fetch, k * kPanel * sizeof(Half), 1);
-    const Vec lanes =
-        How == Widening::done ? load(widened + k * kPanel) : load_half(panel + k * kPanel);
-    if (How == Widening::and_keep) store(widened + k * kPanel, lanes);
+  for (int q = 0; q < Queries; ++q) rows[q] = x[q] + offset;
+  float_tile<F16Weights, Queries>(panel, depth, rows, sums, uintptr_t(fetch) - uintptr_t(panel));
+}
+
+// Calls add(sums) with rows of `out` in registers. They start as they are with `Adds`, or at zero.
+template <int Queries, bool Adds, class Add>
+FORERUN_INLINE void in_registers(float* out, size_t stride, Add add) {
+  Vec sums[Queries];
 #pragma GCC unroll 16
-    for (int q = 0; q < Queries; ++q) sums[q] = fma(lanes, splat(rows[q][k]), sums[q]);
-  }
+  for (int q = 0; q < Queries; ++q) sums[q] = Adds ? load(out + q * stride) : splat(0.0f);
+  add(sums);
 #pragma GCC unroll 16
   for (int q = 0; q < Queries; ++q) store(out + q * stride, sums[q]);
 }
 
-// Inlined in a loop over tiles, it would run out of registers.
-template <int Queries, bool Adds, Widening How, class... Arguments>
-__attribute__((noinline)) void separate_tile(Arguments... arguments) {
-  half_tile<Queries, Adds, How>(arguments...);
-}
-
-// The same for more queries than one tile holds. The halves are widened only once.
-template <bool Adds>
-inline void half_tiles(const Half* panel, int depth, const float* const* x, size_t offset,
-                       int count, float* out, size_t stride, const uint8_t* fetch) {
-  constexpr int kDeepest = 128;
-  alignas(64) float widened[kDeepest * kPanel];
-  const int part = lesser(depth, kDeepest);
-  separate_tile<kFloatTile, Adds, Widening::and_keep>(panel, part, x, offset, out, stride, fetch,
-                                                      +widened);
-  const auto later_tile = [&](auto size, int first) FORERUN_INLINE_LAMBDA {
-    separate_tile<decltype(size)::value, Adds, Widening::done>(
-        panel, part, x + first, offset, out + first * stride, stride, fetch, +widened);
-  };
-  for_each_tile<kFloatTile>(count, later_tile, kFloatTile);
-  if (part == depth) return;
-  half_tiles<true>(panel + part * kPanel, depth - part, x, offset + part, count, out, stride,
-                   fetch + part * kPanel * sizeof(Half));
-}
-
-// Calls body(multiply), where multiply is half_tile for `count` queries.
-template <bool Adds, class Body>
-FORERUN_INLINE void with_tiles(const float* const* x, int count, size_t stride, Body body) {
-  if (count > kFloatTile) {
-    return body([&](const Half* panel, int depth, size_t offset, float* out, const uint8_t* fetch) {
-      half_tiles<Adds>(panel, depth, x, offset, count, out, stride, fetch);
-    });
-  }
-  for_each_tile<kFloatTile>(count, [&](auto size, int) {
-    body([&](const Half* panel, int depth, size_t offset, float* out, const uint8_t* fetch)
-             FORERUN_INLINE_LAMBDA {
-               half_tile<decltype(size)::value, Adds>(panel, depth, x, offset, out, stride, fetch);
-             });
+// Scores of the panel of 16 keys that has this slot of the page. `out` is a row of Scores.
+template <int Queries>
+FORERUN_INLINE void score_halves(const Half* page, int head_dim, int slot,
+                                 const float* const* vectors, float* out, const uint8_t* fetch) {
+  const size_t at = key_index(head_dim, slot & kPanel, 0);
+  in_registers<Queries, false>(out, kScoresStride, [&](Vec* sums) FORERUN_INLINE_LAMBDA {
+    half_tile<Queries>(page + at, head_dim, vectors, 0, sums, fetch + at * sizeof(Half));
   });
 }
 
@@ -76,19 +38,19 @@ inline void score_keys(const HeadCache& cache, const Query* queries, int count, 
                        Scores* scores, const Route& route) {
   const float* vectors[kMaxQueries];
   for (int q = 0; q < count; ++q) vectors[q] = queries[q].vector;
-  with_tiles<false>(vectors, count, kScoresStride, [&](auto multiply) FORERUN_INLINE_LAMBDA {
+  for_each_tile<kFloatTile>(count, [&](auto size, int first) {
+    constexpr int kQueries = decltype(size)::value;
     for (int position = route.begin; position < route.end; position += kPanel) {
-      if (!is_chosen(queries, count, position)) continue;
-      const size_t at = key_index(cache.head_dim, position & kPanel, 0);
-      multiply(page_at<Half>(cache, position) + at, cache.head_dim, 0, scores[0] + position - start,
-               route.after_keys(position) + at * sizeof(Half));
+      if (!is_chosen(queries + first, kQueries, position)) continue;
+      score_halves<kQueries>(page_at<Half>(cache, position), cache.head_dim, position,
+                             vectors + first, scores[first] + position - start,
+                             route.after_keys(position));
     }
   });
   for (int q = 0; q < count; ++q) {
     score_path(queries[q], start, scores[q], [&](int slot, float* lanes) {
-      half_tile<1, false>(
-          scratch_at<Half>(cache, slot) + key_index(cache.head_dim, slot & kPanel, 0),
-          cache.head_dim, vectors + q, 0, lanes, 0, cache.scratch);
+      score_halves<1>(scratch_at<Half>(cache, slot), cache.head_dim, slot, vectors + q, lanes,
+                      cache.scratch);
     });
   }
 }
@@ -115,32 +77,50 @@ inline void softmax(float* scores, const Sight& sight, float cap, float* partial
   partial[1] = sum_lanes(sum);
 }
 
-// Adds `depth` consecutive slots of one page to the queries' partials. Their weights start at
-// `offset`.
-inline void add_values(const Half* page, int head_dim, int slot, int depth,
-                       const float* const* weights, int offset, int count, float* partials,
-                       const uint8_t* fetch) {
-  with_tiles<true>(
-      weights, count, partial_floats(head_dim), [&](auto multiply) FORERUN_INLINE_LAMBDA {
-        const Half* values = page + value_index(head_dim, slot, 0);
-        for (int dimension = 0; dimension < head_dim; dimension += kPanel) {
-          multiply(values + dimension * kPage, depth, offset, partials + kPartialHeader + dimension,
-                   fetch + dimension * kPage * sizeof(Half));
+// Consecutive slots of one page, whose weights start at `offset`. Both pointers are to dimension 0.
+struct ValueRun {
+  const Half* values;
+  const uint8_t* fetch;
+  int depth, offset;
+};
+
+// Adds the runs, in order, to the queries' partials.
+inline void add_values(const ValueRun* runs, int length, int head_dim, const float* const* weights,
+                       int count, float* partials) {
+  const size_t stride = partial_floats(head_dim);
+  for_each_tile<kFloatTile>(count, [&](auto size, int first) {
+    constexpr int kQueries = decltype(size)::value;
+    for (int dimension = 0; dimension < head_dim; dimension += kPanel) {
+      float* out = partials + first * stride + kPartialHeader + dimension;
+      const size_t at = size_t(dimension) * kPage;
+      in_registers<kQueries, true>(out, stride, [&](Vec* sums) FORERUN_INLINE_LAMBDA {
+        for (const ValueRun* run = runs; run < runs + length; ++run) {
+          half_tile<kQueries>(run->values + at, run->depth, weights + first, run->offset, sums,
+                              run->fetch + at * sizeof(Half));
         }
       });
+    }
+  });
 }
 
-// Adds the values of paged slots [begin, end) of the segment from `start`.
+// Adds the values of paged slots [begin, end) of the segment from `start`. A few queries wait on
+// memory, so they take one page at a time. Many keep their sums in registers over all the pages.
 inline void add_paged_values(const HeadCache& cache, const Query* queries, int count, int start,
                              int begin, int end, const float* const* weights, float* partials,
                              const Route& route) {
+  ValueRun runs[kSegment / kPage];
+  int length = 0;
   for (int position = begin, depth; position < end; position += depth) {
     const int slot = position % kPage;
     depth = lesser(end - position, kPage - slot);
     if (is_page_chosen(queries, count, position - slot)) {  // or all their weights are zero
-      add_values(page_at<Half>(cache, position), cache.head_dim, slot, depth, weights,
-                 position - start, count, partials, route.after_values(position));
+      runs[length++] = {page_at<Half>(cache, position) + value_index(cache.head_dim, slot, 0),
+                        route.after_values(position), depth, position - start};
     }
+  }
+  const int together = count > kFloatTile ? length : 1;
+  for (int i = 0; i < length; i += together) {
+    add_values(runs + i, together, cache.head_dim, weights, count, partials);
   }
 }
 
@@ -184,8 +164,10 @@ void attend(const HeadCache& cache, const Query* queries, int count, int segment
     const PathRange range(query, start);
     for (int step = range.first; step < range.last; ++step) {
       const int slot = query.path[step];
-      add_values(scratch_at<Half>(cache, slot), cache.head_dim, slot % kPage, 1, weights + q,
-                 query.paged + step - start, heads, partials + q * stride, cache.scratch);
+      const ValueRun run{
+          scratch_at<Half>(cache, slot) + value_index(cache.head_dim, slot % kPage, 0),
+          cache.scratch, 1, query.paged + step - start};
+      add_values(&run, 1, cache.head_dim, weights + q, heads, partials + q * stride);
     }
   }
 }
