@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import random
 import statistics
@@ -65,25 +66,26 @@ def speed(plan: Plan) -> None:
     for size in "135M", "360M":
         path, name = gguf_file(size, "Q4_0"), f"{size} Q4_0"
         works = {
-            "prefill 512, tokens/s": ("prefill_tps", random_tokens(512, 0), {"max_tokens": 1}),
-            "decode, tokens/s": ("decode_tps", random_tokens(16, 0), {"max_tokens": 64}),
+            "prefill 512, tokens/s": ("prefill_tps", [random_tokens(512, 0)], {"max_tokens": 1}),
+            "decode, tokens/s": ("decode_tps", [random_tokens(16, 0)], {"max_tokens": 64}),
         }
         for kind in "answers from a text", "edits":
-            chat = [{"role": "user", "content": PROMPTS[kind][0]}]
+            chats = [[{"role": "user", "content": text}] for text in PROMPTS[kind]]
             guessing = {"max_tokens": 96, "speculate": "auto"}
-            works[f"{kind} with guessing, tokens/s"] = "decode_tps", chat, guessing
+            works[f"{kind} with guessing, tokens/s"] = "decode_tps", chats, guessing
         with contextlib.ExitStack() as stack:
             options = {"threads": plan.threads, "prefix_cache": False}
             asks = {s: stack.enter_context(worker(p, path, **options)) for s, p in pythons.items()}
             for work, job in works.items():
-                compare(name, work, {s: functools.partial(_stat, a, *job) for s, a in asks.items()})
+                compare(name, work, {side: _stats(ask, *job) for side, ask in asks.items()})
         command = generate_command(str(path), plan.threads)
         launches = {s: functools.partial(_launch_ms, p, command) for s, p in pythons.items()}
         compare(name, "launch to first token, ms", launches)
 
 
-def _stat(ask: Ask, name: str, prompt: Any, settings: dict[str, Any]) -> float:
-    return ask(prompt, **settings)[name]
+def _stats(ask: Ask, name: str, prompts: list, settings: dict[str, Any]) -> Callable[[], float]:
+    """Each round takes the next prompt."""
+    return (ask(prompt, **settings)[name] for prompt in itertools.cycle(prompts)).__next__
 
 
 def _launch_ms(python: str, command: list[str]) -> float:

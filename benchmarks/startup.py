@@ -35,8 +35,10 @@ def time_launch(
     """Seconds to the first byte of output, and peak resident MiB."""
     command = [sys.executable, "-S", "-c", _MIDDLEMAN, python, *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
+    # An editable install then caches its bytecode, which any other has from the start.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (environment or {})
     began = time.perf_counter()
-    with subprocess.Popen(command, env=os.environ | (environment or {}), **pipes) as process:
+    with subprocess.Popen(command, env=environment, **pipes) as process:
         process.stdout.read(1)
         seconds = time.perf_counter() - began
         errors = process.communicate()[1].decode()
