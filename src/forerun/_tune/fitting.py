@@ -20,6 +20,8 @@ _DROPOUT = 0.2
 # The weight of the mean squared error, beside the cross-entropy. A state says far more than a
 # few likely tokens do, so it leads. It falls with the learning rate.
 _STATE_LOSS = 20.0, 100.0
+# Beyond this hidden size the weight grows with its square, or the cross-entropy unsettles the fit.
+_NARROW = 1024
 _TEMPERATURE = 0.8  # of the distribution to learn
 _DEEPER = 0.25  # the share of a batch that goes on from the head's own states
 _COLUMNS = 768  # of the short list, that a batch scores beside its own likely tokens
@@ -74,6 +76,7 @@ class Fitter:
         self._offsets = self._outputs @ states.mean
         self._outputs *= states.spread
 
+        self._state_factor = max(1, config.hidden_size / _NARROW) ** 2
         shape = Shape.for_model(config.hidden_size)
         self._tensors = self._basis.unfold(start) if start else random_tensors(shape, rng)
         self._steps = {
@@ -95,7 +98,8 @@ class Fitter:
 
     def step(self, pace: float) -> int:
         """`pace` is the share of the full learning rate. Returns the size of the batch."""
-        learn = functools.partial(self._learn, float(np.interp(pace, (0, 1), _STATE_LOSS)))
+        state_loss = float(np.interp(pace, (0, 1), _STATE_LOSS)) * self._state_factor
+        learn = functools.partial(self._learn, state_loss)
         fresh = [self._draw(self._part - len(each.places)) for each in self._guessed]
         rngs = self._rng.spawn(len(fresh))
         results = list(self._pool.map(learn, fresh, self._guessed, rngs))

@@ -7,6 +7,7 @@ from forerun._tune.corpus import Floats
 _MOMENTUM = 0.9
 _DECAY = 0.1  # of the weights, for each unit of the learning rate
 _DAMPING = 0.02  # of the mean eigenvalue. With less, a stale whitener makes wild steps
+_LONGEST = 3.0  # the most that a step's largest singular value may be over a typical one
 _REFRESH = 16  # steps between two eigendecompositions
 
 
@@ -33,10 +34,21 @@ class MatrixSteps:
             self._whitener = (vectors / np.sqrt(values)) @ vectors.T
         self._steps += 1
         step = gradient @ self._whitener if self._tall else self._whitener @ gradient
-        # As large as an orthogonal matrix, but for its shape.
-        step *= np.float32(rate * len(step) ** 0.5 / (np.linalg.norm(step) + 1e-20))
+        # As large as an orthogonal matrix, but for its shape. A gradient of low rank would then go
+        # too far in its few directions, and make the next one lower still.
+        typical = np.linalg.norm(step) / min(step.shape) ** 0.5
+        size = max(typical, _spectral_norm(step) / _LONGEST) + 1e-20
+        step *= np.float32(rate * (len(step) / min(step.shape)) ** 0.5 / size)
         self._weight *= 1 - rate * _DECAY
         self._weight -= step
+
+
+def _spectral_norm(matrix: Floats) -> float:
+    """By power iteration, which is quickest when one direction stands out."""
+    vector = matrix.sum(0)
+    for _ in range(2):
+        vector = matrix @ (vector / (np.linalg.norm(vector) + 1e-20)) @ matrix
+    return float(np.sqrt(np.linalg.norm(vector)))
 
 
 class VectorSteps:
