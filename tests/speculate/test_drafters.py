@@ -77,6 +77,16 @@ def test_an_early_stall_does_not_end_guessing():
     assert passes_with_a_guess(lambda number: 5.0 if number < 3 else 1.1) > 1700
 
 
+@pytest.mark.parametrize("length", [12, 24, 200])
+def test_a_stall_does_not_raise_the_cost_of_a_size_in_regular_use(length):
+    costs = PassCosts()
+    for number in range(301 + length):
+        rows = 2 if number % 30 else 1
+        costs.record(rows, (1.1 if rows == 2 else 1.0) * (2 if number > 300 else 1))
+        if number > 300:
+            assert costs.relative(2) == pytest.approx(1.1)
+
+
 def test_a_size_that_is_slow_is_seldom_tried_again():
     assert passes_with_a_guess(lambda number: 1.9) < 15
 

@@ -6,6 +6,7 @@ from collections import deque
 _FIRST_GUESS = 0.12  # cost per extra row; optimistic, since only sizes that are tried get measured
 _NEAR = 24  # passes; timings further apart also differ by context length and machine load
 _SAMPLES = 15
+_SPACING = 4  # passes between samples, so that the _NEAR passes of a stall cannot move their median
 _LIFETIME = 4000  # passes; costs expire, or a size once measured as slow would never be retried
 _REFRESH = 16  # passes between rebuilds of the table, once it has settled
 
@@ -35,8 +36,9 @@ class PassCosts:
         smallest, unsettled = min(self._latest), False
         if smallest < rows:
             ratios = self._ratios.setdefault(rows, deque(maxlen=_SAMPLES))
-            ratios.append((now, smallest, seconds / max(self._latest[smallest][1], 1e-9)))
-            unsettled = len(ratios) <= 3 or rows not in self._rows
+            if len(ratios) < 3 or now - ratios[-1][0] >= _SPACING:
+                ratios.append((now, smallest, seconds / max(self._latest[smallest][1], 1e-9)))
+                unsettled = len(ratios) <= 3 or rows not in self._rows
         if unsettled or now % _REFRESH == 0:
             self._rebuild()
         unit = seconds / self.relative(rows)
