@@ -26,3 +26,11 @@ def test_a_gradient_of_low_rank_makes_no_long_step(rank):
 
 def test_no_gradient_makes_no_step():
     assert not singular_values_of_a_step(np.zeros((8, 24))).any()
+
+
+def test_the_first_gradient_after_none_makes_no_long_step():
+    weight = np.zeros((256, 768), np.float32)
+    steps, draw = MatrixSteps(weight), np.random.default_rng(0).standard_normal
+    for gradient in 0 * weight, 0 * weight, draw((256, 1)) @ draw((1, 768)):
+        steps.take(gradient.astype(np.float32), RATE)
+    assert RATE < np.linalg.norm(weight, 2) < 3.1 * RATE

@@ -36,8 +36,8 @@ class MatrixSteps:
         step = gradient @ self._whitener if self._tall else self._whitener @ gradient
         # As large as an orthogonal matrix, but for its shape. A gradient of low rank would then go
         # too far in its few directions, and make the next one lower still.
-        typical = np.linalg.norm(step) / min(step.shape) ** 0.5
-        size = max(typical, _spectral_norm(step) / _LONGEST) + 1e-20
+        step /= np.linalg.norm(step) / min(step.shape) ** 0.5 + 1e-20
+        size = max(1, _spectral_norm(step) / _LONGEST)
         step *= np.float32(rate * (len(step) / min(step.shape)) ** 0.5 / size)
         self._weight *= 1 - rate * _DECAY
         self._weight -= step
