@@ -115,6 +115,7 @@ class Info:
     notes: list[str]  # anything that is run differently from what the file or the options say
     draft_head: str | None = None  # where the head that guesses ahead came from
     kv_cache: str | None = None  # the format of keys and values, on the native backend
+    capabilities: list[str] = field(default_factory=list)  # such as "tools" and "thinking"
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""

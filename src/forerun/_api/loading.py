@@ -32,6 +32,7 @@ from forerun._speculate.head_runner import HeadRunner
 from forerun._speculate.speculator import Speculator
 from forerun._text.beside import template_fingerprint
 from forerun._text.calibration_prompts import calibration_prompts
+from forerun._text.capabilities import text_capabilities
 from forerun._text.markers import all_end_tokens
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
@@ -86,7 +87,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     return Model(
         Runtime(
             engine=Engine(loop, backends),
-            info=describe(name, model_info, capabilities),
+            info=describe(name, model_info, capabilities, parts.vocabulary),
             options=chosen,
             vocabulary=parts.vocabulary,
             end_tokens=all_end_tokens(parts.vocabulary, parts.end_tokens),
@@ -199,7 +200,9 @@ def _open_backends(
     return backends
 
 
-def describe(name: str, model_info: ModelInfo, capabilities: Capabilities) -> Info:
+def describe(
+    name: str, model_info: ModelInfo, capabilities: Capabilities, vocabulary: Vocabulary
+) -> Info:
     cache_tokens, notes = capabilities.cache.tokens, list(capabilities.notes)
     if cache_tokens < model_info.context:
         notes.append(f"cache_bytes holds only {cache_tokens} tokens of the context")
@@ -219,5 +222,6 @@ def describe(name: str, model_info: ModelInfo, capabilities: Capabilities) -> In
         threads=capabilities.threads,
         reproducible=capabilities.reproducible,
         draft_head=capabilities.draft_head,
+        capabilities=text_capabilities(vocabulary),
         notes=notes,
     )

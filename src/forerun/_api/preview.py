@@ -90,7 +90,7 @@ def preview_checkpoint(name: str, path: Path, options: LoadOptions, files: HubFi
         found.capabilities, notes=notes, draft_head=head and files.with_hub_names(head)
     )
     return Preview(
-        info=describe(name, network.info, capabilities),
+        info=describe(name, network.info, capabilities, vocabulary),
         path=place,
         layers=len(network.layers),
         stored_formats=dict(stored.most_common()),
@@ -127,7 +127,7 @@ def _of_program(name: str, path: Path, options: LoadOptions, files: ModelFiles) 
     open_drafts(name, parts.vocabulary, options, files)  # checked, but not packed
     capabilities, memory = parts.backends[0].capabilities, usable_memory()
     return Preview(
-        info=describe(name, parts.model_info, capabilities),
+        info=describe(name, parts.model_info, capabilities, parts.vocabulary),
         path=path,
         layers=parts.model_info.layers,
         stored_formats=capabilities.weight_formats,
