@@ -12,6 +12,7 @@ from typing import Any
 
 from forerun import ForerunError, SettingError, __version__
 from forerun._cli.flags import Parser, suggestion
+from forerun._cli.presets import with_config
 from forerun._cli.terminal import say
 from forerun._errors import Note
 
@@ -20,7 +21,8 @@ from forerun._errors import Note
 _COMMANDS = {
     "generate": ("answer a prompt", "generate"),
     "chat": ("hold a conversation in the terminal", "chat"),
-    "serve": ("serve an OpenAI-compatible API and a chat page", "serve"),
+    "serve": ("serve models to OpenAI, Anthropic and Ollama clients, and a chat page", "serve"),
+    "ps": ("show what a running server has loaded, and is doing", "ps"),
     "batch": ("answer every request in a JSON Lines file", "batch"),
     "bench": ("measure prefill and decode speed on this machine", "bench"),
     "eval": ("measure a model's perplexity, and how far it is from another", "evaluate"),
@@ -73,7 +75,8 @@ def _run(argv: Sequence[str]) -> int:
         if argv and argv[0] == name:
             command = importlib.import_module(f"{__name__}.{module}")
             command.add_arguments(subparser)
-            return int(command.run(subparser.parse_all(argv[1:])) or 0)
+            subparser.set_defaults(command=subparser.prog)
+            return int(command.run(with_config(subparser.parse_all(argv[1:]))) or 0)
     if argv and not argv[0].startswith("-"):
         parser.error(f"there is no command {argv[0]!r}{suggestion(argv[0], _COMMANDS)}")
     parser.parse_args(argv)

@@ -7,6 +7,7 @@ import json
 import os
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import forerun
@@ -62,16 +63,25 @@ def add_model_flags(
     parser: argparse.ArgumentParser,
     without: Collection[str] = (),
     helps: Mapping[str, str] | None = None,
+    *,
+    several: bool = False,
 ) -> None:
-    """`helps` has the help for flags that mean something else to this command."""
+    """`helps` has the help for flags that mean something else to this command.
+
+    With `several`, `model` is a list of names as they were typed, or None, and the command itself
+    looks for them in the config file.
+    """
     group = parser.add_argument_group("model")
     group.add_argument(
         "-m",
         "--model",
-        default=DEFAULT_MODEL,
+        action="append" if several else "store",
         metavar="SOURCE",
-        help="a Hugging Face name, NAME:FILE.gguf, a folder or a file (default: %(default)s)",
+        help=f"a preset, a Hugging Face name, NAME:FILE.gguf, a folder or a file"
+        f"{'; may be repeated' if several else ''}. "
+        f"The config file can set another default (default: {DEFAULT_MODEL})",
     )
+    parser.set_defaults(several_models=several)
     _add_fields(group, LoadOptions, without, helps or {})
 
 
@@ -97,7 +107,7 @@ def parse_value(kind: Kind, text: str) -> Any:
     assert kind.parse
     shown = repr(text) if len(text) < 100 else reprlib.repr(text)
     try:
-        if kind.in_file and _names_a_file(text):
+        if kind.in_file and names_a_file(text):
             text, shown = read_input(text), f"what is in {text}"
         value = kind.parse(text)
         need(value is not None)  # JSON's null would pass for a flag left out
@@ -111,9 +121,11 @@ def parse_value(kind: Kind, text: str) -> Any:
     raise argparse.ArgumentTypeError(f"must be {kind.expected}, not {shown}")
 
 
-def _names_a_file(text: str) -> bool:
+def names_a_file(text: str, folder: Path = Path()) -> bool:
     """True for a mistyped name too, since JSON and grammars have one of these characters."""
-    return os.path.lexists(text) or (text not in ("", "-") and not set(text) & set('{[":='))
+    if text and os.path.lexists(folder / text):
+        return True
+    return text not in ("", "-") and not set(text) & set('{[":=')
 
 
 def _given(arguments: argparse.Namespace, table: type[Any]) -> dict[str, Any]:
@@ -138,6 +150,8 @@ def _add_fields(
     for field in dataclasses.fields(table):
         if field.name in without:
             continue
+        # A command may have a flag of its own by such a name, as bench has --max-tokens.
+        group.set_defaults(declared=(*(group.get_default("declared") or ()), field.name))
         kind, description = field.metadata["kind"], field.metadata["help"]
         if field.default not in (None, ()):
             description += f" (default: {_shown(field.default)})"
