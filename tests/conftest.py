@@ -55,6 +55,12 @@ def _packed_cache(tmp_path_factory):
     os.environ["FORERUN_CACHE"] = str(tmp_path_factory.mktemp("packed"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_other_programs_models(tmp_path_factory):
+    for variable in ("OLLAMA_MODELS", "FORERUN_LMSTUDIO_MODELS", "LLAMA_CACHE"):
+        os.environ[variable] = str(tmp_path_factory.mktemp("store"))
+
+
 @pytest.fixture(scope="session")
 def tiny_reference():
     return random_model()

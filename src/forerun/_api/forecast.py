@@ -46,6 +46,7 @@ def forecast_with_head(name: str, heads: Heads, drafts: list[Network], memory: i
     """For the model with the head that a load would give it."""
 
     def attempt(network: Network) -> Forecast:
+        assert heads.vocabulary
         found = forecast(name, [network, *drafts], heads.vocabulary, heads.options, memory)
         if found.shortage and network.draft_head and not asked_head(heads.options):
             raise found.shortage

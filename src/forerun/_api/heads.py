@@ -11,6 +11,7 @@ from typing import TypeVar
 from forerun._errors import ModelError, SettingError
 from forerun._formats.handles import ModelFiles, Touched, stamp_at
 from forerun._formats.head_files import downloaded_assistants, heads_beside
+from forerun._formats.ollama_store import weights_at
 from forerun._formats.source import local_model, local_path, locate
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.draft_head import WrongHead
@@ -36,7 +37,7 @@ class Heads:
     """The heads of one model. No weight is read, but for the norms in its fingerprint."""
 
     checkpoint: Checkpoint
-    vocabulary: Vocabulary
+    vocabulary: Vocabulary | None  # without it, a head's short list lacks a few tokens
     options: LoadOptions
     files: ModelFiles
 
@@ -45,10 +46,10 @@ class Heads:
 
         If that fails with a head that nobody asked for, it goes on to the next head, or to none.
         """
+        notes = list(self.checkpoint.notes)
         if asked := asked_head(self.options):
             path = local_path(asked) or locate(asked, progress=bool(self.options.progress))
-            return use(self._open(path, asked)), []
-        notes: list[str] = []
+            return use(self._open(path, asked)), notes
         for with_head in () if self.options.draft_head else self._found():
             try:
                 return use(with_head()), notes
@@ -83,7 +84,7 @@ class Heads:
         return dataclasses.replace(network, draft_head=open_tuned(path, network, self.files))
 
     def _open(self, path: Path, source: str) -> Network:
-        network = self.checkpoint.network
+        network, path = self.checkpoint.network, weights_at(path)[0]
         if is_tuned(path, self.files):
             head = dataclasses.replace(open_tuned(path, network, self.files), source=source)
             return dataclasses.replace(network, draft_head=head)
@@ -93,6 +94,8 @@ class Heads:
 
     def _wanted(self) -> list[int]:
         """Tokens that answers are full of, although their ids may be high."""
+        if not self.vocabulary:
+            return []
         tokenizer = self.vocabulary.tokenizer
         added = tokenizer.get_added_tokens_decoder().items()
         characters = map(tokenizer.token_to_id, _CHARACTERS)

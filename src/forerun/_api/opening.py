@@ -7,17 +7,19 @@ import dataclasses
 from pathlib import Path
 
 from forerun._errors import ModelError
-from forerun._formats.gguf import GgufFile, read_gguf
+from forerun._formats.gguf import GgufFile, read_gguf_parts
 from forerun._formats.handles import ModelFiles
+from forerun._formats.ollama_store import is_manifest, weights_at
 from forerun._formats.source import is_program, locate
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.from_folder import open_folder
 from forerun._models.from_gguf import open_gguf
 from forerun._models.network import Network
+from forerun._models.ollama_gguf import as_llama_cpp
 from forerun._settings.options import LoadOptions
 from forerun._text.beside import read_beside
 from forerun._text.from_folder import vocabulary_from_folder
-from forerun._text.from_gguf import vocabulary_from_gguf
+from forerun._text.from_gguf import require_known_tokenizer, vocabulary_from_gguf
 from forerun._text.vocabulary import Vocabulary
 
 
@@ -36,7 +38,19 @@ def open_checkpoint(path: Path, context: int | None, files: ModelFiles) -> Check
             f"{path} is an exported program, which can only be run as the main model; name the "
             "folder or GGUF file that it came from"
         )
+    if is_manifest(path):
+        from forerun._models.from_ollama import open_ollama
+
+        return open_ollama(path, context, files)
     return (open_folder if path.is_dir() else open_gguf)(path, context, files)
+
+
+def require_vocabulary(checkpoint: Checkpoint, files: ModelFiles) -> None:
+    """That it has a tokenizer of a known kind. To build that would take far longer."""
+    if isinstance(checkpoint.files, GgufFile):
+        require_known_tokenizer(checkpoint.files)
+    elif not files.exists(checkpoint.files / "tokenizer.json"):
+        vocabulary_from_folder(checkpoint.files, files)  # which says what is missing
 
 
 def open_vocabulary(
@@ -45,8 +59,9 @@ def open_vocabulary(
     """The vocabulary of the `tokenizer` option, or else the model's own."""
     if options.tokenizer:
         path = locate(options.tokenizer, progress=bool(options.progress), weights=False)
-        source = path if path.is_dir() or is_program(path) else read_gguf(path, files)
-        fingerprint = None
+        source, fingerprint = path, None
+        if not (path.is_dir() or is_program(path)):
+            source = as_llama_cpp(read_gguf_parts(weights_at(path), files))[0]
     if not isinstance(source, Path):
         return vocabulary_from_gguf(source)
     if is_program(source):

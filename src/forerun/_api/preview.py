@@ -16,6 +16,7 @@ from forerun._formats.files import shown_bytes
 from forerun._formats.handles import ModelFiles
 from forerun._formats.hub_cache import hub_folder
 from forerun._formats.hub_errors import Unreachable
+from forerun._formats.ollama_store import weights_at
 from forerun._formats.packed import cache_folder
 from forerun._formats.packed_budget import nearest_folder
 from forerun._formats.remote import HubFiles
@@ -82,7 +83,7 @@ def preview_checkpoint(name: str, path: Path, options: LoadOptions, files: HubFi
     stored: Counter[str] = Counter()
     for weight in network.weights:
         stored[weight.stored.type] += weight.size
-    place: Path | None = path.absolute()
+    place: Path | None = weights_at(path)[0].absolute()
     if stand_in := files.stand_ins.get(path):
         place = None if stand_in.lacks_weights else stand_in.offer.earlier()
     head, notes = found.capabilities.draft_head, list(map(files.with_hub_names, notes))

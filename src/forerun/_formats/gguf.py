@@ -129,6 +129,13 @@ def read_gguf(path: Path, files: ModelFiles | None = None) -> GgufFile:
     return _join([given if part == path else _read_part(files.open(part)) for part in paths])
 
 
+def read_gguf_parts(paths: list[Path], files: ModelFiles) -> GgufFile:
+    """For a model whose parts are listed in their order, and may have any names."""
+    if len(paths) == 1:
+        return read_gguf(paths[0], files)
+    return _join([_read_part(files.open(path)) for path in paths])
+
+
 def _join(parts: list[GgufFile]) -> GgufFile:
     first, tensors = parts[0], dict[str, StoredTensor]()
     for number, part in enumerate(parts):

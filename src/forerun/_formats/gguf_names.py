@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterable
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE | re.ASCII)
 _TYPE = re.compile(r"[-._]((?:i?q\d|b?f16|f32)\w*)\.gguf$", re.IGNORECASE)
+_NAMED_TYPE = re.compile(
+    r"[-._]((?:ud-)?(?:[it]?q\d|b?fp?16|fp?32|(?:mx|nv)fp4)\w*)\.gguf$", re.IGNORECASE
+)
 
 
 def part_names(name: str) -> list[str]:
@@ -31,6 +34,20 @@ def gguf_models(names: Iterable[str], selector: str | None = None) -> list[str]:
         return models
     ending = re.compile(rf"(^|[-._/]){re.escape(selector)}(\.gguf)?$", re.IGNORECASE)
     return [model for model in models if ending.search(model) or ending.search(unsplit(model))]
+
+
+def named_models(names: Collection[str]) -> dict[str, str]:
+    """The first part of each model, by the name that selects it: as one file, if that is clear."""
+    return {
+        unsplit(first) if gguf_models(names, unsplit(first)) == [first] else first: first
+        for first in distinct_models(names)
+    }
+
+
+def split_type(name: str) -> tuple[str, str | None]:
+    """A file's name without its ending and its type, and that type."""
+    match = _NAMED_TYPE.search(name)
+    return (name[: match.start()], match[1]) if match else (name.rpartition(".")[0], None)
 
 
 def distinct_models(

@@ -40,13 +40,16 @@ class Listed(NamedTuple):
 
 
 class Offer:
-    """One model of the hub's newest revision. Making an offer fetches none of its files."""
+    """One model of a revision on the hub. Making an offer fetches none of its files."""
 
-    def __init__(self, name: str, selector: str | None, *, weights: bool = True) -> None:
-        self.name, self.repository = name, Repository(name)
+    def __init__(
+        self, name: str, selector: str | None, revision: str | None = None, *, weights: bool = True
+    ) -> None:
+        self.name, self.repository = name, Repository(name, revision)
+        self.label = self.repository.source()  # for messages
         self._selector, self._weights = selector, weights
-        with explained(name):
-            self.files = files = _listing(name)
+        with explained(self.label):
+            self.files = files = _listing(name, revision)
             self.gguf: str | None = None  # the first part, if it is a GGUF model
             self.small_files: list[str] = []
             self.head_files: list[str] = []  # the draft head that comes with a GGUF model
@@ -57,10 +60,10 @@ class Offer:
                 if weights and self.gguf not in heads:
                     self.head_files = gguf_heads(heads, self.gguf)[:1]
             else:
-                self.small_files = _small_files(name, files, weights)
+                self.small_files = _small_files(self.label, files, weights)
             first = self.gguf or self.small_files[0]
             self._require_listed(part_names(first))
-            self.revision = _newest_revision(name, first)
+            self.revision = _commit(name, first, revision)
 
     def weight_files(self, fetch_index: Callable[[str], Path]) -> list[str]:
         if self.gguf:
@@ -84,7 +87,7 @@ class Offer:
 
     def keep(self, file: str, content: bytes) -> None:
         """Takes a file that was read whole, so that `download` has only to link it."""
-        with explained(self.name):
+        with explained(self.label):
             (blob := self._blob(file)).parent.mkdir(parents=True, exist_ok=True)
             with replacing(blob) as partial:
                 partial.write_bytes(content)
@@ -95,7 +98,7 @@ class Offer:
 
     def download(self, *, progress: bool) -> Path:
         """Fetches the files that are not cached."""
-        with explained(self.name), warnings.catch_warnings():
+        with explained(self.label), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Not enough free disk space")  # the error says so
             # Weights come last, so that having them means having everything.
             for file in self.small_files:
@@ -128,7 +131,10 @@ class Offer:
 
         if resumable or self.files[file].large:
             fetch_blob(self.repository, file, progress=progress)
-        return Path(huggingface_hub.hf_hub_download(self.name, file, tqdm_class=Bar))
+        revision = self.repository.revision
+        path = huggingface_hub.hf_hub_download(self.name, file, revision=revision, tqdm_class=Bar)
+        self.repository.pin(self.revision)
+        return Path(path)
 
     def _blob(self, file: str) -> Path:
         return self.repository.folder / "blobs" / self.files[file].blob
@@ -136,7 +142,7 @@ class Offer:
     def _require_listed(self, files: Iterable[str]) -> None:
         if absent := [file for file in files if file not in self.files]:
             raise Unavailable(
-                f"{self.name} lacks {absent[0]}, a part of the model; look for another copy"
+                f"{self.label} lacks {absent[0]}, a part of the model; look for another copy"
             )
 
     def _require_room(self, files: Iterable[str]) -> None:
@@ -148,15 +154,15 @@ class Offer:
                 raise OSError(errno.ENOSPC, problem)
 
 
-def find(name: str, selector: str | None, *, weights: bool) -> Path | Offer:
+def find(name: str, selector: str | None, revision: str | None, *, weights: bool) -> Path | Offer:
     """What a name means: a cached model, or one that the hub has."""
-    repository = Repository(name)
+    repository = Repository(name, revision)
     snapshot = repository.newest()
     cached = whole_model(snapshot, selector, weights=weights) if snapshot else None
     if snapshot and cached and (selector or not weights or _is_meant(snapshot, cached)):
         return cached
     try:
-        return Offer(name, selector, weights=weights)
+        return Offer(name, selector, revision, weights=weights)
     except Unavailable:
         if cached := repository.find(selector, weights=weights):
             return cached
@@ -195,22 +201,23 @@ def _is_meant(snapshot: Path, model: Path) -> bool:
     return all((model / file).exists() or _is_absent(snapshot, file) for file in _OPTIONAL_FILES)
 
 
-def _newest_revision(name: str, file: str) -> str:
+def _commit(name: str, file: str, revision: str | None) -> str:
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
-    about = get_hf_file_metadata(hf_hub_url(name, file), timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    return about.commit_hash or "main"
+    url = hf_hub_url(name, file, revision=revision)
+    about = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return about.commit_hash or revision or "main"
 
 
-def _listing(name: str) -> dict[str, Listed]:
+def _listing(name: str, revision: str | None) -> dict[str, Listed]:
     import huggingface_hub
     from huggingface_hub.errors import HfHubHTTPError
 
     # With no network this fails at once. The listing would be tried again for half a minute.
     with contextlib.suppress(HfHubHTTPError):
-        _newest_revision(name, "config.json")
+        _commit(name, "config.json", revision)
     files = {}
-    for entry in huggingface_hub.list_repo_tree(name, recursive=True):
+    for entry in huggingface_hub.list_repo_tree(name, recursive=True, revision=revision):
         if isinstance(entry, huggingface_hub.RepoFile):
             path, blob = PurePosixPath(entry.path), entry.lfs.sha256 if entry.lfs else entry.blob_id
             # Both become names on this machine, so neither may lead out of its folder.
@@ -231,7 +238,7 @@ def _small_files(name: str, files: Collection[str], weights: bool) -> list[str]:
 
 
 def _choose_gguf(repository: Repository, files: Collection[str], selector: str | None) -> str:
-    name, ggufs = repository.name, gguf_models(files)
+    name, ggufs = repository.source(), gguf_models(files)
     matches = distinct_models(files, selector, held=repository.file_names())
     if len(matches) == 1:
         return matches[0]

@@ -1,18 +1,22 @@
 """Hugging Face's ordinary cache, read without the network and without its slow download code.
 
 A repository's folder has blobs/, with each file's content under its hash; snapshots/REVISION/,
-with links to those under the files' names; and refs/main, which names the newest revision.
+with links to those under the files' names; and refs/main, which names the newest revision. Tags and
+other branches have their refs too, and so does a commit that Forerun was asked for by its hash.
 """
 
 import contextlib
 import dataclasses
 import os
+import re
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from forerun._errors import ModelError
 from forerun._formats.gguf_names import distinct_models, part_names
+from forerun._formats.names import HubName
 from forerun._formats.safetensors import INDEX, SINGLE, shard_names
 
 _PREFIX = "models--"
@@ -25,29 +29,63 @@ def hub_folder() -> Path:
     return Path(HF_HUB_CACHE)
 
 
-def repositories() -> list["Repository"]:
-    names = sorted(path.name for path in hub_folder().glob(f"{_PREFIX}*") if path.is_dir())
-    return [Repository(name.removeprefix(_PREFIX).replace("--", "/")) for name in names]
+def repositories(cache: Path | None = None) -> list["Repository"]:
+    """Those of Hugging Face's cache, or of another with its layout."""
+    names = []
+    with contextlib.suppress(OSError):
+        folders = filter(os.path.isdir, (cache or hub_folder()).glob(f"{_PREFIX}*"))
+        names = sorted(path.name.removeprefix(_PREFIX) for path in folders)
+    return [Repository(name.replace("--", "/"), cache=cache) for name in names]
 
 
 class Repository:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.folder = hub_folder() / (_PREFIX + name.replace("/", "--"))
+    """With a `revision`, it sees only that revision's files."""
+
+    def __init__(self, name: str, revision: str | None = None, cache: Path | None = None) -> None:
+        self.name, self.revision = name, revision
+        self.folder = (cache or hub_folder()) / (_PREFIX + name.replace("/", "--"))
+
+    def source(self, selector: str | None = None) -> str:
+        return str(HubName(self.name, selector, self.revision))
 
     def newest(self) -> Path | None:
-        """The snapshot that the main branch had when the hub was last asked."""
+        """The snapshot that the revision or the main branch had when the hub was last asked."""
         with contextlib.suppress(OSError, ValueError):
-            if revision := (self.folder / "refs/main").read_text().strip():
-                return self.folder / "snapshots" / revision
+            if commit := (self.folder / "refs" / (self.revision or "main")).read_text().strip():
+                return self.folder / "snapshots" / commit
+        if self.revision and re.fullmatch("[0-9a-f]{7,40}", self.revision):
+            found = list((self.folder / "snapshots").glob(f"{self.revision}*"))
+            return found[0] if len(found) == 1 else None
         return None
+
+    def references(self) -> dict[str, str]:
+        """The commit of each branch, tag and pinned commit."""
+        commits, folder = {}, self.folder / "refs"
+        for path in sorted(folder.rglob("*")):
+            with contextlib.suppress(OSError, ValueError):
+                commits[path.relative_to(folder).as_posix()] = path.read_text().strip()
+        return commits
+
+    def revisions(self) -> list["Repository"]:
+        """Itself, if the main branch was ever fetched; and each other revision, under one name."""
+        references = self.references()
+        names = {commit: name for name, commit in references.items()}
+        if main := references.get("main"):
+            del names[main]
+        else:
+            names = {path.name: path.name for path in self._snapshots()} | names
+        pinned = [Repository(self.name, name, self.folder.parent) for name in names.values()]
+        return [self] * bool(main) + pinned
+
+    def pin(self, commit: str) -> None:
+        """Without a ref, a commit would pass for an earlier state of the main branch."""
+        if self.revision == commit:
+            (self.folder / "refs").mkdir(parents=True, exist_ok=True)
+            (self.folder / "refs" / commit).write_text(commit)
 
     def find(self, selector: str | None, *, weights: bool) -> Path | None:
         """The model's folder or GGUF file, in the latest revision that is fully cached."""
-        newest, branches = self.newest(), set()
-        for reference in (self.folder / "refs").rglob("*"):
-            with contextlib.suppress(OSError, ValueError):
-                branches.add(reference.read_text().strip())
+        newest, branches = self.newest(), set(self.references().values())
         # The main branch moves on as soon as one file of a later revision is fetched.
         earlier = [path for path in self._snapshots() if path.name not in branches]
         earlier.sort(key=lambda path: path.stat().st_mtime, reverse=True)
@@ -72,7 +110,8 @@ class Repository:
         """Deletes these files, and the blobs that only they use; by default, everything."""
         from huggingface_hub import DeleteCacheStrategy
 
-        kept = set() if links is None else self.links().keys() - set(links)
+        snapshot, everything = self.newest(), Repository(self.name).links().keys()
+        kept = set() if links is None else everything - set(links)
         folders, blobs = {self.folder}, set()
         if kept:
             wanted = {path.resolve() for path in links or ()} - {path.resolve() for path in kept}
@@ -91,8 +130,15 @@ class Repository:
         for path in folders | blobs:  # the library only logs its failures
             if os.path.lexists(path):
                 raise ModelError(f"cannot delete {path}; check who owns it")
+        if self.revision and snapshot and snapshot.is_dir() and not _names(snapshot):
+            shutil.rmtree(snapshot)
+            for name, commit in self.references().items():
+                if commit == snapshot.name:
+                    (self.folder / "refs" / name).unlink()
 
     def _snapshots(self) -> list[Path]:
+        if self.revision:
+            return [path for path in [self.newest()] if path and path.is_dir()]
         return [path for path in (self.folder / "snapshots").glob("*") if path.is_dir()]
 
 

@@ -16,6 +16,10 @@ class Unavailable(ModelError):
     """A model could not be had from the hub. An earlier download may still do."""
 
 
+class NotOnHub(Unavailable):
+    """The hub has no repository of that name, or hides it."""
+
+
 class Unreachable(Unavailable):
     """The network or the disk failed; the hub did not refuse the request."""
 
@@ -24,6 +28,7 @@ class Unreachable(Unavailable):
 
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
+    """`name` is the repository's, perhaps with @REVISION."""
     try:
         yield
     except ForerunError:
@@ -49,6 +54,12 @@ def _refusal(name: str, error: BaseException) -> Unavailable | None:
     response: Any = getattr(error, "response", None)
     status = getattr(response, "status_code", None)
     said = response.headers.get("X-Error-Message", "") if status else ""
+    name, _, revision = name.partition("@")
+    if revision and isinstance(error, errors.RevisionNotFoundError):
+        return Unavailable(
+            f"{name} has no branch, tag or commit {revision}; look one up at "
+            f"https://huggingface.co/{name}/commits"
+        )
     if isinstance(error, errors.GatedRepoError) and "fine-grained" not in said:
         return Unavailable(
             f"{name} is gated: accept its terms at https://huggingface.co/{name}, then log in "
@@ -67,7 +78,7 @@ def _refusal(name: str, error: BaseException) -> Unavailable | None:
             "again with `hf auth login`, or mend or unset HF_TOKEN"
         )
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-        return Unavailable(
+        return NotOnHub(
             f"{name} is not a local path, and Hugging Face has no such model open to you; "
             "check the name, or log in with `hf auth login` if it is private"
         )
@@ -91,7 +102,13 @@ def _failure(name: str, chain: list[BaseException]) -> Unreachable:
         remedy = "write socks5://, socks5h://, http:// or https:// there, or unset it"
     elif proxies:
         remedy = f"check the network and the proxy in {' and '.join(proxies)}"
-    held = "" if Repository(name).folder.exists() else "is not on this machine and "
+    repository, _, revision = name.partition("@")
+    cached = Repository(repository, revision or None)
+    held = (
+        ""
+        if (cached.newest() if revision else cached.folder.exists())
+        else "is not on this machine and "
+    )
     failure = Unreachable(
         f"{name} {held}could not be downloaded ({reason}); {remedy}, then try again: a "
         "download carries on where it stopped"

@@ -50,7 +50,7 @@ class RemoteFile(ModelFile):
         data, count = bytearray(), stop - start
         shown = self._progress and count >= _BAR_BYTES
         with (
-            explained(self._offer.name),
+            explained(self._offer.label),
             progress_bar(f"Checking {self.path.name}", count, shown=shown) as advance,
         ):
             while (had := len(data)) < count:

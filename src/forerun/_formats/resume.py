@@ -28,7 +28,7 @@ from forerun._progress import progress_bar
 
 def fetch_blob(repository: Repository, file: str, *, progress: bool) -> None:
     """Skips a file that has no SHA-256 or is too large for plain HTTP: the client fetches those."""
-    url = huggingface_hub.hf_hub_url(repository.name, file)
+    url = huggingface_hub.hf_hub_url(repository.name, file, revision=repository.revision)
     about = huggingface_hub.get_hf_file_metadata(url)
     digest, size = about.etag or "", about.size or 0
     if not re.fullmatch("[0-9a-f]{64}", digest) or not 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:

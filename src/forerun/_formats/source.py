@@ -1,24 +1,22 @@
 """From what the user typed to a folder or a file on this machine."""
 
+import contextlib
 import os
-import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from forerun._errors import ModelError
 from forerun._formats.gguf_names import distinct_models
+from forerun._formats.names import PROGRAM_ENDINGS, HubName, hub_name, names_the_hub, program_of
 
 if TYPE_CHECKING:
     from forerun._formats.hub import Offer
 
-_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<file>.+))?", re.ASCII)
-_PROGRAM_ENDINGS = (".onnx", ".pte")
-_FILE_ENDINGS = (".gguf", ".safetensors", ".json", *_PROGRAM_ENDINGS)
-
 
 def is_program(path: Path) -> bool:
     """Whether a file is an export for another runtime."""
-    return path.suffix.lower() in _PROGRAM_ENDINGS and not path.is_dir()
+    return path.suffix.lower() in PROGRAM_ENDINGS and not path.is_dir()
 
 
 def weights_beside(program: Path) -> Path:
@@ -26,13 +24,48 @@ def weights_beside(program: Path) -> Path:
     return program.with_name(f"{program.name}.data")
 
 
-def find(source: str, *, weights: bool = True) -> "Path | Offer":
-    """A model's folder or single file, or what the hub offers. A local path wins over a name."""
+def resolve(source: str, *, weights: bool = True) -> Path | HubName:
+    """A path of the user's or in another program's store; or else what to look for on the hub."""
     if path := local_model(source, weights=weights):
         return path
+    if program_of(source) or names_the_hub(source) or not has_owner(source):
+        from forerun._formats.local_models import full_source, locate_stored
+
+        if program := program_of(source := full_source(source)):
+            return locate_stored(source, program)
+    return hub_name(source)
+
+
+def has_owner(source: str) -> bool:
+    return "/" in source.partition(":")[0].partition("@")[0]
+
+
+def find(source: str, *, weights: bool = True) -> "Path | Offer":
+    """A model's folder or single file, or what the hub offers. A local path wins over a name."""
+    if isinstance(found := resolve(source, weights=weights), Path):
+        return found
     from forerun._formats import hub
 
-    return hub.find(*hub_name(source), weights=weights)
+    with as_short_name(found):
+        return hub.find(*found, weights=weights)
+
+
+@contextlib.contextmanager
+def as_short_name(name: HubName) -> Iterator[None]:
+    """If the hub gives nothing for a name with no owner, a local model was probably meant."""
+    from forerun._formats.hub_errors import NotOnHub, Unavailable, Unreachable
+
+    try:
+        yield
+    except (NotOnHub, Unreachable) as error:
+        if has_owner(name.name):
+            raise
+        from forerun._formats.local_models import unknown_name
+
+        hub = ", and Hugging Face has no such model open to you"
+        if isinstance(error, Unreachable):
+            hub = f", and it could not be downloaded ({error.reason}; {error.remedy})"
+        raise Unavailable(unknown_name(str(name), hub)) from None
 
 
 def locate(source: str, *, progress: bool, weights: bool = True) -> Path:
@@ -48,16 +81,20 @@ def locate_offline(source: str, *, weights: bool = True) -> Path:
     """As `locate`, for a model that is on this machine already."""
     from forerun._formats.hub_cache import Repository
 
-    if path := local_model(source, weights=weights):
+    if isinstance(found := resolve(source, weights=weights), Path):
+        return found
+    repository = Repository(found.name, found.revision)
+    if path := repository.find(found.selector, weights=weights):
         return path
-    name, selector = hub_name(source)
-    repository = Repository(name)
-    if path := repository.find(selector, weights=weights):
-        return path
-    if len(models := distinct_models(repository.file_names(), selector)) > 1:
+    if len(models := distinct_models(repository.file_names(), found.selector)) > 1:
+        name = repository.source()
         raise ModelError(
             f"{name} has several GGUF files; write {name}:FILE with one of {', '.join(models)}"
         )
+    if not has_owner(found.name) and not repository.folder.exists():
+        from forerun._formats.local_models import unknown_name
+
+        raise ModelError(unknown_name(source))
     raise ModelError(
         f"{source} is not on this machine, or only in part; fetch it with "
         f"`forerun download {source}`"
@@ -86,21 +123,3 @@ def local_model(source: str, *, weights: bool = True) -> Path | None:
     if len(models) > 1:
         raise ModelError(f"{path} holds several {kind}; name one of {', '.join(models)}")
     return path / models[0]
-
-
-def hub_name(source: str) -> tuple[str, str | None]:
-    """The repository, and what follows its colon."""
-    if re.match("https?://", source):
-        page = re.match(r"https?://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", source)
-        raise ModelError(
-            f"{source} is a URL; give a path, or a Hugging Face name such as "
-            + (page[1] if page else "owner/model")
-        )
-    match = _HUB_NAME.fullmatch(source)
-    # The cache writes a name's slash as "--", so the hub allows no "--" in a name.
-    if not match or match["name"].lower().endswith(_FILE_ENDINGS) or "--" in match["name"]:
-        raise ModelError(
-            f"there is no file or folder {source}; give a path that exists, or a Hugging Face "
-            "name such as owner/model"
-        )
-    return match["name"], match["file"]

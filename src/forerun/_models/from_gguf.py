@@ -16,6 +16,7 @@ from forerun._models.family import GGUF_FUSED_EXPERTS, GGUF_FUSED_QKV, Family, G
 from forerun._models.finder import Finder
 from forerun._models.gguf_keys import FACTORS, LONG_FACTORS, SHORT_FACTORS
 from forerun._models.model_config import ModelConfig, checked
+from forerun._models.ollama_gguf import END_TOKENS, as_llama_cpp
 
 SAMPLING_PREFIX = "general.sampling."
 SAMPLING_KEYS = {
@@ -30,7 +31,11 @@ _REFUSED = ("attention.max_alibi_bias", "attention.clamp_kqv", "deepstack_mappin
 
 
 def open_gguf(path: Path, context: int | None, files: ModelFiles | None = None) -> Checkpoint:
-    file = read_gguf(path, files)
+    return gguf_checkpoint(read_gguf(path, files), context)
+
+
+def gguf_checkpoint(file: GgufFile, context: int | None) -> Checkpoint:
+    (file, notes), path = as_llama_cpp(file), file.path
     family, model = config_from_gguf(file)
     if file.metadata.get(f"{family.gguf.architecture}.nextn_predict_layers") and not any(
         name.startswith("blk.0.") for name in file.tensors
@@ -45,10 +50,11 @@ def open_gguf(path: Path, context: int | None, files: ModelFiles | None = None) 
     must_use = [name for name in file.tensors if not name.startswith(unused)]
     network = finder.network(family.name, model, model.choose_context(context), must_use)
     sampling = sampling_defaults(Config(path, file.metadata, SAMPLING_PREFIX), SAMPLING_KEYS)
-    suppressed = Config(path, file.metadata).token_ids("tokenizer.ggml.suppress_tokens")
-    return Checkpoint(
-        family, network, file, frozenset(), sampling, frozenset(suppressed), file.tensors
+    ends, suppressed = (
+        frozenset(Config(path, file.metadata).token_ids(key))
+        for key in (END_TOKENS, "tokenizer.ggml.suppress_tokens")
     )
+    return Checkpoint(family, network, file, ends, sampling, suppressed, file.tensors, tuple(notes))
 
 
 def config_from_gguf(file: GgufFile) -> tuple[Family, ModelConfig]:

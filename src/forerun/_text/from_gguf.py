@@ -45,7 +45,7 @@ Merges = list[Any]  # pairs of tokens
 
 def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
     config = Config(file.path, file.metadata, PREFIX)
-    has_gemma4s_kind = "gemma4" in (config.text("model", ""), config.text("pre", ""))
+    has_gemma4s_kind = _has_gemma4s_kind(config)
     rule = None if has_gemma4s_kind else _split_rule(config)
     tokens: list[str] = config.items("tokens", str)
     types: list[int] = [TokenType.NORMAL] * len(tokens)
@@ -97,6 +97,17 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
     named = {name: tokens[ids[key]] for name, key in NAMED_TOKENS.items() if key in ids}
     end_tokens = [ids[key] for key in END_KEYS if key in ids]
     return settle_markers(tokenizer, named, end_tokens, _templates(file), strips_space)
+
+
+def require_known_tokenizer(file: GgufFile) -> None:
+    """Refuses a kind of tokenizer that is not supported, without the time it takes to build one."""
+    config = Config(file.path, file.metadata, PREFIX)
+    if not _has_gemma4s_kind(config):
+        _split_rule(config)
+
+
+def _has_gemma4s_kind(config: Config) -> bool:
+    return "gemma4" in (config.text("model", ""), config.text("pre", ""))
 
 
 def _split_rule(config: Config) -> SplitRule | None:

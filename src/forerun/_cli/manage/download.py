@@ -1,6 +1,7 @@
 """`forerun download`"""
 
 import argparse
+from pathlib import Path
 
 from forerun import ModelError
 from forerun._api.preview import preview_checkpoint
@@ -9,8 +10,11 @@ from forerun._cli.terminal import say, write_text
 from forerun._formats.hub import Offer
 from forerun._formats.hub_cache import Repository
 from forerun._formats.hub_errors import Unavailable, Unreachable
+from forerun._formats.local_models import full_source
+from forerun._formats.names import PROGRAMS, HubName, program_of
+from forerun._formats.ollama_store import weights_at
 from forerun._formats.remote import HubFiles, RangesIgnored
-from forerun._formats.source import hub_name, local_model
+from forerun._formats.source import as_short_name, local_path, resolve
 from forerun._models.checkpoint import OnlyAHead
 from forerun._progress import wanted
 from forerun._settings.options import LoadOptions
@@ -29,21 +33,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    source = source_from(arguments)
-    if path := local_model(source):
-        say(f"{source} is a path on this machine, so there is nothing to download")
+    source = full_source(source_from(arguments))
+    if isinstance(found := resolve(source), Path):
+        path, program = weights_at(found)[0], None if local_path(source) else program_of(source)
+        what = f"kept by {PROGRAMS[program]}" if program else "a path"
+        say(f"{source} is {what} on this machine, so there is nothing to download")
     else:
-        (name, selector), progress = hub_name(source), wanted(arguments.progress)
-        try:
-            offer = Offer(name, selector)
-            if not arguments.force:
-                _check(source, offer, progress)
-            path = offer.download(progress=progress)
-        except Unreachable as error:
-            if not (path := Repository(name).find(selector, weights=True)):
-                raise
-            say(f"{source} is on this machine, but may not be the newest revision: {error.reason}")
+        with as_short_name(found):
+            path = _download(source, found, arguments.force, wanted(arguments.progress))
     write_text(f"{path.absolute()}\n")
+
+
+def _download(source: str, name: HubName, unchecked: bool, progress: bool) -> Path:
+    try:
+        offer = Offer(*name)
+        if not unchecked:
+            _check(source, offer, progress)
+        return offer.download(progress=progress)
+    except Unreachable as error:
+        if not (path := Repository(name.name, name.revision).find(name.selector, weights=True)):
+            raise
+        say(f"{source} is on this machine, but may not be the newest revision: {error.reason}")
+        return path
 
 
 def _check(source: str, offer: Offer, progress: bool) -> None:

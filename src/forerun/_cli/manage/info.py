@@ -38,7 +38,10 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
     cache = f"up to {shown_bytes(info.cache_bytes)}, {taken}"
     cache += f"; {info.kv_cache}" if info.kv_cache else ""
     run_as = _shares(info.weight_formats), shown_bytes(info.weight_bytes)
-    sampling = ", ".join(f"{name} {value:g}" for name, value in facts.sampling.items())
+    sampling = ", ".join(
+        f"{name} {value:g}" if isinstance(value, float) else f"{name} {json.dumps(value)}"
+        for name, value in facts.sampling.items()
+    )
     return [
         ("model", info.source),
         ("path", str(facts.path or "none; it is supported, but not downloaded")),

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from forerun import ModelError
 from forerun._api.memory import Fit
-from forerun._api.opening import open_checkpoint, open_vocabulary
+from forerun._api.opening import open_checkpoint, require_vocabulary
 from forerun._backends.choose import visible_accelerator
 from forerun._backends.native.backend import plan_capabilities
-from forerun._cli.manage.holdings import Holding, holdings, size_of
+from forerun._cli.manage.holdings import Holding, holdings, own_files, size_of
 from forerun._cli.terminal import say, write_text
 from forerun._formats.files import shown_bytes
 from forerun._formats.handles import ModelFiles
 from forerun._formats.hub_cache import hub_folder
+from forerun._formats.names import PROGRAMS, program_of
+from forerun._formats.ollama_store import is_manifest, unreadable_stores
 from forerun._formats.packed import cache_folder
 from forerun._formats.packed_budget import VARIABLE, budget
 from forerun._machine import usable_memory
@@ -32,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     models, folder = holdings(), cache_folder()
+    for store in unreadable_stores():
+        say(f"Ollama's models in {store} are left out, since you may not read them.")
     if arguments.json:
         print(json.dumps([_facts(model) for model in models], default=str))
         return
@@ -56,7 +60,14 @@ def run(arguments: argparse.Namespace) -> None:
 def _facts(model: Holding) -> dict[str, object]:
     problem = _problem(model.path) if model.path else None
     runs = problem is None if model.path else None
-    return dataclasses.asdict(model) | {"runs": runs, "problem": problem}
+    return dataclasses.asdict(model) | {"path": _place(model), "runs": runs, "problem": problem}
+
+
+def _place(model: Holding) -> Path | None:
+    """As `forerun where` has it."""
+    if model.path and is_manifest(model.path):
+        return next(iter(own_files(model.path)), None)
+    return model.path
 
 
 def _row(model: Holding) -> tuple[str, str, str, str]:
@@ -65,9 +76,12 @@ def _row(model: Holding) -> tuple[str, str, str, str]:
         downloaded, remark = "-", "your own files" if model.path else "its files are gone"
     else:
         downloaded, remark = shown_bytes(model.downloaded_bytes), "" if model.path else "incomplete"
+    if program := program_of(model.source):
+        remark = f"from {PROGRAMS[program]}"
     if model.path and (problem := _problem(model.path)):
         # Only the cause; `forerun info` gives the remedy too.
-        cause = problem.replace(f"{model.path}{os.sep}", "").replace(str(model.path), "it")
+        place = _place(model) or model.path
+        cause = problem.replace(f"{place}{os.sep}", "").replace(str(place), "it")
         cause = cause if problem == _HEAD else f"cannot run: {cause.partition('; ')[0]}"
         remark = "; ".join(filter(None, [remark, cause]))
     return model.source, downloaded, packed, remark
@@ -80,8 +94,7 @@ def _problem(path: Path) -> str | None:
         with ModelFiles() as files:
             checkpoint = open_checkpoint(path, None, files)
             plan_capabilities(checkpoint.network, options, memory)
-            if not (path / "tokenizer.json").exists():  # to read one would only take time
-                open_vocabulary(checkpoint.files, options, files)
+            require_vocabulary(checkpoint, files)
     except OnlyAHead:
         return _HEAD
     except ModelError as error:

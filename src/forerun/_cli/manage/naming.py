@@ -12,7 +12,8 @@ def add_source(
     parser: argparse.ArgumentParser, *, required: bool = False, with_options: bool = False
 ) -> None:
     """As an argument, or with the --model flag of the other commands."""
-    about = "a Hugging Face name, NAME:FILE.gguf, NAME:Q4_K_M, a folder or a file"
+    about = "a Hugging Face name, NAME:FILE.gguf, NAME:Q4_K_M or NAME@REVISION; ollama:NAME:TAG; "
+    about += "the short name of a model on this machine; a folder or a file"
     about += "" if required else f" (default: {DEFAULT_MODEL})"
     parser.usage = f"%(prog)s {'SOURCE' if required else '[SOURCE]'} [options]"
     group = parser.add_argument_group("source", conflict_handler="resolve")

@@ -11,8 +11,10 @@ from forerun._cli.terminal import printable, say
 from forerun._formats.files import shown_bytes
 from forerun._formats.gguf_names import gguf_heads, gguf_models
 from forerun._formats.hub_cache import Repository
+from forerun._formats.local_models import full_source, locate_stored, unknown_name
+from forerun._formats.names import PROGRAMS, Program, hub_name, program_of
 from forerun._formats.packed import packed_files, packed_sources
-from forerun._formats.source import hub_name, local_model, local_path
+from forerun._formats.source import has_owner, local_model, local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +32,25 @@ def run(arguments: argparse.Namespace) -> None:
         file for file in packed_sources().values() if Path(source) in (file, file.parent)
     ]:
         _remove_packed(source, gone, arguments.yes)
+    elif program := program_of(source := full_source(source)):
+        _remove_packed_of(program, source, arguments.yes)
     else:
         _remove_download(source, arguments.yes)
+
+
+def _remove_packed_of(program: Program, source: str, agreed: bool) -> None:
+    files, owner = own_files(locate_stored(source, program)), PROGRAMS[program]
+    if program == "ollama":
+        remedy = f"run `ollama rm {source.partition(':')[2]}`"
+    else:
+        remedy = f"use {owner}" if program == "lmstudio" else f"remove {files[0]} yourself"
+    refusal = (
+        f"{source} belongs to {owner}, whose files Forerun never alters; to delete it, {remedy}"
+    )
+    if not packed_files(files):
+        raise ModelError(refusal)
+    say(f"{refusal}.")
+    _remove_packed(source, files, agreed)
 
 
 def _remove_packed(source: str, files: list[Path], agreed: bool) -> None:
@@ -49,10 +68,14 @@ def _remove_packed(source: str, files: list[Path], agreed: bool) -> None:
 
 
 def _remove_download(source: str, agreed: bool) -> None:
-    name, selector = hub_name(source)
-    repository = Repository(name)
-    models = gguf_models(repository.file_names(), selector)
-    if not repository.folder.is_dir() or (selector and not models):
+    name, selector, revision = hub_name(source)
+    repository = Repository(name, revision)
+    models, name = gguf_models(repository.file_names(), selector), repository.source()
+    if not has_owner(name) and not repository.folder.is_dir():
+        raise ModelError(unknown_name(source))
+    if not (repository.links() if revision else repository.folder.is_dir()) or (
+        selector and not models
+    ):
         raise ModelError(f"{source} is not on this machine; `forerun list` shows what is")
     if selector and len(models) > 1:
         raise ModelError(
@@ -61,10 +84,14 @@ def _remove_download(source: str, agreed: bool) -> None:
     links = gguf_links(repository, models[0]) if selector else None
     if links and gguf_models(names := repository.file_names()) == models:  # the last one
         links += [link for head in gguf_heads(names) for link in gguf_links(repository, head)]
-    files = links or [*repository.links(), *repository.blobs()]
+    if revision:
+        links = links or list(repository.links())
+    files = _only_in(links, repository) if links else [*repository.links(), *repository.blobs()]
     packed = packed_files(files)
 
     what = f"{name}:{models[0]}" if selector else name
+    if revision and (others := _other_names(repository)):
+        what += f", which is also {' and '.join(others)},"
     if len(models) > 1:
         what += f" with its {len(models)} GGUF models"
     what += f" ({shown_bytes(size_of(files))})"
@@ -75,6 +102,20 @@ def _remove_download(source: str, agreed: bool) -> None:
     for file in packed:
         file.unlink(missing_ok=True)
     say(f"Deleted {what}.")
+
+
+def _only_in(links: list[Path], repository: Repository) -> list[Path]:
+    """Those whose content no other revision has."""
+    others = Repository(repository.name).links().keys() - set(links)
+    kept = {link.resolve() for link in others}
+    return [link for link in links if link.resolve() not in kept]
+
+
+def _other_names(repository: Repository) -> list[str]:
+    """The branches and tags that are at the same commit."""
+    snapshot, references = repository.newest(), repository.references()
+    names = [name for name in references if snapshot and references[name] == snapshot.name]
+    return [name for name in names if name not in (repository.revision, references[name])]
 
 
 def _confirm(question: str, agreed: bool) -> None:

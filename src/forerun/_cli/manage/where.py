@@ -7,6 +7,8 @@ from forerun import ModelError
 from forerun._cli.manage.holdings import own_files
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.terminal import say, write_text
+from forerun._formats.local_models import full_source
+from forerun._formats.ollama_store import weights_at
 from forerun._formats.packed import packed_files
 from forerun._formats.remote import HubFiles
 from forerun._formats.source import is_program, locate_offline
@@ -18,9 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    paths = [source := _loaded_from(source_from(arguments))]
+    source = _loaded_from(full_source(source_from(arguments)))
+    paths = weights_at(source)[:1]
     if arguments.packed:
-        paths = [path for path in packed_files(own_files(paths[0])) if path.suffix == ".packed"]
+        paths = [path for path in packed_files(own_files(source)) if path.suffix == ".packed"]
         if is_program(source):
             say("An exported program is run as it is, with no packed weights.")
         elif not paths:

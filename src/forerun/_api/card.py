@@ -1,0 +1,120 @@
+"""The few facts that a list of models shows, read quickly: offline, and from headers alone."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from forerun._api.heads import Heads, asked_head
+from forerun._api.opening import open_checkpoint, require_vocabulary
+from forerun._backends.choose import choose_device
+from forerun._backends.native.backend import plan_capabilities
+from forerun._backends.protocol import Capabilities
+from forerun._formats.gguf import GgufFile
+from forerun._formats.handles import ModelFiles, stamp_at
+from forerun._formats.source import is_program, local_path, locate_offline, weights_beside
+from forerun._machine import usable_cores, usable_memory
+from forerun._models.checkpoint import Checkpoint
+from forerun._models.network import Network
+from forerun._settings.options import LoadOptions, resolve_options
+
+# The values of general.file_type that name a mixture of tensor types.
+# fmt: off
+_MIXTURES = {
+    10: "Q2_K", 11: "Q3_K_S", 12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S",
+    17: "Q5_K_M", 18: "Q6_K", 21: "Q2_K_S", 22: "IQ3_XS", 27: "IQ3_M", 28: "IQ2_S", 29: "IQ2_M",
+    2: "Q4_0", 3: "Q4_1", 8: "Q5_0", 9: "Q5_1", 25: "IQ4_NL", 30: "IQ4_XS",
+}
+# fmt: on
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    path: Path  # its folder, or the first file of its weights
+    family: str
+    parameters: int
+    context: int
+    cache_tokens: int
+    weight_bytes: int  # as the backend would hold them, with the draft head and the draft model
+    stored_format: str  # such as "Q4_K_M" or "BF16"
+    file_bytes: int
+    modified: float  # the latest mtime of its weights
+    is_gguf: bool
+
+
+def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
+    """Raises ModelError if it is not on this machine, cannot run, or is only a draft head.
+
+    Whether it fits in memory is left to the caller.
+    """
+    chosen, path = resolve_options(options), locate_offline(source)
+    with ModelFiles() as files:
+        draft_bytes = 0
+        if chosen.draft_model:
+            draft = open_checkpoint(locate_offline(chosen.draft_model), None, files)
+            draft_bytes = _plan(draft.network, chosen).weight_bytes
+        if is_program(path):
+            return _of_program(path.absolute(), chosen, draft_bytes, files)
+        checkpoint = open_checkpoint(path, chosen.context, files)
+        if not chosen.tokenizer:
+            require_vocabulary(checkpoint, files)
+        if (head := asked_head(chosen)) and not local_path(head):
+            chosen = dataclasses.replace(chosen, draft_head=str(locate_offline(head)))
+        plan, _ = Heads(checkpoint, None, chosen, files).attempt(lambda each: _plan(each, chosen))
+    own, info, held = checkpoint.files, checkpoint.network.info, checkpoint.network.files
+    return ModelCard(
+        path=(own.path if isinstance(own, GgufFile) else own).absolute(),
+        family=info.family,
+        parameters=info.parameters,
+        context=info.context,
+        cache_tokens=plan.cache.tokens,
+        weight_bytes=plan.weight_bytes + draft_bytes,
+        stored_format=_stored_format(checkpoint),
+        file_bytes=sum(file.size for file in held),
+        modified=max(file.stamp.modified for file in held) / 1e9,
+        is_gguf=isinstance(own, GgufFile),
+    )
+
+
+def _plan(network: Network, options: LoadOptions) -> Capabilities:
+    if not (name := choose_device(options)[0]):
+        return plan_capabilities(network, options, usable_memory())
+    from forerun._backends.torch import backend
+    from forerun._backends.torch.device import open_device
+
+    device = open_device(name, options.threads or usable_cores())
+    return backend.plan_capabilities(network, options, device, device.free_memory())
+
+
+def _stored_format(checkpoint: Checkpoint) -> str:
+    if isinstance(checkpoint.files, GgufFile):
+        with contextlib.suppress(KeyError, TypeError):
+            return _MIXTURES[checkpoint.files.metadata["general.file_type"]]
+    stored: Counter[str] = Counter()
+    for weight in checkpoint.network.weights:
+        stored[weight.stored.type] += weight.size
+    return stored.most_common(1)[0][0]
+
+
+def _of_program(path: Path, options: LoadOptions, draft_bytes: int, files: ModelFiles) -> ModelCard:
+    """An exported program does get loaded, since only its runtime can read it."""
+    from forerun._backends.exported.opening import open_program  # NumPy is slow to import
+
+    with files.together():
+        manifest, backend = open_program(path, options, files)
+    info, plan = manifest.model_info, backend.capabilities
+    stamps = [stamp for file in (path, weights_beside(path)) if (stamp := stamp_at(file))]
+    formats = plan.weight_formats
+    return ModelCard(
+        path=path,
+        family=info.family,
+        parameters=info.parameters,
+        context=info.context,
+        cache_tokens=plan.cache.tokens,
+        weight_bytes=plan.weight_bytes + draft_bytes,
+        stored_format=max(formats, key=formats.__getitem__, default="").upper(),
+        file_bytes=sum(stamp.size for stamp in stamps),
+        modified=max(stamp.modified for stamp in stamps) / 1e9,
+        is_gguf=False,
+    )

@@ -1,0 +1,108 @@
+"""A checkpoint from a manifest in ollama's store: its GGUF weights, and what its Modelfile set."""
+
+import contextlib
+import dataclasses
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from forerun._errors import ModelError, SettingError
+from forerun._formats.files import read_json, read_text
+from forerun._formats.gguf import GgufFile, read_gguf_parts
+from forerun._formats.handles import ModelFiles
+from forerun._formats.ollama_store import Manifest, read_manifest
+from forerun._models.checkpoint import Checkpoint
+from forerun._models.from_gguf import gguf_checkpoint
+from forerun._settings.generation import check_settings
+
+# Ollama's parameter -> our setting.
+_SETTINGS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "repetition_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "presence_penalty": "presence_penalty",
+    "num_predict": "max_tokens",
+    "seed": "seed",
+    "stop": "stop",
+}
+_CONTROL = 3  # a token's type
+_READ = ("model", "params", "system", "template", "prompt", "license")
+_UNUSED = {
+    "messages": "ollama's opening messages for it are not applied",
+    "projector": "ollama's encoder for pictures is not used",
+    "draft": "ollama's draft model for it is not used",
+}
+
+
+def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoint:
+    manifest = read_manifest(path, files)
+    if "adapter" in manifest.layers:
+        raise ModelError(
+            f"{manifest.source} has a LoRA adapter, which is not supported, and without it this "
+            "would be another model; merge the adapter into the weights, or name its base model"
+        )
+    checkpoint = gguf_checkpoint(read_gguf_parts(manifest.weights, files), context)
+    file = checkpoint.files
+    assert isinstance(file, GgufFile)
+    parameters: dict[str, Any] = {}
+    for blob in manifest.layers.get("params", ()):
+        parameters |= read_json(blob, files)
+    sampling, unused = _settings(parameters)
+    # A control token is in no answer's text, where a stop string would be looked for.
+    ends = _control_tokens(file, sampling.get("stop", ()))
+    if stops := tuple(stop for stop in sampling.pop("stop", ()) if stop not in ends):
+        sampling["stop"] = stops
+    notes = _layer_notes(manifest, "tokenizer.chat_template" in file.metadata, files)
+    if unused:
+        notes.append(f"these parameters of ollama's are not applied: {', '.join(unused)}")
+    return dataclasses.replace(
+        checkpoint,
+        end_tokens=checkpoint.end_tokens.union(ends.values()),
+        sampling=checkpoint.sampling | sampling,
+        notes=(*checkpoint.notes, *notes),
+    )
+
+
+def _settings(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Also lists the parameters for which we have no setting, or none with that value."""
+    settings, unused = dict[str, Any](), []
+    for key, value in parameters.items():
+        if key in ("num_predict", "seed") and value == -1:  # no limit, and a fresh seed
+            continue
+        with contextlib.suppress(KeyError, SettingError):
+            settings |= check_settings({_SETTINGS[key]: value})
+            continue
+        unused.append(f"{json.dumps(key)[1:-1]} {json.dumps(value)}")
+    return settings, unused
+
+
+def _control_tokens(file: GgufFile, texts: tuple[str, ...]) -> dict[str, int]:
+    tokens, types = (file.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
+    if not (texts and isinstance(tokens, list) and isinstance(types, list)):
+        return {}
+    pairs = enumerate(zip(tokens, types, strict=False))
+    return {token: id for id, (token, type) in pairs if type == _CONTROL and token in texts}
+
+
+def _layer_notes(manifest: Manifest, has_template: bool, files: ModelFiles) -> list[str]:
+    notes, layers = [], manifest.layers
+    for blob in layers.get("system", ()):
+        if text := " ".join(read_text(blob, files).split()):
+            start = textwrap.shorten(text, 80, placeholder=" ...")
+            notes.append(
+                f"ollama's system text for it is not applied ({start!r}); give it as a system "
+                "message"
+            )
+    if not has_template:
+        notes.append(
+            "its file has no chat template, and ollama's Go template is not applied; to chat, "
+            "name the original model with the tokenizer option"
+        )
+    elif layers.keys() & {"template", "prompt"}:
+        notes.append("ollama's Go template is not applied; the model's own chat template is")
+    others = (kind for kind in layers if kind not in _READ)
+    return notes + [_UNUSED.get(kind, f"ollama's layer {kind!r} is not applied") for kind in others]
