@@ -42,6 +42,11 @@ class Ledger:
         weights = {entry.weights_key: entry.weight_bytes for _, entry in entries}
         return sum(weights.values()) + sum(cache.resident_bytes for cache, _ in entries)
 
+    def bytes_of(self, name: str) -> int:
+        """The same for one model, or for the largest of those that have this name."""
+        sizes = (e.weight_bytes + c.resident_bytes for c, e in self._entries() if e.name == name)
+        return max(sizes, default=0)
+
     def _entries(self) -> list[tuple[Cache, LedgerEntry]]:
         with self._lock:
             return list(self._by_cache.items())

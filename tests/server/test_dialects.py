@@ -12,19 +12,23 @@ from support.server import COMPLETIONS, error_of, serving
 
 from forerun._events import End, PrefillProgress, Text, result_of
 from forerun._server import limits
-from forerun._server.bodies import RequestBody
 from forerun._server.description import takes
 from forerun._server.dialects import DIALECTS
-from forerun._server.protocol import Dialect, PreparedRequest
+from forerun._server.fields import ModelRequest
+from forerun._server.protocol import Dialect, Framing, PreparedRequest
 from forerun._server.replies import Reply
 
 SAY = "/lines/say"
 
 
-class SayRequest(RequestBody):
+class SayRequest(ModelRequest):
     words: str
     most: int | None = None
     live: bool = False
+
+    @property
+    def streams(self):
+        return self.live
 
     @classmethod
     def field_for(cls, setting):
@@ -39,13 +43,18 @@ def trouble(error):
     return {"trouble": [error.status, error.param]}
 
 
-class PreparedSaying(PreparedRequest):
-    stream_type = "application/x-ndjson"
+FRAMING = Framing(
+    media_type="application/x-ndjson",
+    keep_alive=" ",
+    error=lambda error: json.dumps(trouble(error)) + "\n",
+)
 
+
+class PreparedSaying(PreparedRequest):
     def __init__(self, model, body, called):
-        super().__init__(model, stream=body.live)
+        super().__init__(model)
         settings = {"max_tokens": body.most, "speculate": "off"}
-        self.generation = model.runtime.generation([body.words], settings, called=called)
+        self.generation = model.complete(body.words, settings, called)
 
     def whole(self, outputs):
         return {"said": result_of(outputs[0]).text}
@@ -62,16 +71,13 @@ class PreparedSaying(PreparedRequest):
                     lines.append({"over": cause})
         return "".join(json.dumps(line) + "\n" for line in lines)
 
-    def error_frames(self, error):
-        return json.dumps(trouble(error)) + "\n"
-
 
 def routes(service):
     router = APIRouter()
 
-    @router.post(SAY, openapi_extra=takes(SayRequest, streams=PreparedSaying.stream_type))
+    @router.post(SAY, openapi_extra=takes(SayRequest, streams=FRAMING.media_type))
     async def say(request: Request):
-        return Reply(service, await service.prepare(request, SayRequest, PreparedSaying))
+        return Reply(service, await service.receive(request, SayRequest), PreparedSaying, FRAMING)
 
     return router
 

@@ -3,14 +3,11 @@
 import contextlib
 import os
 import shutil
-import threading
+from urllib.parse import urlsplit
 
 import pytest
 
-from forerun._server.dialects import DIALECTS
-from forerun._server.listening import Address, Server, url_of
-from forerun._server.service import Service
-from support.server import serving
+from support.server import entry_of, serving, serving_entries
 
 _OFFLINE = [
     "--disable-background-networking",
@@ -58,23 +55,21 @@ class Restartable:
         self._port, self._running = 0, None
 
     def start(self, model, key=None, **defaults):
+        self.start_entries([entry_of(model, defaults=defaults)], key)
+
+    def start_entries(self, entries, key=None, **limits):
         self.kill()
-        address, ready = Address.resolve("127.0.0.1", self._port), threading.Event()
-        bound, service = address.bind(), Service(model, defaults, DIALECTS)
-        self.url, self._port = url_of(bound), bound.getsockname()[1]
-        server = Server(service, address.access(key), ready.set, lambda requests: None)
-        thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
-        thread.start()
-        self._running = server, thread
-        assert ready.wait(30)
+        self._running = contextlib.ExitStack()
+        self.site = self._running.enter_context(
+            serving_entries(entries, key, port=self._port, **limits)
+        )
+        self.url, self._port = self.site.url, urlsplit(self.site.url).port
 
     def kill(self):
         """Breaks every connection without a word, as the end of a process does."""
         if self._running is None:
             return
-        (server, thread), self._running = self._running, None
-        for connection in list(server.server_state.connections):
+        running, self._running = self._running, None
+        for connection in list(self.site.server.server_state.connections):
             connection.loop.call_soon_threadsafe(connection.transport.abort)
-        server.should_exit = True
-        thread.join(60)
-        assert not thread.is_alive()
+        running.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import socket
@@ -14,8 +15,13 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from forerun import ModelError
+from forerun._api.card import model_card
+from forerun._server.catalogue import Catalogue, ModelEntry
 from forerun._server.dialects import DIALECTS
 from forerun._server.listening import Address, Server, url_of
+from forerun._server.offering import public_names
+from forerun._server.residency import Residency, Slot
 from forerun._server.service import Service
 from support.command import FORERUN
 
@@ -83,13 +89,40 @@ def error_of(response, status):
     return error
 
 
-@contextlib.contextmanager
+def entry_of(model, name=None, **fields):
+    """A model that the test has loaded, and will close."""
+    source = model.info.source
+    name = name or public_names([source])[0]
+
+    def again():
+        raise ModelError("the test has closed it")
+
+    slot = Slot(name, again, lambda: model_card(source, {}))
+    slot.model = model
+    return ModelEntry(name=name, slot=slot, source=source, **fields)
+
+
 def serving(model, key=None, dialects=DIALECTS, **defaults):
     """On a thread, so that a test can script the model and watch its engine."""
-    address, ready = Address.resolve("127.0.0.1", 0), threading.Event()
+    return serving_entries([entry_of(model, defaults=defaults)], key, dialects)
+
+
+@contextlib.contextmanager
+def serving_entries(
+    entries, key=None, dialects=DIALECTS, *, memory=2**50, keep=math.inf, port=0, **access
+):
+    address, ready = Address.resolve("127.0.0.1", port), threading.Event()
+    model, residency = entries[0].slot.model, Residency(memory, keep)
+    residency.slots.update(entry.slot for entry in entries)
+    service = Service(Catalogue(entries), residency, dialects)
+
+    async def start():
+        residency.start()
+        service.starting = None
+        ready.set()
+
     with address.bind() as bound:
-        service = Service(model, defaults, dialects)
-        server = Server(service, address.access(key), ready.set, lambda requests: None)
+        server = Server(service, address.access(key, **access), start, lambda requests: None)
         thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
         thread.start()
         assert ready.wait(30)

@@ -64,6 +64,7 @@ class RequestHandle:
         self.outputs = 0
         self.cancelled = False
         self.notes: list[str] = []  # about anything that was asked for and has no effect
+        self.prompts: list[list[int]] = []  # as the model gets them
         self._engine, self._mailbox = engine, _Mailbox()
         self._jobs: dict[int, Job] = {}  # by output
         self._started = False

@@ -148,6 +148,7 @@ class Runtime:
             handle.notes.append(f"in chat_template_kwargs, the chat template never reads {names}")
         tokenize_seconds = time.perf_counter() - began
         shared = self._shared(ids)
+        handle.prompts.append(ids)
         for sampling, parser in zip(samplings, parsers, strict=True):
             clock = Clock(self.load_ms, called, tokenize_seconds, len(ids))
             output = OutputProcessor(

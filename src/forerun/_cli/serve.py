@@ -1,84 +1,183 @@
 """`forerun serve`"""
 
 import argparse
-import gc
+import math
 import os
 import re
-import threading
-import webbrowser
+from typing import TYPE_CHECKING, Any
 
 from forerun import SettingError
-from forerun._api.model import runtime_of
-from forerun._cli.flags import add_model_flags, add_setting_flags, load_model, settings_from
-from forerun._cli.report import counted, describe
+from forerun._cli.config import read_config
+from forerun._cli.flags import add_model_flags, add_setting_flags, options_from, settings_from
 from forerun._cli.terminal import say
-from forerun._server import limits
+from forerun._machine import usable_memory
+from forerun._settings.durations import parse_duration
 from forerun._settings.fields import whole
+from forerun._settings.options import DEFAULT_MODEL, parse_bytes
 
-_KEY_VARIABLE = "FORERUN_API_KEY"
+if TYPE_CHECKING:
+    from forerun._server.offering import Offer
+
+KEY_VARIABLE = "FORERUN_API_KEY"
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 # They change the layout of an answer, so only the client that reads it may ask for them.
-_PER_REQUEST = ("logprobs", "tools", "tool_choice", "parallel_tool_calls")
+_PER_REQUEST = ("logprobs", "tools", "tool_choice", "parallel_tool_calls", "suffix")
+_OF_ONE_MODEL = ("tokenizer", "draft_model", "draft_head")
+_KEEP_SECONDS = 300.0  # with several models
+_MEMORY_SHARE = 0.8  # the rest is for the system and other programs
+_HOST = re.compile(
+    r"\[([0-9a-f:.]+)\](?::\d+)?|([0-9a-f]*:[0-9a-f:.]*:[0-9a-f:.]*)|([\w*.-]+?)\.?(?::\d+)?"
+)
+_ORIGIN = re.compile(r"(\*|null|[a-z*][a-z0-9+.*-]*://[^/\s]*)/?")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options]"
     parser.epilog = "Settings given here are defaults, which a request's own fields override."
     add = parser.add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=int, default=8000, help="0 takes any free port (default: %(default)s)")
-    add("--api-key", metavar="KEY", help=f"require this of clients (default: ${_KEY_VARIABLE})")
+    add("--host", default=DEFAULT_HOST, help="the address to listen on (default: %(default)s)")
+    add(
+        "--port",
+        type=int,
+        default=DEFAULT_PORT,
+        help="0 takes any free port (default: %(default)s)",
+    )
+    add("--api-key", metavar="KEY", help=f"require this of clients (default: ${KEY_VARIABLE})")
     add("--open", action="store_true", help="open the chat page in a browser")
-    add_model_flags(parser)
+    add("--all", action="store_true", help="offer every model on this machine")
+    add(
+        "--keep-alive",
+        type=_seconds,
+        metavar="TIME",
+        help="unload a model after this idle time, such as 90s, 10m or -1 for never "
+        "(default: 5m with several models, else never)",
+    )
+    add(
+        "--max-memory",
+        type=_size,
+        metavar="SIZE",
+        help="unload models to keep them within this, such as 12G (default: 80%% of the memory)",
+    )
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        type=_host,
+        metavar="NAME",
+        help="also answer to this host name; may be repeated, and may hold a *",
+    )
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        type=_origin,
+        metavar="ORIGIN",
+        help="let pages from this origin in, such as http://localhost:3000; likewise",
+    )
+    add("--log-prompts", action="store_true", help="log each prompt as the model gets it")
+    add_model_flags(parser, several=True)
     add_setting_flags(parser, without=_PER_REQUEST)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    defaults, key = settings_from(arguments), _api_key(arguments)
+    options, settings, key = options_from(arguments), settings_from(arguments), api_key(arguments)
     port = whole(0, 65535).check("--port", arguments.port)
 
-    from forerun._server.dialects import DIALECTS  # FastAPI is slow to import
-    from forerun._server.listening import Address, Server, url_of
-    from forerun._server.service import Service
+    from forerun._cli.serving import Serving  # FastAPI is slow to import
+    from forerun._server.listening import Address
 
+    asked, presets = _offers(arguments, options, settings)
     address = Address.resolve(arguments.host, port)
     if address.exposed and not key:
         say(
             f"warning: listening on {arguments.host} with no API key, so anyone who can reach "
-            f"this machine can use the model; set --api-key or {_KEY_VARIABLE}"
+            f"this machine can use the model; set --api-key or {KEY_VARIABLE}"
         )
-    with address.bind() as bound, load_model(arguments) as model:
-        service, url = Service(model, defaults, DIALECTS), url_of(bound)
-
-        def ready() -> None:
-            gc.freeze()  # or parsing a large body sets off scans of all that was imported
-            for note in model.info.notes:
-                say(f"note: {note}")
-            if runtime_of(model).chat_template is None:
-                say("note: the model has no usable chat template; use /v1/completions, not chat")
-            say(f"Serving {service.model.name} ({describe(model.info)}) at {url}")
-            if arguments.open:
-                threading.Thread(target=_open_page, args=[url], daemon=True).start()
-
-        def draining(requests: int) -> None:
-            say(
-                f"Waiting up to {limits.SHUTDOWN_SECONDS:g} s for {counted(requests, 'request')}; "
-                "Ctrl-C stops at once"
-            )
-
-        server = Server(service, address.access(key), ready, draining)
-        server.run([bound])
-    return 130 if server.interrupted else 0
+    if "*" in arguments.allow_origin and not key:
+        say(f"warning: any web site can use the model; set --api-key or {KEY_VARIABLE}")
+    keep_seconds = arguments.keep_alive
+    if keep_seconds is None:
+        keep_seconds = _KEEP_SECONDS if arguments.all or len(asked) > 1 else math.inf
+    serving = Serving(
+        asked=asked,
+        presets=presets,
+        others=(options, settings) if arguments.all else None,
+        memory_bytes=arguments.max_memory or int(_MEMORY_SHARE * usable_memory()),
+        keep_seconds=keep_seconds,
+        log_prompts=arguments.log_prompts,
+        open_page=arguments.open,
+    )
+    with address.bind() as bound:
+        return serving.run(bound, address.access(key, arguments.allow_host, arguments.allow_origin))
 
 
-def _api_key(arguments: argparse.Namespace) -> str | None:
+def _offers(
+    arguments: argparse.Namespace, options: dict[str, Any], settings: dict[str, Any]
+) -> tuple[list["Offer"], list["Offer"]]:
+    """The models that were asked for, and the other presets."""
+    from forerun._server.offering import Offer
+
+    config = read_config()
+    default = config.model or (None if arguments.all else DEFAULT_MODEL)
+    names = list(dict.fromkeys(arguments.model or filter(None, [default])))
+    own = [name for name in _OF_ONE_MODEL if options.get(name) not in (None, "none")]
+    if own and (arguments.all or len(names) > 1):
+        raise SettingError(
+            f"--{own[0].replace('_', '-')} suits only one model; to serve it beside others, put it "
+            "in a preset"
+        )
+    shared = {name: value for name, value in options.items() if name not in own}
+
+    def offer(name: str) -> Offer:
+        if not (preset := config.presets.get(name)):
+            return Offer(source=name, options=options, settings=settings)
+        if unfit := [setting for setting in _PER_REQUEST if setting in preset.settings]:
+            say(f"note: the preset {name} is served without {unfit[0]}, which only a request sets")
+        its = {k: v for k, v in preset.settings.items() if k not in _PER_REQUEST}
+        # Flags override a preset that the same command names, and only fill the gaps of others.
+        return Offer(
+            name=name,
+            source=preset.source,
+            system=preset.system,
+            options=preset.options | options if name in names else shared | preset.options,
+            settings=its | settings if name in names else settings | its,
+        )
+
+    return [offer(name) for name in names], [offer(n) for n in config.presets if n not in names]
+
+
+def api_key(arguments: argparse.Namespace) -> str | None:
     key: str | None = arguments.api_key
     if key is None:
-        key = os.environ.get(_KEY_VARIABLE) or None
+        key = os.environ.get(KEY_VARIABLE) or None
     if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise SettingError("the API key must be one or more visible ASCII characters, no spaces")
     return key
 
 
-def _open_page(url: str) -> None:
-    if not webbrowser.open(url):
-        say("note: no browser could be opened; go to the address above")
+def _seconds(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _size(text: str) -> int:
+    try:
+        return whole(1).convert(parse_bytes(text))  # type: ignore[no-any-return]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a size such as 12G, not {text!r}") from None
+
+
+def _host(text: str) -> str:
+    if not (match := _HOST.fullmatch(text.lower())):
+        raise argparse.ArgumentTypeError(f"must be a name such as llm.example.org, not {text!r}")
+    return next(filter(None, match.groups()))
+
+
+def _origin(text: str) -> str:
+    if not (match := _ORIGIN.fullmatch(text.lower())):
+        raise argparse.ArgumentTypeError(
+            f"must be a scheme and a host, such as http://localhost:3000, not {text!r}"
+        )
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", match[1])  # as browsers send it

@@ -1,14 +1,27 @@
-"""What a chat client has to know of the served model before it asks."""
+"""What a chat client has to know of a model before it asks."""
 
-from typing import Any, get_args
+from typing import get_args
 
+from forerun._api.model import runtime_of
 from forerun._errors import SettingError
-from forerun._server.protocol import ServedModel
+from forerun._server.catalogue import ModelEntry
+from forerun._server.fields import Object
 from forerun._settings.generation import Speculate
 
 
-def abilities(model: ServedModel) -> dict[str, Any]:
-    runtime = model.runtime
+def abilities(entry: ModelEntry) -> Object:
+    """Of a model that is not loaded, only what its headers show is known; the rest is None."""
+    model, card = entry.slot.model, entry.slot.card
+    facts: Object = {
+        "status": entry.slot.state,
+        "max_model_len": card and card.context,
+        "max_total_tokens": card and min(card.context, card.cache_tokens),
+        "default_max_tokens": entry.defaults.get("max_tokens"),
+        "speculate": None,
+    }
+    if not model:
+        return facts
+    runtime = runtime_of(model)
 
     def takes(speculate: str) -> bool:
         try:
@@ -17,8 +30,8 @@ def abilities(model: ServedModel) -> dict[str, Any]:
             return False
         return True
 
-    return {
-        "max_total_tokens": min(runtime.info.context, runtime.cache_tokens),
-        "default_max_tokens": model.defaults.get("max_tokens"),
+    return facts | {
+        "max_model_len": runtime.info.context,
+        "max_total_tokens": runtime.room.tokens,
         "speculate": list(filter(takes, get_args(Speculate))),
     }

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import PlainTextResponse
-from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from forerun import __version__
+from forerun._server import status
 from forerun._server.description import completed, error_responses
 from forerun._server.errors import ApiError
+from forerun._server.exchange import Exchanges
 from forerun._server.guard import Access, Guard
 from forerun._server.service import Service
 from forerun._server.wire import json_response
@@ -29,7 +29,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
     app = FastAPI(title="Forerun", version=__version__, openapi_url=None, redirect_slashes=False)
     for dialect in service.dialects:
         app.include_router(dialect.routes(service), responses=error_responses(dialect))
-    app.include_router(_status(service), responses=error_responses(service.dialect_at("/")))
+    app.include_router(status.routes(service), responses=error_responses(service.dialect_at("/")))
     app.include_router(_page(), include_in_schema=False)
 
     @app.get("/openapi.json", include_in_schema=False)
@@ -43,29 +43,11 @@ def make_app(service: Service, access: Access) -> ASGIApp:
             error = ApiError(message, status=error.status_code, headers=error.headers)
         elif not isinstance(error, ApiError):
             error = ApiError("the server failed; its log has the cause", status=500)
-        return service.error_response(request.scope["path"], error)
+        return service.error_response(request.scope, error)
 
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
-    return Guard(app, access, service.error_response)
-
-
-def _status(service: Service) -> APIRouter:
-    routes = APIRouter()
-
-    @routes.get("/health", openapi_extra={"security": []})
-    async def health() -> Response:
-        """200 while the server can answer."""
-        service.require_model()
-        return json_response({"status": "ok"})
-
-    @routes.get("/metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
-        """Metrics in Prometheus's text format."""
-        text = generate_latest(service.metrics.registry)
-        return Response(text, media_type="text/plain; version=0.0.4")
-
-    return routes
+    return Exchanges(Guard(app, access, service.error_response))
 
 
 def _page() -> APIRouter:

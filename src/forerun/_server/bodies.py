@@ -1,51 +1,24 @@
 """Reads a request's body within the limits, checks it, and says which field is at fault."""
 
 import asyncio
-import difflib
 import itertools
 import json
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from forerun._errors import ContextLengthError, ForerunError, setting_at_fault
 from forerun._server import limits
 from forerun._server.errors import ApiError
+from forerun._server.fields import ModelRequest, RequestBody
+from forerun._server.unknown_fields import sift
 from forerun._settings.sizes import json_excess
 
 _CONTAINERS = (dict, list)
 
-
-class RequestBody(BaseModel):
-    """The base of every dialect's request schemas.
-
-    Pydantic makes an error for every wrong item, so a schema's lists need `fail_fast`.
-    """
-
-    @model_validator(mode="before")
-    @classmethod
-    def _up_to_a_few_unknown_fields(cls, given: object) -> object:
-        """Only the first is reported, and the others would each cost an error."""
-        if cls.model_config.get("extra") != "forbid" or not isinstance(given, dict):
-            return given
-        if len(given) <= (enough := 2 * len(cls.model_fields) + 8):  # a field may have aliases
-            return given
-        known = {name: given[name] for name in cls._names() if name in given}
-        return dict(itertools.islice(given.items(), enough)) | known
-
-    @classmethod
-    def _names(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
-
-    @classmethod
-    def field_for(cls, setting: str) -> str | None:
-        """The field that an error about this setting, or about the "prompt", should name."""
-        return setting if setting in cls.model_fields else None
-
-
-Body = TypeVar("Body", bound=RequestBody)
+Body = TypeVar("Body", bound=ModelRequest)
 
 
 async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
@@ -69,17 +42,18 @@ def parse_body(data: bytes, schema: type[Body]) -> Body:
         given = _parsed(data)
         if not isinstance(given, dict):
             raise ApiError("the body must be a JSON object")
-        _check_contents(given)
+        _check_contents(given, schema.chat_fields)
     except RecursionError:
         raise _too_deep() from None
     except UnicodeError:
         raise ApiError("the body has text that is not valid Unicode; use UTF-8") from None
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON ({error})") from None
+    sift(schema, given)  # first, since a typo also makes a field missing
     try:
         return schema.model_validate(given)
     except ValidationError as error:
-        raise _explain(error, given, schema) from None
+        raise _explain(error, given) from None
 
 
 def blame_body(error: ForerunError, schema: type[RequestBody]) -> ApiError:
@@ -111,10 +85,10 @@ def _too_deep() -> ApiError:
     return ApiError(f"the body is nested more than {limits.JSON_DEPTH} deep; flatten it")
 
 
-def _check_contents(given: dict[str, Any]) -> None:
+def _check_contents(given: dict[str, Any], chat_fields: tuple[str, ...]) -> None:
     """Half a character is refused, except in a chat, where clients cut text at any place."""
     others = dict(given)
-    _check_fields([others.pop(key, None) for key in ("messages", "tools")], is_chat=True)
+    _check_fields([others.pop(key, None) for key in chat_fields], is_chat=True)
     _check_fields(others, is_chat=False)
 
 
@@ -133,17 +107,13 @@ def _check_fields(fields: list[Any] | dict[str, Any], *, is_chat: bool) -> None:
     raise _too_deep()
 
 
-def _explain(error: ValidationError, given: dict[str, Any], schema: type[BaseModel]) -> ApiError:
+def _explain(error: ValidationError, given: dict[str, Any]) -> ApiError:
     """Each member of a union reports its own error. The deepest one is the most useful."""
     problems = error.errors(include_url=False, include_input=False)
     places = [_place(problem["loc"], given, problem["type"] == "missing") for problem in problems]
     first = max((place for place in places if place[:1] == places[0][:1]), key=len)
     here = [problem for problem, place in zip(problems, places, strict=True) if place == first]
     param = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:100]}" for s in first)[1:]
-    if here[0]["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(param, schema.model_fields, 1) if len(first) == 1 else []
-        hint = f"did you mean {close[0]!r}?" if close else "/openapi.json lists the fields"
-        return ApiError(f"unknown field {param!r}; {hint}", param, code="unknown_parameter")
     if here[0]["type"] == "missing":
         return ApiError(f"{param} is required", param, code="missing_required_parameter")
     complaints = dict.fromkeys(problem["msg"].removeprefix("Value error, ") for problem in here)

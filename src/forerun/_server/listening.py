@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -40,9 +40,16 @@ class Address:
     def exposed(self) -> bool:
         return not ipaddress.ip_address(self.place[0]).is_loopback
 
-    def access(self, api_key: str | None) -> Access:
-        names = {self.host, socket.gethostname()} if self.exposed else {self.host}
-        return Access(api_key=api_key, exposed=self.exposed, names=frozenset(map(str.lower, names)))
+    def access(
+        self, api_key: str | None, names: Iterable[str] = (), origins: Iterable[str] = ()
+    ) -> Access:
+        own = [self.host, socket.gethostname()] if self.exposed else [self.host]
+        return Access(
+            api_key=api_key,
+            exposed=self.exposed,
+            names=frozenset(map(str.lower, [*own, *names])),
+            origins=frozenset(origins),
+        )
 
     def bind(self) -> socket.socket:
         """Takes the port. Connections are refused until a server listens on it."""
@@ -73,9 +80,10 @@ class Server(uvicorn.Server):
         self,
         service: Service,
         access: Access,
-        on_ready: Callable[[], None],
+        start: Callable[[], Awaitable[None]],
         on_draining: Callable[[int], None],
     ) -> None:
+        """`start` runs once the port is open. What it raises stops the server, as `failure`."""
         config = uvicorn.Config(
             make_app(service, access),
             lifespan="off",
@@ -88,18 +96,26 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.interrupted = False  # by Ctrl-C
-        self._service, self._on_ready, self._on_draining = service, on_ready, on_draining
+        self.failure: Exception | None = None
+        self._service, self._start, self._on_draining = service, start, on_draining
         self._hurried = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._on_ready()
+        self._starting = asyncio.create_task(self._start_or_stop())
+
+    async def _start_or_stop(self) -> None:
+        try:
+            await self._start()
+        except Exception as error:
+            self.failure, self.should_exit = error, True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted |= sig == signal.SIGINT
         self._hurried, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._hurried |= bool(self._service.starting)  # its requests have only waited
         if self._service.requests:
             self._on_draining(len(self._service.requests))
         deadline = asyncio.create_task(self._end_in_time())

@@ -1,20 +1,19 @@
 """What a dialect gives the transport."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
 from fastapi import APIRouter
 from pydantic import BaseModel
 
 from forerun._api.handle import RequestHandle, Update
-from forerun._api.runtime import Runtime
-from forerun._api.tokenizer import Tokenizer
 from forerun._events import Event
 from forerun._results import Logprob
-from forerun._server.bodies import RequestBody
 from forerun._server.errors import ApiError
+from forerun._server.fields import Object, RequestBody
+from forerun._server.served import ServedModel
 
 if TYPE_CHECKING:
     from forerun._server.service import Service
@@ -28,32 +27,33 @@ class Dialect:
     # includes errors from before any route is chosen, such as a wrong key or a 404.
     prefixes: Sequence[str]
     routes: Callable[["Service"], APIRouter]
-    error_body: Callable[[ApiError], object]
+    error_body: Callable[[ApiError], Object]
     # For /openapi.json, where a class's name has to be unique among all dialects.
     error_schema: type[BaseModel]
     body_schemas: Sequence[type[RequestBody]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServedModel:
-    name: str  # as clients know it
-    runtime: Runtime
-    tokenizer: Tokenizer
-    defaults: Mapping[str, Any]  # settings from the server's flags, which a request overrides
+class Framing:
+    """What a route's streams are like, as far as that is known before a model is loaded."""
+
+    media_type: str
+    keep_alive: str  # text that clients skip
+    error: Callable[[ApiError], str]  # what a stream ends with if it fails after it has begun
 
 
 class PreparedRequest(ABC):
     """A request that is checked and tokenized but not started, and that can render its answer.
 
-    A dialect makes one in `Service.prepare`, off the event loop, and returns it in a `Reply`. The
-    methods for streams return text as it goes on the wire, so they also decide the framing.
+    A `Reply` makes one off the event loop, from the model, the body and the time of its arrival.
+    The methods for streams return text as it goes on the wire.
     """
 
-    stream_type: ClassVar[str]  # the Content-Type of a streamed answer
-
-    def __init__(self, model: ServedModel, *, stream: bool, answers: int = 1) -> None:
-        self.model, self.stream = model, stream
+    def __init__(self, model: ServedModel, *, answers: int = 1, samples: int = 1) -> None:
+        self.model = model
         self.answers = answers  # the places that it needs in the queue
+        self.samples = samples  # of those answers, how many share each prompt
+        self.notes: list[str] = []  # about anything that was asked for and has no effect
         # A subclass replaces the handles that it needs. The transport first runs `scoring` to its
         # end and fills `scores` from it, one list for each output. Then it runs `generation`.
         self.generation = RequestHandle(model.runtime.engine)
@@ -76,6 +76,10 @@ class PreparedRequest(ABC):
         """What a stream ends with, once every output has ended."""
         return ""
 
-    @abstractmethod
-    def error_frames(self, error: ApiError) -> str:
-        """What a stream ends with if it fails after it has begun."""
+    def keep_alive_frames(self) -> str | None:
+        """After the opening frames, something to use in place of the `Framing`'s."""
+        return None
+
+    def error_frames(self, error: ApiError) -> str | None:
+        """Likewise, for the error that ends a stream."""
+        return None

@@ -1,10 +1,10 @@
-"""Runs a prepared request and sends its answer, for as long as the client stays."""
+"""Prepares and runs a request and sends its answer, for as long as the client stays."""
 
 import asyncio
 import contextlib
-import functools
-import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Generic
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -13,8 +13,12 @@ from forerun._api.handle import RequestHandle, Update
 from forerun._errors import ForerunError, SettingError
 from forerun._events import End, Event, Token, logprobs_of, raise_if_failed
 from forerun._server import limits
+from forerun._server.arrival import Arrival
+from forerun._server.bodies import Body
 from forerun._server.errors import ApiError
-from forerun._server.protocol import PreparedRequest
+from forerun._server.exchange import LOG, exchange_of
+from forerun._server.protocol import Framing, PreparedRequest
+from forerun._server.served import ServedModel
 from forerun._server.service import Service
 from forerun._server.wire import json_response
 
@@ -22,79 +26,124 @@ from forerun._server.wire import json_response
 _WRITE_SECONDS = 0.03
 
 
-@functools.lru_cache(maxsize=256)
-def _log_once(note: str) -> None:
-    logging.getLogger("forerun").warning("note: %s", note)
-
-
-class Reply(Response):
+class Reply(Response, Generic[Body]):
     """The work starts when this response is sent, and stops when sending ends for any reason."""
 
-    def __init__(self, service: Service, request: PreparedRequest) -> None:
+    def __init__(
+        self,
+        service: Service,
+        arrival: Arrival[Body],
+        prepare: Callable[[ServedModel, Body, float], PreparedRequest],
+        framing: Framing,
+    ) -> None:
         super().__init__()
-        self._service, self._request = service, request
-        self._notes = "; ".join(request.generation.notes)
+        self._service, self._arrival = service, arrival
+        self._prepare, self._framing = prepare, framing
+        self._streaming: PreparedRequest | None = None  # once its opening frames are written
         self._started = self._ended = False  # how much of the response is on the wire
+        self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._raw_send = scope, receive, send
+        self._exchange = exchange_of(scope)
         try:
-            with self._service.running(self._request):
-                await self._answer_while_wanted()
+            await self._answer_while_wanted()
         except ApiError as error:
             await self._fail(error)
         except ForerunError as error:
             status = 400 if isinstance(error, SettingError) else 500
             await self._fail(ApiError(str(error), status=status))
-        except TimeoutError:  # the client has stopped reading
-            self._service.metrics.abandoned.inc()
+        except TimeoutError:
+            self._abandoned("the client stopped reading")
 
     async def _answer_while_wanted(self) -> None:
         left = asyncio.create_task(self._departure())
         late = asyncio.create_task(self._service.out_of_time.wait())
-        answer = asyncio.create_task(self._stream() if self._request.stream else self._whole())
+        answer = asyncio.create_task(self._answer())
         try:
             done, _ = await asyncio.wait([left, late, answer], return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in (left, late, answer):
                 task.cancel()
+            await asyncio.wait([answer])  # it has to let go of the model first
         if answer in done:
             answer.result()
         elif left not in done:
             raise ApiError("the server is shutting down; try again later", status=503)
         elif not self._ended:
-            self._service.metrics.abandoned.inc()
+            self._abandoned("the client left")
+
+    def _abandoned(self, why: str) -> None:
+        self._service.metrics.abandoned.inc()
+        self._exchange.error = why
 
     async def _departure(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
-    async def _whole(self) -> None:
-        await self._score()
-        outputs = await self._collect(self._request.generation)
-        response = await asyncio.to_thread(lambda: json_response(self._request.whole(outputs)))
+    async def _answer(self) -> None:
+        with self._kept_alive():
+            model = await self._arrival.served()
+        # A stream that has not had to wait has not begun, so that a refusal can have its status.
+        with self._kept_alive() if self._started else contextlib.nullcontext():
+            request = await self._arrival.prepare(model, self._prepare)
+        self._exchange.samples = request.samples
+        for note in dict.fromkeys([*request.notes, *request.generation.notes]):
+            self._exchange.note(note)
+        if self._service.log_prompts:
+            await asyncio.to_thread(_log_prompts, request)
+        with self._service.running(request):
+            await (self._stream if self._arrival.streams else self._whole)(request)
+
+    async def _whole(self, request: PreparedRequest) -> None:
+        await self._score(request)
+        outputs = await self._collect(request.generation)
+        response = await asyncio.to_thread(lambda: json_response(request.whole(outputs)))
         await response(self._scope, self._receive, self._send)
 
-    async def _stream(self) -> None:
-        request = self._request
-        content_type = f"{request.stream_type}; charset=utf-8".encode()
-        headers = [(b"content-type", content_type), (b"x-accel-buffering", b"no")]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._score()
-        if request.scores:  # there may be very many to render
-            opening = await asyncio.to_thread(request.opening_frames)
-        else:
-            opening = request.opening_frames()
-        for frames in opening:
-            await self._write(frames)
-        async for updates in self._batches(request.generation, patience=0):
-            if frames := "".join(map(request.frames, updates)):
+    async def _stream(self, request: PreparedRequest) -> None:
+        await self._begin_stream()
+        with self._kept_alive():
+            await self._score(request)
+            if request.scores:  # there may be very many to render
+                opening = await asyncio.to_thread(request.opening_frames)
+            else:
+                opening = request.opening_frames()
+            for frames in opening:
                 await self._write(frames)
+            self._streaming = request
+            async for updates in self._batches(request.generation, patience=0):
+                if frames := "".join(map(request.frames, updates)):
+                    await self._write(frames)
         await self._write(request.closing_frames(), last=True)
 
-    async def _score(self) -> None:
-        outputs = await self._collect(self._request.scoring)
-        self._request.scores = [logprobs_of(events) for events in outputs]
+    async def _begin_stream(self) -> None:
+        if not self._started:
+            content_type = f"{self._framing.media_type}; charset=utf-8".encode()
+            headers = [(b"content-type", content_type), (b"x-accel-buffering", b"no")]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    @contextlib.contextmanager
+    def _kept_alive(self) -> Iterator[None]:
+        """Clients and proxies hang up on a stream that is silent for long."""
+        task = asyncio.create_task(self._keep_alive())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    async def _keep_alive(self) -> None:
+        with contextlib.suppress(TimeoutError):  # the next real write finds that out too
+            while self._arrival.streams:
+                if (wait := self._last_sent + limits.KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                    continue
+                await self._begin_stream()
+                own = self._streaming and self._streaming.keep_alive_frames()
+                await self._write(own or self._framing.keep_alive)
+
+    async def _score(self, request: PreparedRequest) -> None:
+        request.scores = [logprobs_of(events) for events in await self._collect(request.scoring)]
 
     async def _collect(self, handle: RequestHandle) -> list[list[Event]]:
         outputs: list[list[Event]] = [[] for _ in range(handle.outputs)]
@@ -120,6 +169,7 @@ class Reply(Response):
                     raise_if_failed(update.events)
                     if isinstance(end := update.events[-1], End):
                         self._service.metrics.record(end.finish_reason, end.stats)
+                        self._exchange.stats.append(end.stats)
                 if patience == 0 and any(isinstance(event, Token) for event in update.events):
                     patience = _WRITE_SECONDS
             yield updates
@@ -129,12 +179,9 @@ class Reply(Response):
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
     async def _send(self, message: Message) -> None:
-        if self._notes and message["type"] == "http.response.start":
-            _log_once(self._notes)
-            message["headers"] = [*message["headers"], (b"forerun-note", self._notes.encode())]
         async with asyncio.timeout(limits.STALL_SECONDS):
             await self._raw_send(message)
-        self._started = True
+        self._started, self._last_sent = True, time.monotonic()
         self._ended = message["type"] == "http.response.body" and not message.get("more_body")
 
     async def _fail(self, error: ApiError) -> None:
@@ -143,9 +190,15 @@ class Reply(Response):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):
                 if not self._started:
-                    response = self._service.error_response(self._scope["path"], error)
+                    response = self._service.error_response(self._scope, error)
                     await response(self._scope, self._receive, self._send)
                     return
-                self._service.metrics.count_error(error.status)
-                if self._request.stream:
-                    await self._write(self._request.error_frames(error), last=True)
+                self._service.record_error(self._scope, error)
+                if self._arrival.streams:
+                    own = self._streaming and self._streaming.error_frames(error)
+                    await self._write(own or self._framing.error(error), last=True)
+
+
+def _log_prompts(request: PreparedRequest) -> None:
+    for ids in request.generation.prompts:
+        LOG.info("prompt for %s: %r", request.model.name, request.model.tokenizer.decode(ids))

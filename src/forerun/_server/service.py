@@ -1,26 +1,30 @@
-"""The server's state: the model, the dialects, and the requests that it has accepted."""
+"""The server's state: the models, the dialects, and the requests that it has accepted."""
 
 import asyncio
 import contextlib
-import os
+import functools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
 
-from forerun._api.model import Model, runtime_of
-from forerun._api.runtime import CHAT_SETTINGS
+from forerun._api.model import runtime_of
 from forerun._errors import ForerunError
-from forerun._formats.source import local_path
 from forerun._server import limits
-from forerun._server.bodies import Body, blame_body, parse_body, read_body
+from forerun._server.arrival import Arrival, off_the_loop
+from forerun._server.bodies import Body, parse_body, read_body
+from forerun._server.catalogue import Catalogue
 from forerun._server.errors import ApiError
+from forerun._server.exchange import exchange_of
 from forerun._server.metrics import Metrics
-from forerun._server.protocol import Dialect, PreparedRequest, ServedModel
+from forerun._server.protocol import Dialect, PreparedRequest
+from forerun._server.residency import Residency
+from forerun._server.served import ServedModel
+from forerun._server.unknown_fields import unknown_fields
 from forerun._server.wire import json_response
 
 T = TypeVar("T")
@@ -30,17 +34,18 @@ class Service:
     """Used only from the event loop."""
 
     def __init__(
-        self, model: Model, defaults: Mapping[str, Any], dialects: Sequence[Dialect]
+        self,
+        catalogue: Catalogue,
+        residency: Residency,
+        dialects: Sequence[Dialect],
+        *,
+        log_prompts: bool = False,
     ) -> None:
-        runtime, name = runtime_of(model), _public_name(model.info.source)
-        # Defaults that do not suit this model should fail now, not in every request.
-        runtime.generation([[0]], {**defaults, **dict.fromkeys(CHAT_SETTINGS)})
-        self.model = ServedModel(
-            name=name, runtime=runtime, tokenizer=model.tokenizer, defaults=defaults
-        )
-        self.dialects = dialects
-        self.metrics = Metrics(runtime.engine.load)
+        self.catalogue, self.residency, self.dialects = catalogue, residency, dialects
+        self.log_prompts = log_prompts
+        self.metrics = Metrics(self._load)
         self.started = int(time.time())
+        self.starting: str | None = "starting"  # what it is doing, until it is ready
         self.out_of_time = asyncio.Event()  # set when a shutdown can wait no longer
         self.requests: set[PreparedRequest] = set()
         self._preparing = 0
@@ -48,43 +53,62 @@ class Service:
         # Not asyncio's own threads, where a finished answer could wait behind a slow grammar.
         self._preparers = ThreadPoolExecutor(4, "forerun-prepare")
 
+    async def receive(self, request: Request, schema: type[Body]) -> Arrival[Body]:
+        """Reads and checks a body."""
+        exchange = exchange_of(request.scope)
+        place = exchange.holdings.enter_context(contextlib.ExitStack())
+        data = await read_body(request, place.enter_context(self._holding()))
+        called = time.perf_counter()
+        place.enter_context(self._queued())
+        parse: Callable[[], Body] = functools.partial(parse_body, data, schema)
+        # Parsed, a body may take many times its size, so a large one waits as it came.
+        parse = functools.cache(parse) if len(data) <= limits.SMALL_BODY_BYTES else parse
+
+        def look() -> tuple[str | None, bool, float | None, list[str]]:
+            body = parse()
+            return body.model, body.streams, body.keep_seconds, unknown_fields(body)
+
+        name, streams, keep_seconds, unknown = await off_the_loop(self._preparers, schema, look)
+        for field in unknown:
+            exchange.note(f"the unknown field {field!r} is ignored")
+        return Arrival(
+            schema=schema,
+            name=name,
+            streams=streams,
+            called=called,
+            parsed=parse,
+            served=functools.partial(self.served, request.scope, name, keep_seconds),
+            place=place,
+            threads=self._preparers,
+        )
+
     async def prepare(
         self, request: Request, schema: type[Body], work: Callable[[ServedModel, Body, float], T]
     ) -> T:
-        """Reads a body, and calls `work` on a thread with the model, the body and its arrival time.
+        """For a route that generates nothing.
 
-        If `work` raises one of Forerun's errors, the request is at fault and gets a 400.
+        Calls `work` on a thread, with the model, the body and its arrival time.
         """
-        with self._holding() as hold:
-            data = await read_body(request, hold)
-            called = time.perf_counter()
-            self._require_room(1)
-            self._preparing += 1
+        arrival = await self.receive(request, schema)
+        return await arrival.prepare(await arrival.served(), work)
 
-            def prepared() -> T | ApiError:
-                # An error is returned bare: its traceback would keep all that was parsed alive.
-                try:
-                    return work(self.model, parse_body(data, schema), called)
-                except ForerunError as error:
-                    return blame_body(error, schema)
-                except ApiError as error:
-                    error.__context__ = None
-                    return error.with_traceback(None)
-
-            try:
-                result = await asyncio.get_running_loop().run_in_executor(self._preparers, prepared)
-            finally:
-                self._preparing -= 1
-                data = b""
-        if isinstance(result, ApiError):
-            raise result
-        return result
+    async def served(
+        self, scope: Scope, name: str | None, keep_seconds: float | None = None
+    ) -> ServedModel:
+        """The model of this name, which then stays loaded until the response has ended."""
+        exchange, entry = exchange_of(scope), await self.catalogue.find(name)
+        exchange.model = entry.name
+        lease = exchange.holdings.enter_context(self.residency.lease(entry.slot, keep_seconds))
+        try:
+            return entry.served(await lease.model)
+        except ForerunError as error:
+            message = f"{entry.name} cannot be loaded: {error}"
+            raise ApiError(message, "model", status=503, code="model_not_loaded") from None
 
     @contextlib.contextmanager
     def running(self, request: PreparedRequest) -> Iterator[None]:
         """Gives a request its places in the queue. Leaving cancels whatever is unfinished."""
         try:
-            self.require_model()
             self._require_room(request.answers)
             self.requests.add(request)
             yield
@@ -92,10 +116,6 @@ class Service:
             self.requests.discard(request)
             request.scoring.cancel()
             request.generation.cancel()
-
-    def require_model(self) -> None:
-        if self.model.runtime.engine.closed:
-            raise ApiError("the model has stopped; start the server again", status=503)
 
     def dialect_at(self, path: str) -> Dialect:
         """The dialect with the longest prefix of this path, or else the first."""
@@ -105,10 +125,31 @@ class Service:
 
         return max(self.dialects, key=match)
 
-    def error_response(self, path: str, error: ApiError) -> Response:
-        """Counts an error, and gives it the form of the dialect that the path belongs to."""
+    def error_response(self, scope: Scope, error: ApiError) -> Response:
+        """Records an error, and gives it the form of the dialect that the path belongs to."""
+        self.record_error(scope, error)
+        body = self.dialect_at(scope["path"]).error_body(error)
+        return json_response(body, error.status, error.headers)
+
+    def record_error(self, scope: Scope, error: ApiError) -> None:
         self.metrics.count_error(error.status)
-        return json_response(self.dialect_at(path).error_body(error), error.status, error.headers)
+        exchange_of(scope).error = str(error)[:1000]
+
+    def _load(self) -> tuple[int, int]:
+        """How many answers are running, and how many are waiting, for a pass or for a model."""
+        slots = list(self.residency.slots)
+        loads = [runtime_of(model).engine.load() for slot in slots if (model := slot.model)]
+        waiting = sum(load[1] for load in loads) + sum(len(slot.waiting) for slot in slots)
+        return sum(load[0] for load in loads), waiting
+
+    @contextlib.contextmanager
+    def _queued(self) -> Iterator[None]:
+        self._require_room(1)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
 
     def _require_room(self, answers: int) -> None:
         # An answer that is computed and only waits to be read takes no place.
@@ -137,9 +178,3 @@ class Service:
 def _busy(problem: str) -> ApiError:
     headers = {"Retry-After": str(limits.RETRY_SECONDS)}
     return ApiError(f"{problem}; try again shortly", status=429, code="queue_full", headers=headers)
-
-
-def _public_name(source: str) -> str:
-    """A local model goes by the last part of its path, since clients should not see the rest."""
-    path = local_path(source)
-    return Path(os.path.normpath(path.absolute())).name if path else source

@@ -1,4 +1,4 @@
-"""JSON as the server writes it."""
+"""JSON and server-sent events as the server writes them."""
 
 import json
 import operator
@@ -15,3 +15,8 @@ def json_response(
     content: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(to_json(content), status, headers, "application/json")
+
+
+def server_sent_event(data: str, name: str | None = None) -> str:
+    """`data` is one line."""
+    return f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"

@@ -4,9 +4,10 @@ import functools
 
 from forerun._results import Chunk, Logprob, Result
 from forerun._server.errors import ApiError
+from forerun._server.fields import Object
 from forerun._server.openai.generation import PreparedChoices, finite, settings_of
-from forerun._server.openai.schemas import ChatRequest, Object, for_template
-from forerun._server.protocol import ServedModel
+from forerun._server.openai.schemas import ChatRequest, for_template
+from forerun._server.served import ServedModel
 from forerun._text.chat import with_instruction
 
 
@@ -15,17 +16,16 @@ class PreparedChat(PreparedChoices):
 
     def __init__(self, model: ServedModel, body: ChatRequest, called: float) -> None:
         super().__init__(model, body, 1)
-        settings = settings_of(body, model.defaults)
-        if bounds := [bound for bound in (body.max_tokens, body.max_completion_tokens) if bound]:
-            settings["max_tokens"] = min(bounds)
+        given, messages = settings_of(body), for_template(body.messages)
+        settings = model.settings(given, messages)
         if body.logprobs:
             settings["logprobs"] = body.top_logprobs or 0
         elif body.top_logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-        messages = for_template(body.messages)
+        chat = model.with_system(messages)
         if body.response_format and (description := body.response_format.description):
-            messages = with_instruction(messages, description, model.runtime.room)
-        self.generate([messages], settings, min(bounds, default=None), called)
+            chat = with_instruction(chat, description, model.runtime.room)
+        self.generate([chat], settings, given.get("max_tokens"), called)
         self._begun: set[int] = set()
 
     def choice(self, index: int, result: Result | None) -> Object:

@@ -8,9 +8,10 @@ from typing import Any
 from forerun._results import Chunk, Logprob, Result, Stats
 from forerun._server import limits
 from forerun._server.errors import ApiError
+from forerun._server.fields import Object
 from forerun._server.openai.generation import PreparedChoices, finite, settings_of, usage_of
-from forerun._server.openai.schemas import CompletionRequest, Object
-from forerun._server.protocol import ServedModel
+from forerun._server.openai.schemas import CompletionRequest
+from forerun._server.served import ServedModel
 from forerun._settings.generation import check_settings
 
 _DEFAULT_MAX_TOKENS = 16  # as at OpenAI: a raw text may never end by itself
@@ -50,7 +51,7 @@ class PreparedCompletion(PreparedChoices):
             message = "a raw prompt has no place for a schema's description; put it in the prompt"
             raise ApiError(message, "response_format.json_schema.description")
         settings = {"max_tokens": _DEFAULT_MAX_TOKENS, "logprobs": body.logprobs}
-        settings |= settings_of(body, model.defaults)
+        settings |= model.settings(given := settings_of(body), None)
         self._echo, self._has_logprobs = bool(body.echo), body.logprobs is not None
         self._generates = settings["max_tokens"] != 0
         self._ids: list[list[int]] = []
@@ -67,7 +68,7 @@ class PreparedCompletion(PreparedChoices):
                 )
             self.scoring = model.runtime.scoring(self._ids, 1, body.logprobs)
         if self._generates:
-            self.generate(prompts, settings, body.max_tokens, called)
+            self.generate(prompts, settings, given.get("max_tokens"), called)
         else:
             check_settings(settings | {"max_tokens": None})
         self._counters = [

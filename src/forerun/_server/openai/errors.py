@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from forerun._server.errors import ApiError
+from forerun._server.fields import Object
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -18,7 +19,7 @@ class Error(BaseModel):
     error: ErrorDetail
 
 
-def error_body(error: ApiError) -> object:
+def error_body(error: ApiError) -> Object:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     kind = _TYPES.get(error.status, kind)
     return {

@@ -5,7 +5,7 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from forerun._api.handle import Update
 from forerun._api.runtime import Prompt
@@ -13,20 +13,25 @@ from forerun._events import Event, chunk_of, result_of
 from forerun._results import Chunk, Result, Stats
 from forerun._server import limits
 from forerun._server.errors import ApiError
+from forerun._server.fields import UNLIMITED, Object, declared_settings
 from forerun._server.openai.errors import error_body
-from forerun._server.openai.schemas import GenerationRequest, Object, TokenizeRequest
-from forerun._server.protocol import PreparedRequest, ServedModel
-from forerun._server.wire import to_json
-from forerun._settings.generation import Settings
-from forerun._settings.structure import CONSTRAINTS
+from forerun._server.openai.schemas import GenerationRequest
+from forerun._server.progress import ProgressReports
+from forerun._server.protocol import Framing, PreparedRequest
+from forerun._server.served import ServedModel
+from forerun._server.wire import server_sent_event, to_json
 
+FRAMING = Framing(
+    media_type="text/event-stream",
+    keep_alive=": keep-alive\n\n",
+    error=lambda error: server_sent_event(to_json(error_body(error))),
+)
 _IMPOSSIBLE = -9999.0  # stands for minus infinity, which JSON lacks
 
 
 class PreparedChoices(PreparedRequest):
     """A request whose answer is a list of choices. Choice i is sample i % n of prompt i // n."""
 
-    stream_type = "text/event-stream"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -35,7 +40,8 @@ class PreparedChoices(PreparedRequest):
         if body.stream_options and not body.stream:
             raise ApiError("stream_options needs stream to be true", "stream_options")
         self.n = body.n or 1
-        super().__init__(model, stream=bool(body.stream), answers=prompts * self.n)
+        super().__init__(model, answers=prompts * self.n, samples=self.n)
+        self._streams, self._progress = body.streams, ProgressReports(body)
         self._id, self._created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._stats: dict[int, Stats] = {}  # of the streamed choices that have ended
@@ -56,11 +62,11 @@ class PreparedChoices(PreparedRequest):
         Unless it is streamed, an answer holds all its logprobs until it ends, so they are limited.
         """
         runtime, note = self.model.runtime, None
-        if (top := settings.get("logprobs")) is not None and not self.stream:
+        if (top := settings.get("logprobs")) is not None and not self._streams:
             share = limits.LOGPROBS // (self.answers * (1 + top))
             if share < min(settings.get("max_tokens") or math.inf, runtime.room.tokens):
                 limit = f"an answer that is not streamed holds at most {limits.LOGPROBS:,} logprobs"
-                if asked and self.answers > 1:
+                if asked not in (None, UNLIMITED) and self.answers > 1:
                     raise ApiError(
                         f"{limit}, which is {share:,} tokens for each of these {self.answers} "
                         "choices; lower max_tokens, n or the top logprobs, or set stream",
@@ -92,8 +98,9 @@ class PreparedChoices(PreparedRequest):
 
     def frames(self, update: Update) -> str:
         chunk = chunk_of(update.events)
-        if not chunk.tokens:  # the protocol has no place for prefill progress
-            return ""
+        if not chunk.tokens:
+            progress = self._progress.of(update)
+            return self.frame([self.delta(update.output, chunk)], **progress) if progress else ""
         if chunk.stats:
             self._stats[update.output] = chunk.stats
         delta = self.delta(update.output, chunk)
@@ -101,15 +108,12 @@ class PreparedChoices(PreparedRequest):
 
     def closing_frames(self) -> str:
         usage = self.frame([], usage=self.usage(self._stats)) if self._include_usage else ""
-        return usage + _server_sent_event("[DONE]")
-
-    def error_frames(self, error: ApiError) -> str:
-        return _server_sent_event(to_json(error_body(error)))
+        return usage + server_sent_event("[DONE]")
 
     def frame(self, choices: list[Object], **more: object) -> str:
         if self._include_usage:
             more.setdefault("usage", None)
-        return _server_sent_event(to_json(self._envelope(self.chunk_object, choices) | more))
+        return server_sent_event(to_json(self._envelope(self.chunk_object, choices) | more))
 
     def token_name(self, token: int) -> str:
         """Part of a character is written out as its bytes, so that tokens stay distinct."""
@@ -134,10 +138,6 @@ class PreparedChoices(PreparedRequest):
         }
 
 
-def _server_sent_event(data: str) -> str:
-    return f"data: {data}\n\n"
-
-
 def _ending(item: Chunk | Result | None) -> Object:
     return {"timings": item.stats.to_dict(), "seed": item.seed} if item and item.stats else {}
 
@@ -152,23 +152,18 @@ def usage_of(prompt: int, cached: int, generated: int, reasoning: int = 0) -> Ob
     }
 
 
-def settings_of(body: GenerationRequest | TokenizeRequest, defaults: Mapping[str, Any]) -> Object:
-    """The server's defaults, overridden by the request. Each route reads `logprobs` itself."""
-    names = type(body).model_fields.keys() & Settings.__annotations__.keys() - {"logprobs"}
-    given = {name: value for name in names if (value := getattr(body, name)) is not None}
-    format = body.response_format if isinstance(body, GenerationRequest) else None
-    if format and (schema := format.as_schema()) is not None:
-        if "json_schema" in given:
+def settings_of(body: GenerationRequest) -> Object:
+    """What a request sets. Each route reads `logprobs` itself."""
+    given = declared_settings(body, type(body)) | body.sampling()
+    given.pop("logprobs", None)
+    names = ("max_tokens", "max_completion_tokens", "n_predict")
+    if bounds := [bound for name in names if (bound := getattr(body, name, None)) is not None]:
+        given["max_tokens"] = min(bounds, key=lambda n: math.inf if n == UNLIMITED else n)
+    if format := body.response_format:
+        if (schema := format.as_schema()) is not None and "json_schema" in given:
             raise ApiError("give response_format or json_schema, not both", "response_format")
-        given["json_schema"] = schema
-    if format or given.keys() & CONSTRAINTS:
-        names -= {*CONSTRAINTS}  # the request's constraint replaces the server's, of any kind
-    if (messages := getattr(body, "messages", None)) and messages[-1]["role"] != "assistant":
-        names -= {"continue_final_message"}  # as a default, it is for the chats that it suits
-    kept = {name: value for name, value in defaults.items() if name in names}
-    if variables := kept.get("chat_template_kwargs"):
-        given["chat_template_kwargs"] = variables | given.get("chat_template_kwargs", {})
-    return kept | given
+        given.setdefault("json_schema", schema)
+    return given
 
 
 def finite(logprob: float) -> float:

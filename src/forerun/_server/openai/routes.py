@@ -4,25 +4,25 @@ import dataclasses
 
 from fastapi import APIRouter, Request, Response
 
-from forerun._api.runtime import chat_ids
 from forerun._errors import ContextLengthError
 from forerun._server import limits
 from forerun._server.abilities import abilities
+from forerun._server.catalogue import ModelEntry
 from forerun._server.description import takes
 from forerun._server.errors import ApiError
+from forerun._server.fields import Object, declared_settings
 from forerun._server.openai.chat import PreparedChat
 from forerun._server.openai.completions import PreparedCompletion
-from forerun._server.openai.generation import settings_of
+from forerun._server.openai.generation import FRAMING
 from forerun._server.openai.schemas import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
-    Object,
     TokenizeRequest,
     for_template,
 )
-from forerun._server.protocol import ServedModel
 from forerun._server.replies import Reply
+from forerun._server.served import ServedModel
 from forerun._server.service import Service
 from forerun._server.wire import json_response
 
@@ -35,18 +35,19 @@ def routes(service: Service) -> APIRouter:
 
 
 def _add_generation(router: APIRouter, service: Service) -> None:
-    chat = takes(ChatRequest, streams=PreparedChat.stream_type)
-    text = takes(CompletionRequest, streams=PreparedCompletion.stream_type)
+    chat = takes(ChatRequest, streams=FRAMING.media_type)
+    text = takes(CompletionRequest, streams=FRAMING.media_type)
 
     @router.post("/v1/chat/completions", openapi_extra=chat)
     async def chat_completion(request: Request) -> Response:
         """Answers a chat, as OpenAI's route does."""
-        return Reply(service, await service.prepare(request, ChatRequest, PreparedChat))
+        return Reply(service, await service.receive(request, ChatRequest), PreparedChat, FRAMING)
 
     @router.post("/v1/completions", openapi_extra=text)
     async def completion(request: Request) -> Response:
         """Continues or scores texts, as OpenAI's route does."""
-        return Reply(service, await service.prepare(request, CompletionRequest, PreparedCompletion))
+        arrival = await service.receive(request, CompletionRequest)
+        return Reply(service, arrival, PreparedCompletion, FRAMING)
 
 
 def _add_tokens(router: APIRouter, service: Service) -> None:
@@ -61,24 +62,22 @@ def _add_tokens(router: APIRouter, service: Service) -> None:
         return await service.prepare(request, DetokenizeRequest, _decode)
 
     @router.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
+    async def tokenizer_info(request: Request, model: str = "") -> Response:
         """The named tokens and the chat template."""
-        runtime = service.model.runtime
+        runtime = (await service.served(request.scope, model)).runtime
         tokens = {"eos_token": None, **runtime.vocabulary.named_tokens}
         return json_response(tokens | {"chat_template": runtime.chat_template})
 
 
 def _encode(model: ServedModel, body: TokenizeRequest, called: float) -> Response:
-    vocabulary = model.runtime.vocabulary
-    # Clients count a chat to see how much of it to drop, so more than fits is counted.
-    room = dataclasses.replace(model.runtime.room, counted=limits.COUNTED)
     try:
         if body.prompt is not None:
-            vocabulary.refuse_if_far_too_long(body.prompt, room)
+            room = dataclasses.replace(model.runtime.room, counted=limits.COUNTED)
+            model.runtime.vocabulary.refuse_if_far_too_long(body.prompt, room)
             ids = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         else:
-            messages = for_template(body.messages or [])
-            ids = chat_ids(vocabulary, messages, settings_of(body, model.defaults), room)
+            given = declared_settings(body, TokenizeRequest)
+            ids = model.chat_ids(for_template(body.messages or []), given)
     except ContextLengthError as error:
         param = "messages" if body.prompt is None else "prompt"
         raise ApiError(str(error), param, code="context_length_exceeded") from None
@@ -93,25 +92,18 @@ def _decode(model: ServedModel, body: DetokenizeRequest, called: float) -> Respo
 
 
 def _add_models(router: APIRouter, service: Service) -> None:
-    served = service.model
-    card: Object = {
-        "id": served.name,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "forerun",
-        "max_model_len": served.runtime.info.context,
-        **abilities(served),
-    }
+    def card(entry: ModelEntry) -> Object:
+        head = {"id": entry.name, "object": "model", "created": service.started}
+        return head | {"owned_by": "forerun", **abilities(entry)}
 
     @router.get("/v1/models")
     async def models() -> Response:
-        """A list of the one model."""
-        return json_response({"object": "list", "data": [card]})
+        """The models, of which the first is the default."""
+        cards = list(map(card, await service.catalogue.listed()))
+        return json_response({"object": "list", "data": cards})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        """The model, by its id."""
-        if name != served.name:
-            message = f"there is no model {name[:100]!r} here; there is {served.name!r}"
-            raise ApiError(message, "model", status=404, code="model_not_found")
-        return json_response(card)
+        """One model, by its id."""
+        await service.catalogue.listed()
+        return json_response(card(await service.catalogue.find(name, exact=True)))

@@ -1,0 +1,99 @@
+"""The names that clients may ask for, and the model behind each. Used only from the event loop."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
+
+from forerun._api.model import Model, runtime_of
+from forerun._errors import ForerunError
+from forerun._server.errors import ApiError
+from forerun._server.residency import Slot
+from forerun._server.served import ServedModel
+
+_NAMES_SHOWN = 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ModelEntry:
+    """Presets that differ only in their system text and settings share a slot."""
+
+    name: str
+    slot: Slot
+    source: str
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # settings
+    system: str | None = None
+    aliases: Set[str] = frozenset()  # in lower case
+
+    def served(self, model: Model) -> ServedModel:
+        return ServedModel(
+            name=self.name,
+            runtime=runtime_of(model),
+            tokenizer=model.tokenizer,
+            defaults=self.defaults,
+            system=self.system,
+        )
+
+
+class Catalogue:
+    def __init__(
+        self, named: Sequence[ModelEntry], discover: Callable[[], list[ModelEntry]] | None = None
+    ) -> None:
+        """`discover` gives the other models on this machine that can run. It may be slow."""
+        self.entries = list(named)  # the first is the default
+        self._named, self._discover = named, discover
+        self._discovering = asyncio.Lock()
+
+    async def listed(self) -> list[ModelEntry]:
+        """Every entry. Its slot has a card, unless the model is still to be downloaded."""
+        await self.refresh()
+        if unread := {entry.slot for entry in self.entries if not entry.slot.card}:
+            await asyncio.to_thread(_read_cards, unread)
+        return self.entries
+
+    async def refresh(self) -> None:
+        if self._discover:
+            async with self._discovering:
+                self.entries = [*self._named, *await asyncio.to_thread(self._discover)]
+
+    async def find(self, name: str | None, *, exact: bool = False) -> ModelEntry:
+        """With one model, any name gets it, unless it has to be `exact`."""
+        if not (found := self._matches(name)):
+            await self.refresh()
+            found = self._matches(name)
+        if len(found) == 1:
+            return found[0]
+        if len(self.entries) == 1 and not exact:
+            return self.entries[0]
+        shown = repr((name or "")[:100])
+        if found:
+            message = f"{shown} may mean {_names(found)}; give one of these"
+            raise ApiError(message, "model", code="model_ambiguous")
+        have = f"the server has {_names(self.entries) or 'none'}"
+        message = f"there is no model {shown} here; {have}"
+        raise ApiError(message, "model", status=404, code="model_not_found")
+
+    def _matches(self, name: str | None) -> list[ModelEntry]:
+        if not name:
+            return self.entries[:1]
+        lower = name.lower()
+        spellings = {lower, lower.removesuffix(":latest")}  # Ollama's clients add that tag
+        return (
+            [entry for entry in self.entries if entry.name == name]
+            or [entry for entry in self.entries if entry.name.lower() in spellings]
+            or [entry for entry in self.entries if lower in entry.aliases]
+            or [entry for entry in self.entries if spellings & entry.aliases]
+        )
+
+
+def _read_cards(slots: Set[Slot]) -> None:
+    for slot in slots:
+        with contextlib.suppress(ForerunError, OSError):  # a request for it gets the error
+            slot.card = slot.read_card()
+
+
+def _names(entries: Sequence[ModelEntry]) -> str:
+    names = ", ".join(repr(entry.name) for entry in entries[:_NAMES_SHOWN])
+    return names + " and more, which /v1/models lists" * (len(entries) > _NAMES_SHOWN)

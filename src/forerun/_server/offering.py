@@ -1,0 +1,130 @@
+"""From the sources and presets that the server was given to the entries of its catalogue."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from forerun._api.card import model_card
+from forerun._api.fetching import fetch_model
+from forerun._api.loading import load
+from forerun._api.model import Model, runtime_of
+from forerun._api.runtime import CHAT_SETTINGS
+from forerun._errors import ForerunError, SettingError
+from forerun._formats.local_models import full_source, local_models, short_names
+from forerun._formats.source import local_path, locate_offline
+from forerun._progress import wanted
+from forerun._server.catalogue import ModelEntry
+from forerun._server.exchange import LOG, one_line
+from forerun._server.residency import Slot
+from forerun._settings.options import resolve_options
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Offer:
+    """A model to serve. Only a preset has a name of its own."""
+
+    source: str
+    options: Mapping[str, Any]
+    settings: Mapping[str, Any]
+    name: str | None = None
+    system: str | None = None
+
+
+class Offering:
+    def __init__(self, offers: Sequence[Offer], on_loaded: Callable[[str, Model], None]) -> None:
+        self._on_loaded = on_loaded
+        self._slots: dict[tuple[str, str], Slot] = {}  # by source and options
+        self._found: dict[tuple[str, Path], ModelEntry | None] = {}  # None if it cannot run
+        self.may_download: set[Slot] = set()  # only while the server starts
+        sources = list(dict.fromkeys(offer.source for offer in offers if not offer.name))
+        names = dict(zip(sources, public_names(sources), strict=True))
+        entries = [self._entry(offer, offer.name or names[offer.source]) for offer in offers]
+        self.named = list({entry.name: entry for entry in entries}.values())
+
+    def fetch(self, entry: ModelEntry) -> None:
+        """Downloads a model if need be, and raises if it cannot run."""
+        options = resolve_options(entry.options)
+        fetch_model(entry.source, dataclasses.replace(options, progress=wanted(options.progress)))
+        entry.slot.card = entry.slot.read_card()
+
+    def discover(self, options: Mapping[str, Any], settings: Mapping[str, Any]) -> list[ModelEntry]:
+        """The models on this machine that can run, but for those that were named."""
+        taken = {entry.name for entry in self.named}
+        taken |= {_full(entry.source) for entry in self.named if entry.aliases}
+        found = [(m.source, m.path) for m in local_models() if m.source not in taken]
+        for source, path in found:
+            if (source, path) not in self._found:
+                offer = Offer(source=source, options=options, settings=settings)
+                self._found[source, path] = _runnable(self._entry(offer, *public_names([source])))
+        return [entry for key in found if (entry := self._found[key])]
+
+    def _entry(self, offer: Offer, name: str) -> ModelEntry:
+        key = offer.source, repr(resolve_options(offer.options))
+        if key not in self._slots:
+            self._slots[key] = Slot(
+                name,
+                lambda: self._load(name, offer, self._slots[key]),
+                lambda: model_card(offer.source, offer.options),
+            )
+        aliases = short_names(offer.source) | short_names(_full(offer.source))
+        return ModelEntry(
+            name=name,
+            slot=self._slots[key],
+            source=offer.source,
+            options=offer.options,
+            defaults=offer.settings,
+            system=offer.system,
+            aliases=frozenset(() if offer.name else {name.lower(), *aliases}),
+        )
+
+    def _load(self, name: str, offer: Offer, slot: Slot) -> Model:
+        if slot not in self.may_download:
+            LOG.info("Loading %s", one_line(name))
+            locate_offline(offer.source)
+        model = load(offer.source, **offer.options)
+        try:  # defaults that do not suit this model should fail now, not in every request
+            for_chats = dict.fromkeys([*CHAT_SETTINGS, "tools", "tool_choice"])
+            runtime_of(model).generation([[0]], {**offer.settings, **for_chats})
+        except SettingError:
+            model.close()
+            raise
+        self._on_loaded(name, model)
+        return model
+
+
+def _full(source: str) -> str:
+    try:
+        return full_source(source)
+    except ForerunError:  # loading it says why
+        return source
+
+
+def _runnable(entry: ModelEntry) -> ModelEntry | None:
+    try:
+        entry.slot.card = entry.slot.read_card()
+    except (ForerunError, OSError) as error:
+        LOG.warning("note: %s", one_line(f"{entry.name} is not offered: {error}"))
+        return None
+    return entry
+
+
+def public_names(sources: Sequence[str]) -> list[str]:
+    """A local model goes by the end of its path, as short as tells it from the others.
+
+    Clients should not see the rest.
+    """
+    paths = {s: Path(os.path.normpath(p.absolute())).parts for s in sources if (p := local_path(s))}
+
+    def name(source: str) -> str:
+        if not (parts := paths.get(source)):
+            return source
+        length = 1
+        while any(
+            other != parts and other[-length:] == parts[-length:] for other in paths.values()
+        ):
+            length += 1
+        return "/".join(parts[-length:])
+
+    return list(map(name, sources))

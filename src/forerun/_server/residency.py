@@ -1,0 +1,238 @@
+"""Decides which models are in memory. Used only from the event loop.
+
+A request takes a lease on its model, and a model with leases stays. One task does all the loading
+and unloading, for the request that has waited longest. If only busy models could make room, they
+get no new leases, so that no request waits for ever.
+"""
+
+import asyncio
+import contextlib
+import gc
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Literal, TypeVar
+
+from forerun._api.card import ModelCard
+from forerun._api.model import Model, runtime_of
+from forerun._errors import ForerunError, ModelError, OutOfMemory, SettingError
+from forerun._ledger import LEDGER
+from forerun._server.exchange import LOG
+
+T = TypeVar("T")
+State = Literal["unloaded", "waiting", "loading", "loaded"]
+
+LOADING_THREAD = "forerun-load"
+_MODEL_BYTES = 64 << 20  # besides its weights and cache: its tokenizer, and a pass's buffers
+
+
+class Lease:
+    def __init__(self, since: float) -> None:
+        self.model: asyncio.Future[Model] = asyncio.get_running_loop().create_future()
+        self.since = since
+
+
+class Slot:
+    """One source with one set of options, loaded or not."""
+
+    def __init__(
+        self, name: str, load: Callable[[], Model], read_card: Callable[[], ModelCard]
+    ) -> None:
+        self.name, self.load, self.read_card = name, load, read_card
+        self.card: ModelCard | None = None  # once it has been read
+        self.model: Model | None = None
+        self.users: set[Lease] = set()
+        self.waiting: set[Lease] = set()
+        self.loading = False
+        self.leaving = False  # it takes no new users
+        self.last_used = 0.0
+        self.keep_seconds = math.inf
+
+    @property
+    def state(self) -> State:
+        if self.model:
+            return "loaded"
+        return "loading" if self.loading else "waiting" if self.waiting else "unloaded"
+
+    @property
+    def seconds_left(self) -> float:
+        """Until it is unloaded, if nobody asks for it meanwhile."""
+        return self.keep_seconds - (0 if self.users else time.monotonic() - self.last_used)
+
+    @property
+    def memory_bytes(self) -> int:
+        """Its weights, and as much of its cache as has been used."""
+        if not (model := self.model):
+            return 0
+        return LEDGER.bytes_of(model.info.source) or model.info.weight_bytes
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.model and runtime_of(self.model).engine.closed)
+
+
+class Residency:
+    def __init__(self, memory_bytes: int, keep_seconds: float) -> None:
+        self.memory_bytes, self.keep_seconds = memory_bytes, keep_seconds
+        self.slots: set[Slot] = set()  # that have ever been asked for
+        self._changed = asyncio.Event()
+        self._most_models = math.inf  # set while a load that ran out of memory is tried again
+
+    @contextlib.contextmanager
+    def lease(
+        self, slot: Slot, keep_seconds: float | None = None, *, first: bool = False
+    ) -> Iterator[Lease]:
+        lease = Lease(-math.inf if first else time.monotonic())
+        self.slots.add(slot)
+        slot.waiting.add(lease)
+        if keep_seconds is not None:
+            slot.keep_seconds = keep_seconds
+        elif not slot.model or slot.keep_seconds < self.keep_seconds:
+            slot.keep_seconds = self.keep_seconds
+        self._grant(slot)
+        self._changed.set()
+        try:
+            yield lease
+        finally:
+            slot.waiting.discard(lease)
+            slot.users.discard(lease)
+            slot.last_used = time.monotonic()
+            self._changed.set()
+
+    def dismiss(self, slot: Slot) -> None:
+        """Unloads a model as soon as it is idle."""
+        slot.keep_seconds = 0
+        self._changed.set()
+
+    @property
+    def loaded(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.model]
+
+    @property
+    def used_bytes(self) -> int:
+        return self._bytes_of(self.loaded)
+
+    def start(self) -> None:
+        """Until now, requests have only waited."""
+        self._task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        while True:
+            self._changed.clear()
+            if not await self._step():
+                soonest = min(
+                    (s.seconds_left for s in self.loaded if not s.users), default=math.inf
+                )
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(soonest, 3600)):
+                        await self._changed.wait()
+
+    def close(self) -> None:
+        for slot in self.loaded:
+            assert slot.model
+            slot.model.close()
+
+    async def _step(self) -> bool:
+        """Loads or unloads one model, if there is anything to do now."""
+        absent = [slot for slot in self.slots if slot.waiting and not slot.model]
+        wanted = min(absent, key=lambda slot: min(w.since for w in slot.waiting), default=None)
+        if wanted and not wanted.card and self.loaded:
+            return await self._attempt(wanted, self._read_card)
+        if not wanted:
+            self._most_models = math.inf
+        surplus = self._surplus(wanted)
+        for slot in self.loaded:
+            slot.leaving = slot in surplus
+            self._grant(slot)
+        for slot in self.loaded:
+            if not slot.users and (why := self._reason_to_go(slot)):
+                await self._unload(slot, why)
+                return True
+        return bool(wanted and not surplus and await self._attempt(wanted, self._load))
+
+    def _surplus(self, wanted: Slot | None) -> list[Slot]:
+        """The models that have to go: idle ones before busy ones, the least recently used first."""
+        staying = sorted(self.loaded, key=lambda s: (bool(s.users), not s.leaving, s.last_used))
+        needed = wanted.card.weight_bytes + _MODEL_BYTES if wanted and wanted.card else 0
+        surplus: list[Slot] = []
+        # Caches grow, so there may be too much although no model is wanted. Then one may stay.
+        while len(staying) > (not wanted) and (wanted or not staying[0].users):
+            fits = self._bytes_of(staying) + needed <= self.memory_bytes
+            if fits and len(staying) < self._most_models:
+                break
+            surplus.append(staying.pop(0))
+        return surplus
+
+    def _bytes_of(self, slots: list[Slot]) -> int:
+        return sum(slot.memory_bytes + _MODEL_BYTES for slot in slots)
+
+    def _reason_to_go(self, slot: Slot) -> str | None:
+        if slot.leaving:
+            return "to make room"
+        if slot.stopped and slot.waiting:
+            return "after its engine stopped"
+        return "as it was idle" if slot.seconds_left <= 0 else None
+
+    def _grant(self, slot: Slot) -> None:
+        if slot.model and not slot.leaving and not slot.stopped:
+            for lease in slot.waiting:
+                if not lease.model.done():
+                    lease.model.set_result(slot.model)
+            slot.users.update(slot.waiting)
+            slot.waiting.clear()
+
+    async def _attempt(self, slot: Slot, work: Callable[[Slot], None]) -> bool:
+        slot.loading = True
+        try:
+            await on_own_thread(lambda: work(slot))
+        except Exception as error:
+            if isinstance(error, OutOfMemory | MemoryError) and self.loaded:
+                self._most_models = len(
+                    self.loaded
+                )  # such as on a GPU, whose memory is not counted
+                return True
+            if not isinstance(error, ForerunError | OSError | MemoryError):
+                LOG.exception("loading %s failed", slot.name)
+            # Bare, since its traceback holds whatever had been loaded.
+            kind = SettingError if isinstance(error, SettingError) else ModelError
+            for lease in slot.waiting:
+                if not lease.model.done():
+                    lease.model.set_exception(kind(str(error) or "out of memory"))
+            slot.waiting.clear()
+        finally:
+            slot.loading = False
+        self._most_models, slot.last_used = math.inf, time.monotonic()
+        self._grant(slot)
+        return True
+
+    def _read_card(self, slot: Slot) -> None:
+        slot.card = slot.read_card()
+
+    def _load(self, slot: Slot) -> None:
+        slot.leaving = False
+        slot.model = slot.load()
+
+    async def _unload(self, slot: Slot, why: str) -> None:
+        assert slot.model
+        close, slot.model, slot.leaving = slot.model.close, None, False
+        await asyncio.to_thread(close)
+        del close
+        gc.collect()  # or its tokenizer and cache could stay while the next model is loaded
+        LOG.info("Unloaded %s %s", slot.name, why)
+
+
+async def on_own_thread(work: Callable[[], T]) -> T:
+    """For work that may take minutes: unlike an executor's thread, nobody waits for it at exit."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name=LOADING_THREAD, daemon=True).start()
+    return await asyncio.wrap_future(result)

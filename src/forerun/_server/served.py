@@ -1,0 +1,66 @@
+"""A loaded model under one of the server's names, with that name's defaults."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forerun._api.handle import RequestHandle
+from forerun._api.runtime import CHAT_SETTINGS, Runtime, chat_ids
+from forerun._api.tokenizer import Tokenizer
+from forerun._server import limits
+from forerun._server.fields import UNLIMITED, Object
+from forerun._settings.structure import CONSTRAINTS
+
+Messages = Sequence[Mapping[str, Any]]
+
+_ONLY_FOR_CHATS = (*CHAT_SETTINGS, "tools", "tool_choice", "parallel_tool_calls")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    name: str  # as clients know it
+    runtime: Runtime
+    tokenizer: Tokenizer
+    defaults: Mapping[str, Any]  # settings from the server's flags and the preset
+    system: str | None = None  # the preset's, for a chat that has none
+
+    def settings(self, given: Mapping[str, Any], messages: Messages | None) -> Object:
+        """The defaults, overridden by a request's settings. `messages` is None for a raw prompt.
+
+        None stands for a setting left out. But if a constraint is named at all, the default
+        constraint goes, of whatever kind it is.
+        """
+        dropped = set(_ONLY_FOR_CHATS if messages is None else ())
+        if given.keys() & CONSTRAINTS:
+            dropped.update(CONSTRAINTS)
+        if messages and messages[-1].get("role") != "assistant":
+            dropped.add("continue_final_message")  # as a default, it is for the chats that it suits
+        kept = {name: value for name, value in self.defaults.items() if name not in dropped}
+        settings = kept | {name: value for name, value in given.items() if value is not None}
+        if variables := kept.get("chat_template_kwargs"):
+            settings["chat_template_kwargs"] = variables | settings["chat_template_kwargs"]
+        if settings.get("max_tokens") == UNLIMITED:
+            settings["max_tokens"] = None
+        return settings
+
+    def with_system(self, messages: Messages) -> Messages:
+        if self.system is None or (messages and messages[0].get("role") in ("system", "developer")):
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
+
+    def chat(self, messages: Messages, given: Mapping[str, Any], called: float) -> RequestHandle:
+        """One answer to a chat, not yet started."""
+        settings = self.settings(given, messages)
+        return self.runtime.generation([self.with_system(messages)], settings, called=called)
+
+    def complete(
+        self, prompt: str | list[int], given: Mapping[str, Any], called: float
+    ) -> RequestHandle:
+        """One continuation of a raw prompt, not yet started."""
+        return self.runtime.generation([prompt], self.settings(given, None), called=called)
+
+    def chat_ids(self, messages: Messages, given: Mapping[str, Any]) -> list[int]:
+        """The prompt of `chat`. Clients count one to see how much to drop, so it need not fit."""
+        room = dataclasses.replace(self.runtime.room, counted=limits.COUNTED)
+        settings = self.settings(given, messages)
+        return chat_ids(self.runtime.vocabulary, self.with_system(messages), settings, room)
