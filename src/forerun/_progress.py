@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 
+_NOTICEABLE_SECONDS = 0.5
 _SECONDS_TO_ESTIMATE = 1.0
 _LONGEST_LOG_SECONDS = 60.0  # the wait between log lines doubles until it reaches this
 
@@ -26,6 +28,44 @@ def progress_bar(
 
     with tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", leave=False) as bar:
         yield bar.update
+
+
+@contextlib.contextmanager
+def late_bar(label: str, noun: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar that appears only if the wait is noticeable, and that leaves no trace.
+
+    Yields a function to call with how much is done, and the total. A thread of its own draws the
+    bar, since the caller may be waiting for the next figure when the bar is due.
+    """
+    figures: tuple[int, int] | None = None
+    over = threading.Event()
+
+    def show(done: int, total: int) -> None:
+        nonlocal figures
+        figures = done, total
+
+    def draw() -> None:
+        while not over.wait(_NOTICEABLE_SECONDS) and not figures:
+            pass
+        if over.is_set() or not figures:
+            return
+        from tqdm import tqdm
+
+        layout = f"{label} {{percentage:3.0f}}%|{{bar}}| {{n}} of {{total}} {noun}"
+        done, total = figures
+        with tqdm(initial=done, total=total, bar_format=layout, leave=False) as bar:
+            while not over.wait(_NOTICEABLE_SECONDS / 5):
+                if (bar.n, bar.total) != figures:
+                    bar.n, bar.total = figures
+                    bar.refresh()
+
+    drawer = threading.Thread(target=draw, name="progress", daemon=True)
+    drawer.start()
+    try:
+        yield show
+    finally:
+        over.set()
+        drawer.join()
 
 
 @contextlib.contextmanager

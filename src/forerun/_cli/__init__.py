@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 from forerun import ForerunError, SettingError, __version__
@@ -19,6 +20,7 @@ from forerun._errors import Note
 # Each command's summary, and the module with its add_arguments(parser) and run(arguments).
 # Only the module of the command that is called gets imported.
 _COMMANDS = {
+    "run": ("answer a prompt with what is piped in, or with neither hold a chat", "run"),
     "generate": ("answer a prompt", "generate"),
     "chat": ("hold a conversation in the terminal", "chat"),
     "serve": ("serve models to OpenAI, Anthropic and Ollama clients, and a chat page", "serve"),
@@ -33,7 +35,9 @@ _COMMANDS = {
     "where": ("print where a model's files are", "manage.where"),
     "remove": ("delete a downloaded model", "manage.remove"),
     "info": ("describe a model, and what would be used to run it", "manage.info"),
+    "completion": ("print the script that gives a shell Tab completion", "completion"),
 }
+_ALIASES = {"pull": "download", "ls": "list", "rm": "remove", "show": "info"}  # as ollama has them
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     if sys.stderr is None:  # closed by the caller; some libraries write to it regardless
         sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
+    if argv is None and "_ARGCOMPLETE" in os.environ:  # the shell asks, since Tab was pressed
+        return _complete(os.environ.get("COMP_LINE", "").split())
     try:
         with _plain_notes():
             status = _run(sys.argv[1:] if argv is None else argv)
@@ -66,22 +72,53 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     if argv and argv[0] == "help":
         argv = [*argv[1:], "--help"]
-    parser = Parser(prog="forerun", description="Run language models on your own machine.")
-    parser.add_argument("--version", action="version", version=f"forerun {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, (summary, module) in _COMMANDS.items():
-        description = f"{summary[0].upper()}{summary[1:]}."
-        subparser = commands.add_parser(name, help=summary, description=description)
-        if argv and argv[0] == name:
-            command = importlib.import_module(f"{__name__}.{module}")
-            command.add_arguments(subparser)
-            subparser.set_defaults(command=subparser.prog)
-            return int(command.run(with_config(subparser.parse_all(argv[1:]))) or 0)
+    parser, commands = _parsers()
+    if argv and argv[0] in commands:
+        command = _prepare(commands[argv[0]], argv[0])
+        arguments = commands[argv[0]].parse_all(argv[1:])
+        if not getattr(arguments, "reads_config", False):
+            arguments = with_config(arguments)
+        return int(command.run(arguments) or 0)
     if argv and not argv[0].startswith("-"):
-        parser.error(f"there is no command {argv[0]!r}{suggestion(argv[0], _COMMANDS)}")
+        parser.error(f"there is no command {argv[0]!r}{suggestion(argv[0], commands)}")
     parser.parse_args(argv)
     parser.print_help(sys.stderr)
     return 2
+
+
+def _parsers() -> tuple[Parser, dict[str, Parser]]:
+    """The whole program's, and each command's by every name of it. Those have no flags yet."""
+    parser = Parser(prog="forerun", description="Run language models on your own machine.")
+    parser.add_argument("--version", action="version", version=f"forerun {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    aliases = {name: alias for alias, name in _ALIASES.items()}
+    for name, (summary, _) in _COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        if alias := aliases.get(name):
+            summary += f" (also: {alias})"
+        commands.add_parser(name, help=summary, description=description)
+        if alias:
+            commands.add_parser(alias, description=description)
+    return parser, commands.choices
+
+
+def _prepare(parser: Parser, name: str) -> ModuleType:
+    """Gives a command's parser its flags, and returns its module."""
+    _, module = _COMMANDS[_ALIASES.get(name, name)]
+    command = importlib.import_module(f"{__name__}.{module}")
+    command.add_arguments(parser)
+    parser.set_defaults(command=parser.prog)
+    return command
+
+
+def _complete(words: Sequence[str]) -> int:
+    from forerun._cli.completion import complete
+
+    parser, commands = _parsers()
+    for name in commands.keys() & words:
+        _prepare(commands[name], name)
+    complete(parser)
+    return 0
 
 
 @contextlib.contextmanager

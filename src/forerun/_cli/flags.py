@@ -81,7 +81,7 @@ def add_model_flags(
         f"{'; may be repeated' if several else ''}. "
         f"The config file can set another default (default: {DEFAULT_MODEL})",
     )
-    parser.set_defaults(several_models=several)
+    parser.set_defaults(reads_config=several)
     _add_fields(group, LoadOptions, without, helps or {})
 
 

@@ -5,26 +5,45 @@ import contextlib
 import json
 import re
 import sys
-from typing import Any
 
 from forerun import Chunk, Model, Result, SettingError
+from forerun._api.handle import RequestHandle
 from forerun._api.model import runtime_of
 from forerun._api.runtime import Prompt
+from forerun._cli.attachments import MOST_BYTES, message_with, read_attachment
 from forerun._cli.flags import Quiet, add_model_flags, add_setting_flags, load_model, settings_from
-from forerun._cli.inputs import read_input
+from forerun._cli.inputs import STDIN, piped_input_waits, read_input, stdin_is_piped
+from forerun._cli.prefill import updates_after_prefill
 from forerun._cli.report import report
 from forerun._cli.terminal import printable, say, write_text
 from forerun._events import Event, chunk_of, result_of
+from forerun._progress import wanted
 from forerun._settings.fields import whole
 
-_PROMPT_BYTES = 2**26  # many times what the longest context of any model holds
+_PROMPT_BYTES = MOST_BYTES
+_UNREAD = (
+    "note: standard input was left unread; `--file -` attaches it, `forerun run` joins it to the "
+    "prompt, and `< /dev/null` silences this"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [PROMPT] [options]"
+    about = "if left out, it is read from standard input"
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help=about)
+    add_flags(parser)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", nargs="?", metavar="PROMPT", help="if left out, it is read from standard input")
     add("--prompt-file", metavar="FILE", help="read the prompt from this file")
+    add(
+        "--file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="attach a text file; - is standard input; may be repeated",
+    )
     add("--system", metavar="TEXT", help="a system message")
     add("--assistant", metavar="TEXT", help="the start of the answer, for the model to go on from")
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
@@ -36,6 +55,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.prompt is None and arguments.prompt_file is None:
+        if stdin_is_piped() and STDIN not in inputs_named(arguments):
+            arguments.prompt = STDIN
+        elif not arguments.file:
+            raise SettingError(
+                "there is no prompt; give it as an argument, --prompt-file or a pipe"
+            )
+    answer(arguments)
+
+
+def answer(arguments: argparse.Namespace, piped: str | None = None) -> None:
+    """`piped` is the text of standard input, if the caller has read it. It precedes the prompt."""
     settings = settings_from(arguments)
     samples = whole(1).check("--num-samples", arguments.num_samples)
     if "logprobs" in settings and not arguments.json:
@@ -46,39 +77,49 @@ def run(arguments: argparse.Namespace) -> None:
         raise SettingError(
             "--continue-final-message needs an answer to go on from; add --assistant"
         )
-    prompt = _prompt(arguments)
+    prompt = _prompt(arguments, piped or "")
 
+    is_unread = piped is None and STDIN not in inputs_named(arguments)
+    if is_noted := is_unread and piped_input_waits():
+        say(_UNREAD)
     with load_model(arguments) as model:
-        if samples == 1 and not arguments.json:
-            _finish(model, _stream(model, prompt, settings, arguments.quiet), arguments)
-            return
-        for number, result in enumerate(model.generate_batch([prompt], n=samples, **settings)):
-            if arguments.json:
-                print(json.dumps(result.to_dict()), flush=True)
+        request = runtime_of(model).generation([prompt], settings, n=samples)
+        with request.warn_of_notes() as handle:
+            if samples == 1 and not arguments.json:
+                _stream(model, handle, arguments)
             else:
-                write_text("\n" if number else "")
-                _Printer(arguments.quiet).show(result)
-                _finish(model, result, arguments)
+                _collect(model, handle, arguments)
+    if is_unread and not is_noted and piped_input_waits():  # from a writer that was slow to start
+        say(_UNREAD)
 
 
-def _prompt(arguments: argparse.Namespace) -> Prompt:
+def inputs_named(arguments: argparse.Namespace) -> list[str]:
+    """The files that the prompt is to be read from. Standard input is always called STDIN."""
+    names = [*arguments.file, STDIN if arguments.prompt == STDIN else arguments.prompt_file]
+    return [STDIN if name == "/dev/stdin" else name for name in names if name is not None]
+
+
+def _prompt(arguments: argparse.Namespace, piped: str) -> Prompt:
     text, file = arguments.prompt, arguments.prompt_file
     if text is not None and file is not None:
         raise SettingError("give a prompt or --prompt-file, not both")
     for role in ("system", "assistant") if arguments.raw else ():
         if getattr(arguments, role) is not None:
             raise SettingError(f"--{role} needs the chat template, which --raw turns off")
-    if text is None and file is None and (sys.stdin is None or sys.stdin.isatty()):
-        raise SettingError("there is no prompt; give it as an argument, --prompt-file or a pipe")
-    if text in (None, "-"):
+    if inputs_named(arguments).count(STDIN) > 1:
+        raise SettingError("standard input can be read only once; give - in one place")
+    attachments = [read_attachment(name) for name in arguments.file]
+    if text == STDIN or file is not None:
         # The newline that ends a file's last line is not part of what it says.
-        text = read_input(file or "-", _PROMPT_BYTES).removesuffix("\n")
-    if not (text if arguments.raw else text.strip()):
+        text = read_input(file or STDIN, _PROMPT_BYTES).removesuffix("\n")
+    said = "".join([*(attachment.text for attachment in attachments), piped, text or ""])
+    if not (said if arguments.raw else said.strip()):
         raise SettingError("the prompt is empty; give some text")
+    text = message_with(attachments, piped, text or "", framed=not arguments.raw)
     if arguments.raw:
-        return str(text)
-    said = {"system": arguments.system, "user": text, "assistant": arguments.assistant}
-    return [{"role": role, "content": said[role]} for role in said if said[role] is not None]
+        return text
+    roles = {"system": arguments.system, "user": text, "assistant": arguments.assistant}
+    return [{"role": role, "content": roles[role]} for role in roles if roles[role] is not None]
 
 
 class _Printer:
@@ -101,14 +142,26 @@ class _Printer:
             print(printable(text), end="", file=sys.stderr, flush=True)
 
 
-def _stream(model: Model, prompt: Prompt, settings: dict[str, Any], quiet: bool) -> Result:
+def _stream(model: Model, handle: RequestHandle, arguments: argparse.Namespace) -> None:
     events: list[Event] = []
-    printer = _Printer(quiet)
-    with runtime_of(model).generation([prompt], settings).warn_of_notes() as handle:
-        for update in handle.stream():
-            printer.show(chunk_of(update.events))
-            events += update.events
-    return result_of(events)
+    printer = _Printer(arguments.quiet)
+    for update in updates_after_prefill(handle, shown=wanted(arguments.progress)):
+        printer.show(chunk_of(update.events))
+        events += update.events
+    _finish(model, result_of(events), arguments)
+
+
+def _collect(model: Model, handle: RequestHandle, arguments: argparse.Namespace) -> None:
+    outputs: list[list[Event]] = [[] for _ in range(handle.outputs)]
+    for update in updates_after_prefill(handle, shown=wanted(arguments.progress), eager=False):
+        outputs[update.output] += update.events
+    for number, result in enumerate(map(result_of, outputs)):
+        if arguments.json:
+            print(json.dumps(result.to_dict()), flush=True)
+        else:
+            write_text("\n" if number else "")
+            _Printer(arguments.quiet).show(result)
+            _finish(model, result, arguments)
 
 
 def _finish(model: Model, result: Result, arguments: argparse.Namespace) -> None:

@@ -12,8 +12,8 @@ _OTHER_MODELS = ("draft_model", "tokenizer", "reference")  # flags that name a s
 
 
 def with_config(flags: argparse.Namespace) -> argparse.Namespace:
-    """A command that takes no model, or several, gets its flags as they are."""
-    if "model" not in flags or getattr(flags, "several_models", False):
+    """A command that takes no model gets its flags as they are."""
+    if "model" not in flags:
         return flags
     # The commands that look after models also take theirs as an argument.
     named = [key for key in ("source", "model") if getattr(flags, key, None) is not None]

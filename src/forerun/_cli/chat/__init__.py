@@ -1,18 +1,20 @@
 """`forerun chat`"""
 
 import argparse
-import sys
+import contextlib
 
-from forerun import ModelError
-from forerun._api.model import runtime_of
+from forerun import SettingError
+from forerun._cli.attachments import read_attachment
 from forerun._cli.chat.conversation import Conversation
 from forerun._cli.chat.lines import history_file, piped_lines, typed_lines
+from forerun._cli.chat.models import ChatModel
 from forerun._cli.chat.saved import read_chat
 from forerun._cli.chat.screen import note, open_screen
 from forerun._cli.chat.session import COMMANDS, Session
 from forerun._cli.chat.settings import NOT_FOR_CHAT, SETTINGS
-from forerun._cli.flags import Quiet, add_model_flags, add_setting_flags, load_model, settings_from
-from forerun._cli.report import describe
+from forerun._cli.flags import Quiet, add_model_flags, add_setting_flags, load_model
+from forerun._cli.inputs import STDIN, stdin_is_terminal
+from forerun._progress import wanted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--load", metavar="FILE", help="go on with a saved chat")
+    add(
+        "--file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="attach a text file to the first message; may be repeated",
+    )
     add("--no-markdown", action="store_true", help="show answers as the model wrote them")
     add("--no-history", action="store_true", help="keep no file of what you type")
     add("-q", "--quiet", action=Quiet, help="no progress and no stats")
@@ -29,24 +38,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = settings_from(arguments)
     conversation = Conversation([] if arguments.load is None else read_chat(arguments.load))
-    if arguments.system is not None:
+    # A preset's system message gives way to that of a saved chat, but the flag's does not.
+    if arguments.flags.system is not None or conversation.system is None:
         conversation.system = arguments.system
-    typed = sys.stdin is not None and sys.stdin.isatty()
+    if STDIN in arguments.file:
+        raise SettingError("a chat reads its messages from standard input; give --file a file")
+    attachments = [read_attachment(name) for name in arguments.file]
+    typed = stdin_is_terminal()
 
-    with load_model(arguments) as model:
-        if runtime_of(model).chat_template is None:
-            raise ModelError(
-                f"{model.info.source} has no usable chat template; choose a model made for chat, "
-                "or continue a text with `forerun generate --raw`"
-            )
-        screen = open_screen(markdown=not arguments.no_markdown)
-        session = Session(model, conversation, settings, screen, typed=typed, quiet=arguments.quiet)
+    with contextlib.closing(ChatModel(arguments, load_model)) as model:
+        session = Session(
+            model,
+            conversation,
+            attachments,
+            open_screen(markdown=not arguments.no_markdown),
+            typed=typed,
+            quiet=arguments.quiet,
+            progress=wanted(arguments.progress),
+        )
         if not arguments.quiet:
-            note(f"{model.info.source}: {describe(model.info)}")
-            for remark in model.info.notes:
-                note(f"note: {remark}")
+            model.introduce()
         if arguments.load is not None:
             session.resume(arguments.load)
         if not typed:

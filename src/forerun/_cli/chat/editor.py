@@ -20,6 +20,8 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
+from forerun._cli.choices import model_names
+
 
 class _History(FileHistory):
     def store_string(self, string: str) -> None:
@@ -31,7 +33,9 @@ class _History(FileHistory):
 class _Commands(NestedCompleter):
     def __init__(self, commands: Collection[str], settings: Collection[str]) -> None:
         names, paths = WordCompleter(list(settings)), PathCompleter(expanduser=True)
-        after: dict[str, Completer] = {"set": names, "unset": names, "save": paths, "load": paths}
+        after: dict[str, Completer] = {"set": names, "unset": names}
+        after |= dict.fromkeys(("save", "load", "file"), paths)
+        after["model"] = WordCompleter(model_names, ignore_case=True, sentence=True)
         super().__init__({f"/{name}": after.get(name) for name in commands})
         self._words = WordCompleter(list(self.options), sentence=True)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun import ForerunError
 from forerun._cli.chat.conversation import Message
-from forerun._cli.inputs import read_input
+from forerun._cli.inputs import read_input, typed_path
 from forerun._formats.atomic import explaining_writes, replacing
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
@@ -14,7 +14,7 @@ _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 def read_chat(name: str) -> list[Message]:
     """Keys that we do not know are kept, so that saving again loses none."""
-    path = _path(name)
+    path = typed_path(name)
     try:
         value = json.loads(read_input(str(path)))
     except (ValueError, RecursionError) as error:
@@ -32,20 +32,13 @@ def read_chat(name: str) -> list[Message]:
 
 def write_chat(name: str, messages: list[Message]) -> None:
     """Replaces the file atomically, but refuses if it holds something other than a chat."""
-    path, text = _path(name), json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
+    path, text = typed_path(name), json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
     with explaining_writes(name):
         if path.exists():
             _require_replaceable(name, path)
         with replacing(path) as partial:
             # For half a surrogate pair, Python's escape is also JSON's.
             partial.write_bytes(text.encode(errors="backslashreplace"))
-
-
-def _path(name: str) -> Path:
-    if "\0" in name:
-        raise ForerunError("a file's name cannot contain a null character")
-    # Path.expanduser raises for a name such as ~draft.json.
-    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
 
 
 def _is_message(message: object) -> bool:
