@@ -76,6 +76,8 @@ A = '[presets.a]\nsource = "x/y"\n'
         ("model = small", ["not valid TOML", "line 1", "in quotes"]),
         ("model = “small”\n", ["line 1", "straight quotes"]),
         ('model = "C:\\models"\n', ["line 1", "single quotes"]),
+        ('model =\xa0"small"\n', ["line 1", "no-break space"]),
+        ("```toml\n" + A + "```", ["line 1", "code fence"]),
         (A + A, ["line 3", "once"]),
         ('[preset.a]\nsource = "x"', ["did you mean presets?"]),
         ('[[presets]]\nsource = "x"', ["[presets.NAME]"]),

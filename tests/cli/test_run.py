@@ -48,6 +48,7 @@ def run(tmp_path, monkeypatch, capsys):
     [
         (["m", "Why", "--seed=1", "is", "it", "-5"], b"", ["Why is it -5"]),
         (["m", "--", "explain", "ls", "-q", "--all"], b"", ["explain ls -q --all"]),
+        (["m", "--seed", "1", "--", "-l", "means"], b"", ["-l means"]),
         (["m"], b"One\r\ntwo\r\n", ["One\ntwo"]),
         (["-m", "m", "--system=Be odd"], b"Text", ["Be odd", "Text"]),
         (["m", "Sum up"], b"Text\n", ["Text\n\nSum up"]),

@@ -46,6 +46,10 @@ def _remedy(error: Exception, text: str) -> str:
     line = text.split("\n")[int(place[1]) - 1] if place else text.rpartition("\n")[2]
     if re.search("[“”‘’]", line):
         return "use straight quotes"
+    if re.search(r"[^\S \t]", line):
+        return "that line has a no-break space or the like, so type its spaces again"
+    if line.startswith("```"):
+        return "delete the code fence"
     if "\\" in line:
         return "put text with backslashes in single quotes"
     if str(error).startswith("Invalid value"):
