@@ -24,6 +24,7 @@ from forerun._settings.options import LoadOptions
 from forerun._settings.sizes import require_at_most
 from forerun._settings.structure import tool_use
 from forerun._text.chat import ChatPrompt, chat_prompt, encode_chat
+from forerun._text.infill import InfillIds, infill_ends, infill_ids
 from forerun._text.output_parser import OutputParserFactory
 from forerun._text.room import Room
 from forerun._text.turn_starts import turn_starts
@@ -133,6 +134,7 @@ class Runtime:
         began = time.perf_counter()
         use = tool_use(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
         tools = settings.tools if use else None
+        prompt = self._with_suffix(prompt, settings.suffix)
         chat = self._chat_prompt(prompt, settings, tools)
         ids = self._within_vocabulary(chat.ids) if chat else self.prompt_ids(prompt)
         room = self.require_room(len(ids), to_generate=True)
@@ -140,7 +142,8 @@ class Runtime:
         seed = fresh_seed() if settings.seed is None else settings.seed
         samplings = [sampling_for(settings, seed, i, self.info.vocabulary) for i in range(n)]
         noise_seeds = [sampling.noise_seed for sampling in samplings]
-        parsers = self._parser_factory.parsers(settings, use, chat, noise_seeds)
+        factory = self._infill_parsers if isinstance(prompt, InfillIds) else self._parser_factory
+        parsers = factory.parsers(settings, use, chat, noise_seeds)
         is_resumable = self.needs_checkpoints and self.options.prefix_cache
         starts = turn_starts(chat) if chat and is_resumable else []
         if chat and chat.unread:
@@ -151,9 +154,8 @@ class Runtime:
         handle.prompts.append(ids)
         for sampling, parser in zip(samplings, parsers, strict=True):
             clock = Clock(self.load_ms, called, tokenize_seconds, len(ids))
-            output = OutputProcessor(
-                self.vocabulary, self.end_tokens, settings, parser, seed, clock, handle.next_post()
-            )
+            ends, post = factory.end_tokens, handle.next_post()
+            output = OutputProcessor(self.vocabulary, ends, settings, parser, seed, clock, post)
             shared = self._shared(ids) if "rewinding" in self.lacks else shared
             handle.add(Generation(shared, limit, starts, settings, sampling, output))
 
@@ -178,6 +180,14 @@ class Runtime:
         else:
             ids = self.ids_to_run(prompt, "a prompt must be a string, token ids or messages")
         return self._within_vocabulary(ids)
+
+    def _with_suffix(self, prompt: Prompt, suffix: str | None) -> Prompt:
+        if suffix is None or isinstance(prompt, InfillIds):
+            return prompt
+        if not isinstance(prompt, str):
+            given = "a chat (add --raw)" if _is_chat(prompt) else "token ids"
+            raise setting_error("suffix", f"suffix needs a prompt that is a string, not {given}")
+        return infill_ids(self.vocabulary, prompt, suffix, self.room)
 
     def _chat_prompt(
         self, prompt: Prompt, settings: GenerationSettings, tools: list[dict[str, Any]] | None
@@ -244,6 +254,11 @@ class Runtime:
     @functools.cached_property
     def _parser_factory(self) -> OutputParserFactory:
         return OutputParserFactory(self.vocabulary, self.info.vocabulary, self.end_tokens)
+
+    @functools.cached_property
+    def _infill_parsers(self) -> OutputParserFactory:
+        ends = {*self.end_tokens, *infill_ends(self.vocabulary)}
+        return OutputParserFactory(self.vocabulary, self.info.vocabulary, ends)
 
     def _add_scoring(
         self, handle: RequestHandle, ids: list[int], first_row: int, targets: list[int], top: int

@@ -32,6 +32,7 @@ class Settings(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     logprobs: int | None
+    suffix: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     reasoning_effort: ReasoningEffort | None
@@ -60,6 +61,11 @@ def _stop(value: Any) -> tuple[str, ...]:
     need(all(isinstance(stop, str) and stop for stop in stops))
     sizes.require_at_most("stop", sum(map(len, stops)), sizes.CHARACTERS, "characters")
     return tuple(stops)
+
+
+def _text(value: Any) -> str:
+    need(isinstance(value, str))
+    return str(value)
 
 
 def _keywords(value: Any) -> dict[str, Any]:
@@ -134,6 +140,9 @@ class GenerationSettings:
     ignore_eos: bool = declare(False, SWITCH, "go on past end-of-text tokens")
     logprobs: int | None = declare(
         None, whole(0), "give each token's log probability and its N likeliest rivals"
+    )
+    suffix: str | None = declare(
+        None, Kind("a string", _text), "fill in the middle between a raw prompt and this text"
     )
     chat_template_kwargs: dict[str, Any] | None = declare(
         None, KEYWORDS, "variables for the chat template"

@@ -59,7 +59,7 @@ class OutputParserFactory:
     """Makes parsers from a request's settings. Each model keeps one."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, end_tokens: Set[int]) -> None:
-        self._vocabulary, self._vocab_size, self._end_tokens = vocabulary, vocab_size, end_tokens
+        self._vocabulary, self._vocab_size, self.end_tokens = vocabulary, vocab_size, end_tokens
 
     def parsers(
         self,
@@ -111,4 +111,4 @@ class OutputParserFactory:
     def _constraints(self) -> "Constraints":
         from forerun._text.constraints import Constraints  # llguidance is slow to import
 
-        return Constraints(self._vocabulary, self._vocab_size, self._end_tokens)
+        return Constraints(self._vocabulary, self._vocab_size, self.end_tokens)

@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer, processors
 
 from forerun._cache.prefix_index import common_length
 from forerun._errors import ModelError, SettingError
+from forerun._text.infill_formats import InfillFormat, infill_format
 from forerun._text.literals import any_of, byte_of_symbol
 from forerun._text.room import Room
 from forerun._text.thought_formats import ThoughtFormat, thought_format
@@ -75,20 +76,28 @@ class Vocabulary:
 
     def refuse_if_far_too_long(self, text: str, room: Room, *, aliased: bool = False) -> None:
         """Does not tokenize the text, so one that passes may still be too long."""
+        if self.is_far_too_long(text, room, aliased=aliased):
+            raise room.early_refusal(room.most_counted(text))
+
+    def is_far_too_long(self, text: str, room: Room, *, aliased: bool = False) -> bool:
         most = room.most_counted(text)
         if _utf8_size(text) <= max(most, _SHORT_BYTES):
-            return
+            return False
         aliases = {self._alias(m): t for m, (_, t) in self._markers.items()} if aliased else None
-        if self._bound and self._bound.exceeds(text, most, aliases):
-            raise room.early_refusal(most)
+        return bool(self._bound and self._bound.exceeds(text, most, aliases))
 
     def encode_continuation(self, text: str) -> list[int]:
         """Ids that add exactly `text`, even if the tokenizer starts every text with a space."""
-        ids = self.encode(text, False)
-        if b"".join(map(self.token_bytes, ids)) == text.encode():
-            return ids
-        lead, both = self.encode("\n", False), self.encode("\n" + text, False)
-        return both[len(lead) :] if both[: len(lead)] == lead else ids
+        return self._continuation(text, lambda text: self.encode(text, False))
+
+    def encode_plain(self, text: str, *, starts_text: bool) -> list[int]:
+        """Reads control markers and the marks of a gap as the characters that spell them."""
+        tokenizer, real_ids = self._plain_tokenizer
+
+        def encode(text: str) -> list[int]:
+            return [real_ids.get(token, token) for token in self._encode(tokenizer, text, False)]
+
+        return encode(text) if starts_text else self._continuation(text, encode)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
@@ -157,6 +166,18 @@ class Vocabulary:
     def thought_format(self) -> ThoughtFormat | None:
         return thought_format(self.templates.values(), sorted(self.added_tokens))
 
+    @functools.cached_property
+    def infill_format(self) -> InfillFormat | None:
+        token_of = self.tokenizer.token_to_id
+        return infill_format(self.named_tokens, lambda mark: token_of(mark) is not None)
+
+    def _continuation(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        ids = encode(text)
+        if b"".join(map(self.token_bytes, ids)) == text.encode():
+            return ids
+        lead, both = encode("\n"), encode("\n" + text)
+        return both[len(lead) :] if both[: len(lead)] == lead else ids
+
     def _encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
         """Long texts take turns, so that their memory does not add up."""
         turn = self._long_turn if len(text) > _LONG_CHARACTERS else self._medium_turn
@@ -206,11 +227,7 @@ class Vocabulary:
 
         Encoding the text between markers piece by piece would get the spaces around them wrong.
         """
-        own = self.tokenizer
-        copy = Tokenizer(own.model)  # which is shared: reading a large one again takes seconds
-        copy.normalizer, copy.pre_tokenizer = own.normalizer, own.pre_tokenizer
-        copy.encode_special_tokens = True
-        added = own.get_added_tokens_decoder()
+        added = self.tokenizer.get_added_tokens_decoder()
         aliases = {
             id: AddedToken(
                 self._alias(marker),
@@ -220,7 +237,21 @@ class Vocabulary:
             )
             for marker, (id, token) in self._markers.items()
         }
-        pairs = [*sorted(added.items()), *aliases.items()]
+        return self._copy_with([*sorted(added.items()), *aliases.items()])
+
+    @functools.cached_property
+    def _plain_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
+        """Qwen's files do not call the marks of a gap special, so they are left out by name."""
+        marks = self.infill_format.marks if self.infill_format else frozenset()
+        added = sorted(self.tokenizer.get_added_tokens_decoder().items())
+        return self._copy_with([(id, token) for id, token in added if token.content not in marks])
+
+    def _copy_with(self, pairs: list[tuple[int, AddedToken]]) -> tuple[Tokenizer, dict[int, int]]:
+        """A tokenizer with only these added tokens, and their real ids by the ids that it gives."""
+        own = self.tokenizer
+        copy = Tokenizer(own.model)  # which is shared: reading a large one again takes seconds
+        copy.normalizer, copy.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        copy.encode_special_tokens = True
         copy.add_tokens([token for _, token in pairs])
         ids = {token.content: id for id, token in pairs}
         return copy, {id: ids[t.content] for id, t in copy.get_added_tokens_decoder().items()}
