@@ -30,11 +30,11 @@ _SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "require
 
 
 @contextlib.contextmanager
-def _serve(plan: Plan, *flags: str) -> Iterator[int]:
-    """Gives the port."""
+def serve(plan: Plan, *flags: str, log: list[str] | None = None) -> Iterator[int]:
+    """Gives the port. The 135M is the default model. Afterwards `log` has the server's lines."""
     command = [sys.executable, "-m", "forerun", "serve", "-m", str(gguf_file("135M", "Q4_0"))]
     command += ["--port", "0", "--threads", str(plan.threads), *flags]
-    environment = os.environ | {"FORERUN_API_KEY": ""}
+    environment = os.environ | {"FORERUN_API_KEY": "", "FORERUN_CONFIG": os.devnull}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             said = ""
@@ -42,10 +42,16 @@ def _serve(plan: Plan, *flags: str) -> Iterator[int]:
                 said += (line := process.stderr.readline())
                 if not line:
                     raise RuntimeError(said)
-            yield int(url[1])
+            with ThreadPoolExecutor(1) as reader:
+                reading = reader.submit(list, process.stderr)
+                try:
+                    yield int(url[1])
+                finally:
+                    process.terminate()
+            if log is not None:
+                log += reading.result()
         finally:
             process.terminate()
-            print(process.stderr.read(), end="", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -77,7 +83,7 @@ def _texts(port: int, body: Body) -> dict[int, str]:
         return texts
 
 
-def _metrics(port: int) -> dict[str, float]:
+def metrics_of(port: int) -> dict[str, float]:
     with _sent(port, None) as link:
         families = text_string_to_metric_families(link.getresponse().read().decode())
         return {sample.name: sample.value for family in families for sample in family.samples}
@@ -90,7 +96,7 @@ def one_client(plan: Plan, tokens: int = 200) -> None:
     chat = [{"role": "user", "content": PROMPTS["open chat"][1]}]
     settings: Any = {"max_tokens": tokens, "seed": 1, "ignore_eos": True, "speculate": "off"}
     path = gguf_file("135M", "Q4_0")
-    with _serve(plan) as port, forerun.load(path, threads=plan.threads) as model:
+    with serve(plan) as port, forerun.load(path, threads=plan.threads) as model:
         direct = openai.DefaultHttpxClient(trust_env=False)
         client = openai.OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=direct
@@ -142,7 +148,7 @@ def _request(kind: int) -> Body:
 
 def crowd(plan: Plan, requests: int = 1000) -> None:
     """Mixed requests from several clients. Each fifth asks for a long answer and leaves."""
-    with _serve(plan, "--cache-bytes", "32M") as port:
+    with serve(plan, "--cache-bytes", "32M") as port:
         alone = [_texts(port, _request(kind)) for kind in range(min(_KINDS, requests))]
 
         def visit(number: int) -> bool:
@@ -164,7 +170,7 @@ def crowd(plan: Plan, requests: int = 1000) -> None:
             for done in range(step, requests + 1, step):
                 wrong += sum(pool.map(visit, range(done - step, done)))
                 time.sleep(0.3)  # for the last departure to be seen
-                now = _metrics(port)
+                now = metrics_of(port)
                 left = now["forerun_running_answers"] + now["forerun_waiting_answers"]
                 memory = now.get("process_resident_memory_bytes")  # only on Linux
                 table_row(

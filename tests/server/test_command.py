@@ -17,8 +17,8 @@ from support.server import COMPLETIONS, error_of, serve_command
 from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model, user
 
 from forerun import ForerunError
-from forerun._cli import main
-from forerun._server.listening import Address, Server
+from forerun._cli import main, serving
+from forerun._server.listening import Address
 
 EXAMPLE = Path(__file__).parents[2] / "examples/lm-eval"
 DIRECT = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
@@ -69,13 +69,18 @@ def test_a_port_in_use_is_found_before_the_model_is_loaded(tmp_path):
     [
         (["--port", "65536"], "--port"),
         (["--api-key", ""], "API key"),
+        (["--keep-alive", "soon"], "such as 90s"),
+        (["--max-memory", "0"], "such as 12G"),
+        (["--allow-origin", "localhost:3000"], "a scheme and a host"),
+        (["--allow-host", "http://desk/"], "must be a name"),
+        (["--all", "--draft-model", "other"], "put it in a preset"),
         (["--logit-bias", '{"9999": 1}'], "9999"),
         (["--regex", "("], "regex"),
         (["--chat-template-kwargs", '{"tools": []}'], "cannot set 'tools'"),
     ],
 )
 def test_wrong_flags_stop_it_at_the_start(tiny_folder, capsys, monkeypatch, flags, words):
-    monkeypatch.setattr(Server, "run", lambda server, sockets: None)
+    monkeypatch.setattr(serving, "_PATIENCE_SECONDS", 600)
     assert main(["serve", "-m", str(tiny_folder), "--port", "0", *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line

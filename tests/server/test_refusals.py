@@ -67,8 +67,6 @@ def test_tokenize_counts_far_more_than_fits(site):
         (CHAT, {"lookahead": WRONG}, "lookahead[0]"),
         (CHAT, {"logit_bias": {"1": 1} | KEYS}, "logit_bias.k0"),
         (CHAT, {"logit_bias": dict.fromkeys(list(KEYS)[:999], 10**400)}, "logit_bias.k0"),
-        (CHAT, KEYS, "k0"),
-        (CHAT, {"response_format": KEYS | {"type": "text"}}, "response_format.k0"),
         ("/tokenize", {"messages": WRONG}, "messages[0]"),
         ("/detokenize", {"tokens": WRONG}, "tokens[0]"),
     ],

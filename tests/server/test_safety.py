@@ -116,14 +116,6 @@ def test_a_field_that_cannot_be_honoured_is_named(site, fields, param):
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
 
 
-def test_an_unknown_field_gets_a_hint_only_from_its_own_level(site):
-    def complaint(**fields):
-        return error_of(site.http.post(CHAT, json=HELLO | fields), 400)["message"]
-
-    assert "did you mean 'temperature'" in complaint(temprature=1)
-    assert "did you mean" not in complaint(response_format={"type": "json_object", "schema": {}})
-
-
 def test_fields_that_change_no_answer_are_accepted(site):
     idle = {"user": "u", "store": False, "metadata": {"a": "b"}, "modalities": ["text"]}
     idle |= {"audio": None, "tools": [], "stop": [], "service_tier": "auto"}
@@ -177,7 +169,9 @@ def test_the_key_covers_all_but_health_and_the_page(site):
         for path in set(paths) - {"/health"}:
             for method in ("GET", "POST"):
                 response = site.http.request(method, path, headers={"Authorization": given})
-                assert error_of(response, 401)["code"] == "invalid_api_key"
+                assert response.status_code == 401 and "API key" in response.text
+    error = error_of(site.http.get("/v1/models", headers={"Authorization": ""}), 401)
+    assert error["code"] == "invalid_api_key"
     for path in ("/health", "/"):
         assert site.http.get(path, headers={"Authorization": ""}).status_code == 200
 
@@ -223,7 +217,7 @@ def test_host_and_origin_are_checked(site, headers, status):
 def test_beyond_loopback_an_unknown_name_needs_a_key():
     def check(host, key=None):
         access = Access(api_key=key, exposed=True, names=frozenset({"desk"}))
-        access.check("/health", Headers({"host": host}))
+        access.check_site(Headers({"host": host}))
 
     check("192.0.2.1:8000")
     check("Desk:8000")

@@ -1,5 +1,6 @@
 """A server's life: its port opens, its models are checked, and it runs until it is stopped."""
 
+import asyncio
 import dataclasses
 import functools
 import gc
@@ -23,6 +24,8 @@ from forerun._server.log import logging_to_stderr
 from forerun._server.offering import Offer, Offering
 from forerun._server.residency import LOADING_THREAD, Residency, on_own_thread
 from forerun._server.service import Service
+
+_PATIENCE_SECONDS = 1.0  # a start that takes longer says what it is doing
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -59,11 +62,13 @@ class Serving:
     async def _start(self, bound: socket.socket) -> None:
         gc.freeze()  # or parsing a large body sets off scans of all that was imported
         service, port = self._service, bound.getsockname()[1]
+        slow = asyncio.get_running_loop().call_later(
+            _PATIENCE_SECONDS, lambda: _say(f"Port {port} is open; {service.starting}")
+        )
         presets = {offer.name for offer in self.presets}
         asked = [entry for entry in self._offering.named if entry.name not in presets]
         if len(asked) == 1 and not self.others:
             service.starting = f"loading {asked[0].name}"
-            _say(f"Port {port} is open; {service.starting}")
             what = await self._load_now(asked[0])
         else:
             for entry in asked:
@@ -76,6 +81,7 @@ class Serving:
             what = f"{service.catalogue.entries[0].name} by default"
         if others := len(service.catalogue.entries) - 1:
             what += f", and {counted(others, 'other model')},"
+        slow.cancel()
         service.starting, url = None, url_of(bound)
         _say(f"Serving {what} at {url}")
         if self.open_page:

@@ -102,8 +102,9 @@ class Service:
         try:
             return entry.served(await lease.model)
         except ForerunError as error:
-            message = f"{entry.name} cannot be loaded: {error}"
-            raise ApiError(message, "model", status=503, code="model_not_loaded") from None
+            cause = str(error).replace(entry.source, entry.name)  # a path is not for clients
+            message = f"{entry.name} cannot be loaded: {cause}"
+            raise ApiError(message, status=503, code="model_not_loaded") from None
 
     @contextlib.contextmanager
     def running(self, request: PreparedRequest) -> Iterator[None]:

@@ -23,12 +23,12 @@ def routes(service: Service) -> APIRouter:
     async def health() -> Response:
         """200 once the server is ready, and while it can answer."""
         if service.starting:
-            error = ApiError(f"the server is {service.starting}", status=503, code="loading")
+            error = ApiError("the server is loading", status=503, code="loading")
             body = service.dialect_at("/health").error_body(error)
             retry = {"Retry-After": str(limits.RETRY_SECONDS)}
             return json_response({"status": "loading", **body}, error.status, retry)
-        if stopped := [slot.name for slot in residency.loaded if slot.stopped]:
-            raise ApiError(f"{stopped[0]} has stopped; the server's log has the cause", status=503)
+        if any(slot.stopped for slot in residency.loaded):
+            raise ApiError("a model has stopped; the server's log has the cause", status=503)
         return json_response({"status": "ok"})
 
     @router.get("/status")
