@@ -9,16 +9,19 @@ import socketserver
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from huggingface_hub import constants, hf_api
 
 _WEIGHTS = (".safetensors", ".gguf")
+_PATH = re.compile(r"(/api/models)?/([^/]+(?:/[^/]+)??)(?:/(tree|resolve)/([^/]+)/?(.*))?")
 
 
 class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories = {}  # name -> {file name: bytes}
+        self.revisions = {}  # (name, branch or tag) -> its commit, and {file name: bytes}
         self.refusals = {}  # name -> the status and headers that its files are answered with
         self.requests = []  # (method, path); PEEK for a part of a weights file
         self.commit = "c0ffee" + "0" * 34  # that every repository's main branch is at
@@ -72,23 +75,35 @@ class _Handler(BaseHTTPRequestHandler):
         asked = re.match(r"bytes=(\d+)-(\d+)?", self.headers["Range"] or "")
         peeks = bool(asked and asked[2]) and path.endswith(_WEIGHTS)
         self.server.requests.append(("PEEK" if peeks else self.command, path))
-        match = re.match(r"(/api/models)?/([^/]+/[^/]+)(?:/(tree|resolve)/[^/]+/?(.*))?", path)
+        match = _PATH.fullmatch(path)
         files = self.server.repositories.get(match[2]) if match else None
+        self.commit = self.server.commit
         if files is None:
             self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif (files := self._files_at(match[2], unquote(match[4] or "main"))) is None:
+            self._send(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         elif match[3] == "tree":
             self._send(200, json.dumps([_listed(*file) for file in files.items()]).encode())
         elif match[2] in self.server.refusals:
             status, headers = self.server.refusals[match[2]]
             self._send(status, b"{}", headers)
-        elif match[4] in files and match[4].endswith(_WEIGHTS):
-            self._send_weights(files[match[4]], asked, peeks)
-        elif match[4] in files:
-            self._send(200, files[match[4]], {"ETag": f'"{_digest(files[match[4]])}"'})
+        elif match[5] in files and match[5].endswith(_WEIGHTS):
+            self._send_weights(files[match[5]], asked, peeks)
+        elif match[5] in files:
+            self._send(200, files[match[5]], {"ETag": f'"{_digest(files[match[5]])}"'})
         else:
             self._send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
 
     do_HEAD = do_GET
+
+    def _files_at(self, name, revision):
+        if revision == "main" or self.commit.startswith(revision):
+            return self.server.repositories[name]
+        for key, (commit, files) in self.server.revisions.items():
+            if key[0] == name and (key[1] == revision or commit.startswith(revision)):
+                self.commit = commit
+                return files
+        return None
 
     def _send_weights(self, data, asked, peeks):
         """As the hub keeps large files: under their SHA-256, and to be had in ranges."""
@@ -110,7 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status, body, headers=None):
         self.send_response(status)
-        common = {"Content-Length": str(len(body)), "X-Repo-Commit": self.server.commit}
+        common = {"Content-Length": str(len(body)), "X-Repo-Commit": self.commit}
         for name, value in (common | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()

@@ -134,7 +134,16 @@ def _hub_models() -> Iterator[LocalModel]:
                     with contextlib.suppress(ModelError):  # a damaged index
                         path = repository.find(selector, weights=True)
                         if path and (selector or path.is_dir()):
-                            yield LocalModel(repository.source(selector), path, "hub")
+                            yield LocalModel(
+                                _offline_source(repository, selector, path), path, "hub"
+                            )
+
+
+def _offline_source(repository: Repository, selector: str | None, path: Path) -> str:
+    """If its branch has moved on, only its commit finds it without asking the hub."""
+    commit, newest = path.relative_to(repository.folder / "snapshots").parts[0], repository.newest()
+    is_newest = newest and newest.name == commit
+    return str(HubName(repository.name, selector, repository.revision if is_newest else commit))
 
 
 def _is_cached(name: HubName) -> bool:

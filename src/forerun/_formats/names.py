@@ -14,6 +14,7 @@ PROGRAMS: dict[Program, str] = {
     "llama.cpp": "llama.cpp",
 }
 PROGRAM_ENDINGS = (".onnx", ".pte")
+FILE_ENDINGS = (".gguf", ".safetensors", ".json", *PROGRAM_ENDINGS)
 LATEST = "latest"  # ollama's default tag
 
 _WORD = r"\w[\w.-]*"
@@ -23,7 +24,6 @@ _HUB_NAME = re.compile(
     rf"(?P<name>{_WORD}(?:/{_WORD})?)(?:@(?P<revision>{_REVISION}))?(?::(?P<file>.+))?", re.ASCII
 )
 _REVISION_LAST = re.compile(rf"([^@:]+)(:.+)(@{_REVISION})(?<!\.gguf)", re.ASCII | re.IGNORECASE)
-_FILE_ENDINGS = (".gguf", ".safetensors", ".json", *PROGRAM_ENDINGS)
 
 
 class HubName(NamedTuple):
@@ -43,7 +43,7 @@ def parse_hub_name(source: str) -> HubName | None:
         source = swapped.expand(r"\1\3\2")
     match = _HUB_NAME.fullmatch(source)
     # The cache writes a name's slash as "--", so the hub allows no "--" in a name.
-    if not match or match["name"].lower().endswith(_FILE_ENDINGS) or "--" in match["name"]:
+    if not match or match["name"].lower().endswith(FILE_ENDINGS) or "--" in match["name"]:
         return None
     return HubName(match["name"], match["file"], match["revision"])
 

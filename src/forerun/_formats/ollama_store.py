@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from forerun._errors import ModelError
 from forerun._formats.files import read_json
 from forerun._formats.handles import ModelFiles
-from forerun._formats.names import split_tag
+from forerun._formats.names import FILE_ENDINGS, split_tag
 
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # as its installer for Linux sets it up
 _TREES = ("manifests-v2", "manifests")  # the first wins
@@ -80,7 +80,7 @@ def unreadable_stores() -> Iterator[Path]:
 
 def is_manifest(path: Path) -> bool:
     parts = path.absolute().parts
-    return len(parts) > 5 and parts[-5] in _TREES and _is_json_file(path)
+    return len(parts) > 5 and parts[-5] in _TREES and _is_no_model_file(path)
 
 
 def read_manifest(path: Path, files: ModelFiles) -> Manifest:
@@ -131,10 +131,10 @@ def weights_at(path: Path) -> list[Path]:
         return read_manifest(path, files).weights
 
 
-def _is_json_file(path: Path) -> bool:
+def _is_no_model_file(path: Path) -> bool:
     """Tells it from a model of the user's that happens to lie in such a folder."""
     with contextlib.suppress(OSError):
-        if path.is_file() and not path.name.lower().endswith((".gguf", ".onnx", ".pte")):
+        if path.is_file() and not path.name.lower().endswith(FILE_ENDINGS):
             with path.open("rb") as file:
                 return file.read(4) != b"GGUF"
     return False

@@ -52,7 +52,7 @@ def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoin
     for blob in manifest.layers.get("params", ()):
         parameters |= read_json(blob, files)
     sampling, unused = _settings(parameters)
-    # A control token is in no answer's text, where a stop string would be looked for.
+    # As end tokens, the marks of turns still count when a request has stop strings of its own.
     ends = _control_tokens(file, sampling.get("stop", ()))
     if stops := tuple(stop for stop in sampling.pop("stop", ()) if stop not in ends):
         sampling["stop"] = stops
@@ -99,8 +99,8 @@ def _layer_notes(manifest: Manifest, has_template: bool, files: ModelFiles) -> l
             )
     if not has_template:
         notes.append(
-            "its file has no chat template, and ollama's Go template is not applied; to chat, "
-            "name the original model with the tokenizer option"
+            "its file has no chat template, and ollama's own is not applied; a chat needs the "
+            "original model as the tokenizer option"
         )
     elif layers.keys() & {"template", "prompt"}:
         notes.append("ollama's Go template is not applied; the model's own chat template is")
