@@ -21,7 +21,8 @@ def test_a_real_model_says_what_it_says_through_the_api(visit, smollm2):
         page = visit(url)
         configure(page, system="Be kind.", **settings)
         answer = ask(page, "Why is the sky blue?")
-    assert page.sent == [{**settings, "messages": messages, "stream": True}]
+    fixed = {"model": smollm2.info.source, "stream": True, "return_progress": True}
+    assert page.sent == [{**settings, "messages": messages, **fixed}]
     expect(page.locator("h1")).to_have_text("SmolLM2-135M-Instruct")
     expect(answer.locator(".markdown")).to_have_text(expected.text)
     prefill = f"Prefill.*{expected.stats.prompt_tokens} tokens"

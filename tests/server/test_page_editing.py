@@ -1,5 +1,7 @@
 """Drafts, settings, edits and versions."""
 
+from pathlib import Path
+
 import pytest
 from support.chat_page import (
     another_tab,
@@ -194,7 +196,7 @@ def test_a_decimal_comma_is_a_decimal_point(visit, locale):
     assert page.sent[0].items() >= (numbers | {"top_k": 40, "seed": 13}).items()
 
 
-def test_a_setting_that_the_server_would_refuse_is_caught_in_the_dialog(page):
+def test_a_setting_that_the_server_would_refuse_is_caught_in_the_dialog(page, parrot):
     configure(page, seed=7)
     page.click("#open-settings")
     dialog = page.get_by_role("dialog")
@@ -220,9 +222,8 @@ def test_a_setting_that_the_server_would_refuse_is_caught_in_the_dialog(page):
     expect(dialog.locator("[name=seed]")).to_have_attribute("aria-invalid", "true")
     page.reload()
     ask(page, "a")
-    assert page.sent == [
-        {"seed": 7, "messages": [{"role": "user", "content": "a"}], "stream": True}
-    ]
+    fixed = {"model": Path(parrot.info.source).name, "stream": True, "return_progress": True}
+    assert page.sent == [{"seed": 7, "messages": [{"role": "user", "content": "a"}], **fixed}]
 
 
 def test_clearing_the_settings_can_be_undone(page):

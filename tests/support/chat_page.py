@@ -6,12 +6,12 @@ import threading
 from support.scripted import scripted_model
 
 
+def last_message(prompt):
+    return prompt.rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
+
+
 def parrot_model(folder, **options):
     """Answers a message with its own text. A token is a byte."""
-
-    def last_message(prompt):
-        return prompt.rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
-
     return scripted_model(folder, last_message, "hermes", **options)
 
 
@@ -20,11 +20,12 @@ class Gate:
 
     def __init__(self, submit):
         self._submit, self._left, self._changed = submit, None, threading.Condition()
+        self.counts_prefill = False  # whether the passes that only read a prompt count too
 
     def submit(self, spans):
         with self._changed:
             self._changed.wait_for(lambda: self._left != 0)
-            if self._left and any(span.sample for span in spans):
+            if self._left and (self.counts_prefill or any(span.sample for span in spans)):
                 self._left -= 1
         return self._submit(spans)
 

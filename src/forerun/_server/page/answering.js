@@ -1,6 +1,7 @@
 // The answers that this tab is writing. Each is stored as it grows, for other tabs and for a crash.
 
 import { BEAT_MS, addTurn, chatOf, ownTurns, saveTurn, settingsOf } from "./chats.js";
+import { wantedBy } from "./choice.js";
 import { answerLastTurn } from "./conversation.js";
 
 const SAVE_MS = 250;
@@ -38,7 +39,8 @@ export async function answerTurn(chat, turn, progress) {
 
   const path = chatOf(chat)?.tree.path(turn.id) ?? [];
   const turns = [...path.slice(0, path.findIndex(({ id }) => id === turn.id)), turn];
-  const failure = await answerLastTurn(settingsOf(chat), turns, job.controller.signal, () => {
+  const [model, settings] = [wantedBy(chat), settingsOf(chat)];
+  const failure = await answerLastTurn(model, settings, turns, job.controller.signal, () => {
     // A hidden tab's timers are slowed, but its stream is not.
     if (performance.now() >= due) save();
     else saveWithin(SAVE_MS);

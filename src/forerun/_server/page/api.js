@@ -64,16 +64,22 @@ async function requestJson(path, options) {
   });
 }
 
-export const modelCard = async (options) => (await requestJson("v1/models", options)).data[0];
+export const listModels = async (options) => (await requestJson("v1/models", options)).data;
+export const serverStatus = (options) => requestJson("status", options);
 
-export async function countTokens(body, signal) {
-  return (await requestJson("tokenize", { body, signal })).count;
-}
+/** Resolves to { count, max_model_len }. Like a request for an answer, it loads the model. */
+export const tokenize = (body, signal) => requestJson("tokenize", { body, signal });
 
 /** Whether the server refused a request for its size, in tokens or in bytes. */
 export const isTooLong = (error) => error.status === 413 || error.code === "context_length_exceeded";
 
-/** Yields the server-sent events of one answer. */
+/** A stream that has had to wait has sent its status already, and so refuses in an event. */
+function streamFailure(error) {
+  const isRefusal = error.type === "invalid_request_error" && error.code !== "model_not_found";
+  return failure(error, isRefusal ? 400 : undefined);
+}
+
+/** Yields the server-sent events of one answer. Comments, which keep it alive, are skipped. */
 export async function* streamChat(body, signal) {
   const response = await request("v1/chat/completions", { body: { ...body, stream: true }, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -87,7 +93,7 @@ export async function* streamChat(body, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw failure(event.error);
+      if (event.error) throw streamFailure(event.error);
       yield event;
     }
   }

@@ -1,7 +1,8 @@
 // Conversations, as their records make them up.
 //
-// A chat is { id, title, updated, tree, settings }, and is replaced whenever a record changes.
+// A chat is { id, title, updated, tree, model, settings }, and is replaced whenever a record changes.
 // `settings` has the system prompt as `system`, and the rest under their names in a request.
+// `model` is the id that was chosen for it, or else that of the model that last answered in it.
 
 import { draft, dropDraft, keepDraft, takeUpDrafts } from "./drafts.js";
 import { newId, stamp } from "./ids.js";
@@ -29,14 +30,21 @@ function outdate(id) {
   for (const listener of listeners) listener(id);
 }
 
+/** A finished answer counts first: an edit has the model of the answer that it was made from. */
+function lastWriter(turns) {
+  const answers = turns.toSorted((a, b) => b.created - a.created).map(({ answer }) => answer);
+  return (answers.find(({ model, timings }) => model && timings) ?? answers.find(({ model }) => model))?.model;
+}
+
 function make(id) {
   const turns = Array.from(store.records(id, "turn"), ([id, turn]) => ({ ...turn, id }));
   const tree = new Tree(turns, isRunning);
   if (!tree.first) return null;
   const values = Array.from(store.records(id, "setting"), ([name, { value }]) => [name, value]);
-  const settings = Object.fromEntries(values.filter(([, value]) => (value ?? "") !== ""));
+  const { model: chosen, ...settings } = Object.fromEntries(values.filter(([, value]) => (value ?? "") !== ""));
+  const model = chosen ?? lastWriter(turns);
   const title = tree.first.user.trim().slice(0, 1000).replace(/\s+/g, " ").slice(0, 80);
-  return { id, title, updated: tree.updated, tree, settings, live: turns.some(isRunning) };
+  return { id, title, updated: tree.updated, tree, model: model && String(model), settings, live: turns.some(isRunning) };
 }
 
 export function chatOf(id) {

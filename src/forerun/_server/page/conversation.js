@@ -1,29 +1,10 @@
-// From a conversation to a request, and from the events that come back to an answer.
+// Asks the server for an answer, and fills it from the events that come back.
 
-import { countTokens, isTooLong, streamChat } from "./api.js";
-import { digest } from "./ids.js";
-import { promptLimit, turnsToDrop } from "./room.js";
-import { canGuess, refreshModel, roomOf } from "./server.js";
-
-/** The ids of the turns before the last whose messages were refused or did not fit. */
-export function leftOut(turns) {
-  const refused = turns.slice(0, -1).filter(({ answer }) => answer.error && !answer.outage && !answer.content);
-  return new Set([...refused.map(({ id }) => id), ...turns.flatMap(({ answer }) => answer.without ?? [])]);
-}
-
-function messagesOf(system, turns) {
-  const said = turns.flatMap(({ user, answer: { content, reasoning } }) => {
-    const reply = { role: "assistant", content, ...(reasoning && { reasoning_content: reasoning }) };
-    return [{ role: "user", content: user }, ...(content ? [reply] : [])];
-  });
-  return system?.trim() ? [{ role: "system", content: system }, ...said] : said;
-}
-
-/** The form that `forerun chat` saves and loads. */
-export const exported = (system, turns) => JSON.stringify(messagesOf(system, turns), null, 2);
-
-/** The latest of these turns' answers that records how many turns were dropped for it. */
-export const lastFitted = (turns) => turns.findLast(({ answer }) => answer.dropped >= 0)?.answer;
+import { isTooLong, streamChat, tokenize } from "./api.js";
+import { modelFor } from "./choice.js";
+import { fitted } from "./prompt.js";
+import { canGuess, hasSeveral, loaded, nameOf, refreshServer, roomOf, server } from "./server.js";
+import { endWait, noteWait } from "./waiting.js";
 
 function take(answer, event) {
   const [choice] = event.choices;
@@ -42,46 +23,35 @@ function take(answer, event) {
   }
 }
 
-/** Resolves to the prompt's fields of a request, and the fields that tell an answer's fit. */
-async function fitted(model, system, wanted, turns, signal) {
-  const [earlier, skipped] = [turns.slice(0, -1), leftOut(turns)];
-  const shape = turns.at(-1).answer.content ? { continue_final_message: true } : {};
-  const prompt = (dropped) => ({
-    ...shape,
-    messages: messagesOf(system, turns.slice(dropped).filter(({ id }) => !skipped.has(id))),
-  });
-  const count = (dropped) =>
-    countTokens(prompt(dropped), signal).catch((error) => {
-      if (isTooLong(error)) return Infinity;
-      throw error;
-    });
-
-  // Messages that have had no answer go with the last one. If they cannot, the longest stay behind.
-  const most = earlier.findLastIndex(({ answer }) => answer.content) + 1;
-  const waiting = earlier.slice(most).filter(({ id }) => !skipped.has(id));
-  for (const { id } of waiting.sort((a, b) => b.user.length - a.user.length)) {
-    if ((await count(most)) < roomOf(model)) break;
-    skipped.add(id);
+async function* events(model, body, speculate, signal) {
+  // Guessing never changes the text, so a way that this model lacks need not fail the request.
+  if (speculate && canGuess(model, speculate)) {
+    try {
+      return yield* streamChat({ ...body, speculate }, signal);
+    } catch (error) {
+      // A model that is unloaded as soon as it is idle never lists its ways.
+      if (model.speculate || error.status !== 400) throw error;
+    }
   }
-  const without = earlier.slice(most).map(({ id }) => id).filter((id) => skipped.has(id));
-
-  // Dropped turns stay dropped while the reason holds. With more room, they may fit again.
-  const fit = { model: model.id, system: digest(system ?? ""), limit: promptLimit(roomOf(model), wanted) };
-  const before = lastFitted(earlier);
-  const holds = before?.model === fit.model && before.system === fit.system && before.limit >= fit.limit;
-  const dropped = await turnsToDrop(count, fit.limit, holds ? Math.min(before.dropped, most) : 0, most);
-  return [prompt(dropped), { ...fit, dropped, ...(without.length && { without }) }];
+  yield* streamChat(body, signal);
 }
 
 async function ask(model, { system, speculate, ...settings }, turns, signal, progress) {
-  const { answer } = turns.at(-1);
+  const turn = turns.at(-1);
+  const { answer } = turn;
   const wanted = settings.max_tokens ?? model.default_max_tokens;
   const [prompt, fit] = await fitted(model, system, wanted, turns, signal);
-  // Guessing never changes the text, so a way that this server lacks need not fail the request.
-  if (speculate && canGuess(speculate)) settings.speculate = speculate;
-  for await (const event of streamChat({ ...settings, ...prompt }, signal)) {
-    Object.assign(answer, fit);
-    take(answer, event);
+  const body = { ...settings, ...prompt, return_progress: true };
+  for await (const event of events(model, body, speculate, signal)) {
+    if (event.prompt_progress) {
+      noteWait(turn, model.id, event.prompt_progress, progress);
+    } else {
+      endWait(turn);
+      const writer = event.model ?? model.id; // a server with one model takes any name
+      if (answer.model && answer.model !== writer) answer.begun = [...(answer.begun ?? []), answer.model];
+      Object.assign(answer, fit, { model: writer });
+      take(answer, event);
+    }
     const { prompt_tokens: read, generated_tokens: written } = answer.timings ?? {};
     if (answer.finish === "length" && written !== wanted && read + written >= roomOf(model)) {
       answer.finish = "context";
@@ -90,9 +60,8 @@ async function ask(model, { system, speculate, ...settings }, turns, signal, pro
   }
 }
 
-/** The fields that record a failure. Of a prompt that is too long, the longest part is blamed. */
-function explained(error, model, system, { user, answer }) {
-  if (!isTooLong(error)) return { error: error.message, ...(error.status !== 400 && { outage: true }) };
+/** Of a prompt that is too long, the longest part is blamed. */
+function explainedLength(error, model, system, { user, answer }) {
   const parts = [
     [user, "This message is too long. Edit it"],
     [answer.content, "This answer is too long to go on with. Shorten it"],
@@ -100,21 +69,47 @@ function explained(error, model, system, { user, answer }) {
   ];
   const [[, advice, rest]] = parts.sort(([a], [b]) => b.length - a.length);
   const flag = roomOf(model) < model.max_model_len ? "--cache-bytes" : "--context, if the model has one";
-  const remedy = error.status === 413 ? "" : `, or start forerun serve with a larger ${flag}`;
+  const hasLarger = server.models.some((other) => roomOf(other) > roomOf(model));
+  const other = hasLarger ? "choose a model with a larger context" : `start forerun serve with a larger ${flag}`;
+  const remedy = error.status === 413 ? "" : `, or ${other}`;
   return { error: `${advice}${remedy}. The server said: ${error.message}`, ...rest };
+}
+
+/** A model with no chat template refuses every message, so that is no fault of this one. */
+function refusesAll(model, signal) {
+  const body = { model: model.id, messages: [{ role: "user", content: "Hello" }] };
+  return tokenize(body, signal).then(() => false, ({ status }) => status === 400);
+}
+
+/** The fields that record a failure. */
+async function explained(error, model, system, turn, signal) {
+  if (isTooLong(error)) return explainedLength(error, model, system, turn);
+  if (error.status !== 400 || !model) return { error: error.message, outage: true };
+  if (!(await refusesAll(model, signal))) return { error: error.message };
+  const remedy = hasSeveral() ? " Choose another model." : "";
+  return { error: `${nameOf(model.id)} cannot chat.${remedy} The server said: ${error.message}`, outage: true };
 }
 
 /**
  * Fills the last turn's answer, or goes on from the text in it, and calls `progress` as it grows.
- * Resolves to the fields that record a failure, or to null.
+ * `wanted` is the id of the conversation's model, if it has one. Resolves to the fields that record
+ * a failure, or to null.
  */
-export async function answerLastTurn(settings, turns, signal, progress) {
+export async function answerLastTurn(wanted, settings, turns, signal, progress) {
+  const turn = turns.at(-1);
   let model;
   try {
-    model = await refreshModel({ signal });
+    await refreshServer({ signal });
+    if (!server.models.length) throw new Error("The server has no model. forerun pull fetches one.");
+    model = modelFor(wanted);
+    if (!model) throw new Error(`The server no longer has ${nameOf(wanted)}. Choose another model, and try again.`);
+    noteWait(turn, model.id, null, progress);
+    model = await loaded(model, signal);
     await ask(model, settings, turns, signal, progress);
   } catch (error) {
-    if (!signal.aborted) return explained(error, model, settings.system ?? "", turns.at(-1));
+    if (!signal.aborted) return await explained(error, model, settings.system ?? "", turn, signal);
+  } finally {
+    endWait(turn);
   }
   return null;
 }

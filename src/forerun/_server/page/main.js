@@ -3,14 +3,16 @@
 import { answerTurn, isAnswering, stopAnswering } from "./answering.js";
 import * as chats from "./chats.js";
 import { NEW, chatOf } from "./chats.js";
+import { chooseModel, settleModel, takeLastChosen } from "./choice.js";
 import { carryDraft, focusMessage, showComposer, startComposer } from "./composer.js";
-import { exported } from "./conversation.js";
 import { byId, element } from "./dom.js";
 import { takeUpDrafts } from "./drafts.js";
 import { ignoreDoubleClicks } from "./input.js";
 import { isNotified, notify, say, withdraw } from "./notice.js";
+import { showModel, startPicker } from "./picker.js";
 import { startPreferences } from "./preferences.js";
-import { followServer, watchModel } from "./server.js";
+import { exported, fitOf } from "./prompt.js";
+import { followServer, watchServer } from "./server.js";
 import { editSettings, showSettings } from "./settings.js";
 import { closeDrawer, showList } from "./sidebar.js";
 import { recall, remember, sync } from "./storage.js";
@@ -35,6 +37,7 @@ function show() {
   remember("through", [...through.set(current, end)]);
   seen.delete(end);
   if (end) seen.add(end);
+  showModel(current, turns);
   showThread(chat, turns, { ask, rewrite, choose, redraw: show });
   showList(chats.newestFirst(), current, { open, remove });
   showComposer(current, isAnswering(current));
@@ -74,6 +77,7 @@ function open(id) {
 
 function openNew() {
   chats.inherit(settings);
+  takeLastChosen();
   open(NEW);
 }
 
@@ -136,7 +140,10 @@ function send(text) {
   sync();
   leaveIfGone();
   if (current !== id) return false;
-  if (current === NEW) enter(chats.begin());
+  if (current === NEW) {
+    enter(chats.begin());
+    settleModel(current);
+  }
   ask(shownTurns().at(-1)?.id ?? null, text);
   return true;
 }
@@ -144,10 +151,9 @@ function send(text) {
 /** Puts the user's text beside an answer, as another version, for the model to go on with or not. */
 function rewrite({ parent, user, answer: old }, content, continues) {
   const same = content === old.content;
-  const { reasoning, model, system, limit, dropped, without } = old;
+  const { reasoning, begun } = old;
   const guessed = structuredClone({ ...old.guessed, ...(!same && { content: [] }) });
-  const fitting = { model, system, limit, dropped, without };
-  const turn = chats.newTurn(parent, user, { content, reasoning, guessed, ...fitting });
+  const turn = chats.newTurn(parent, user, { content, reasoning, guessed, begun, ...fitOf(old) });
   if (continues) return answer(turn);
   if (same) return;
   turn.answer.finish = "edited";
@@ -160,6 +166,12 @@ function choose(turns) {
   const turn = chatOf(current).tree.resume(turns, [...seen]);
   through.set(current, turn);
   chats.chooseTurn(current, turn);
+  show();
+}
+
+function pick(model) {
+  withdraw("attempt");
+  chooseModel(current, model);
   show();
 }
 
@@ -180,7 +192,7 @@ addEventListener("keydown", (event) => {
 });
 addEventListener("hashchange", () => open(linked() ?? current));
 
-watchModel(showSoon);
+watchServer(showSoon);
 chats.watchChats((id) => {
   showSoon();
   if (store.isDeleted(id)) stopAnswering(id);
@@ -199,6 +211,7 @@ const first = linked() ?? NEW;
 chats.takeUpSettings();
 ignoreDoubleClicks();
 startPreferences();
+startPicker(pick);
 startComposer(first, send, show);
 open(first);
 followServer();

@@ -1,4 +1,5 @@
-// The theme and the tint, which all conversations and tabs share. Their record is in format 1.
+// What all conversations and tabs share: the theme, the tint, and the model that was last chosen.
+// Their record is in format 1.
 
 import { byId } from "./dom.js";
 import * as storage from "./storage.js";
@@ -11,7 +12,7 @@ function apply() {
   document.body.classList.toggle("tinted", tint.checked);
 }
 
-function preferences() {
+export function preferences() {
   const stored = storage.get(KEY);
   return { version: 1, theme: "system", tint: false, ...(stored?.version === 1 && stored) };
 }
@@ -21,15 +22,15 @@ function show() {
   apply();
 }
 
-function change(changes) {
+export function prefer(changes) {
   apply();
   const isNewer = storage.get(KEY)?.version > 1;
   if (!isNewer) storage.put(KEY, { ...preferences(), ...changes });
 }
 
 export function startPreferences() {
-  theme.onchange = () => change({ theme: theme.value });
-  tint.onchange = () => change({ tint: tint.checked });
+  theme.onchange = () => prefer({ theme: theme.value });
+  tint.onchange = () => prefer({ tint: tint.checked });
   storage.watch((key) => key === KEY && show());
   show();
 }

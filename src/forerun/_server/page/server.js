@@ -1,61 +1,100 @@
-// The model that the server has now. It may be restarted with another at any time.
+// The models that the server has now. It may be restarted with others at any time.
+//
+// A model is its card in /v1/models. Of one that is not loaded, the card may lack the room and the
+// ways of guessing. Nothing here but `loaded` makes the server load one.
 
-import { modelCard } from "./api.js";
-import { byId, setText } from "./dom.js";
-import { isNotified, notify, say, withdraw } from "./notice.js";
+import { listModels, serverStatus, tokenize } from "./api.js";
+import { byId } from "./dom.js";
+import { isNotified, notify, withdraw } from "./notice.js";
 
 const POLL_MS = 3000;
+const LOADING_POLL_MS = 1000;
 const LOCKED_POLL_MS = 30_000; // the server counts each refused key as an error
 
-let card = null; // the last answer of /v1/models
-let locked = false;
-let lost = false; // whether the last look failed
+// `models` is null until the server has answered, and has its default first. `starting` is what
+// the server is doing until it is ready. `trouble` is "key" or "offline" if the last look failed.
+export const server = { models: null, starting: null, trouble: null };
+
 const listeners = [];
+const awaited = []; // the ids of the models that this tab has asked the server to load
+let [looks, latest] = [0, 0]; // how many looks have begun, and the latest that has ended
 
-export const currentModel = () => card;
-export const watchModel = (listener) => listeners.push(listener);
-export const shortName = (id) => id.split("/").pop();
+export const watchServer = (listener) => listeners.push(listener);
+export const hasSeveral = () => server.models?.length > 1;
+export const listed = (id) => server.models?.find((model) => model.id === id);
 
-/** The most tokens that a prompt and its answer can have together. */
+/** A model's id without its owner, unless another model would then have the same name. */
+export function nameOf(id) {
+  const short = (id) => id.split("/").pop();
+  const isShared = server.models?.some((other) => other.id !== id && short(other.id) === short(id));
+  return isShared ? id : short(id);
+}
+
+/** The most tokens that a prompt and its answer can have together, if that is known. */
 export const roomOf = (model) => model.max_total_tokens ?? model.max_model_len;
 
-/** Whether the server takes this value of `speculate`, as far as is known. */
-export const canGuess = (way) => card?.speculate?.includes(way) ?? true;
+/** Whether a model takes this value of `speculate`, as far as is known. */
+export const canGuess = (model, way) => model?.speculate?.includes(way) ?? true;
 
-function found(model) {
-  const [before, name] = [card, shortName(model.id)];
-  const context = `${roomOf(model).toLocaleString("en")} tokens`;
-  if (lost) withdraw("attempt");
-  [card, locked, lost] = [model, false, false];
+/** "unloaded", "waiting", "loading" or "loaded". It does not lag behind this tab's own requests. */
+export function stateOf({ id, status = "loaded" }) {
+  return status === "unloaded" && awaited.includes(id) ? "loading" : status;
+}
+
+const announce = () => listeners.forEach((listener) => listener());
+
+function update(changes) {
+  const before = JSON.stringify(server);
+  if (JSON.stringify(Object.assign(server, changes)) !== before) announce();
+}
+
+function found(models, starting) {
+  if (server.trouble) withdraw("attempt");
   withdraw("server");
-  setText(Object.assign(byId("model"), { title: model.id }), name);
-  setText(Object.assign(byId("context"), { className: "" }), context);
-  if (JSON.stringify(before) === JSON.stringify(model)) return;
-  if (before) say(`The server now runs ${name}, with a context of ${context}.`);
-  for (const listener of listeners) listener();
+  update({ models, starting, trouble: null });
 }
 
 function missed(error) {
   const needsKey = error.status === 401;
-  setText(Object.assign(byId("context"), { className: "error" }), needsKey ? "Needs a key" : "Offline");
-  if (needsKey && !locked) notify("server", error.message, "Enter key", connect);
-  [locked, lost] = [needsKey, true];
+  if (needsKey && server.trouble !== "key") notify("server", error.message, "Enter key", connect);
+  update({ starting: null, trouble: needsKey ? "key" : "offline" });
 }
 
-/** Asks the server for its model, and returns the card. */
-export async function refreshModel(options) {
+/** Brings `server` up to date. A slow reply does not undo a later one. */
+export async function refreshServer(options) {
+  const look = ++looks;
   try {
-    found(await modelCard(options));
-    return card;
+    const models = await listModels(options);
+    const { starting } = await serverStatus(options);
+    if (look > latest || server.trouble) found(models, starting);
   } catch (error) {
-    if (options.signal?.reason?.name !== "AbortError") missed(error);
+    if (options.signal?.reason?.name === "AbortError") throw error;
+    if (look > latest) missed(error);
     throw error;
+  }
+  latest = Math.max(latest, look);
+}
+
+/** Has the server load a model if need be, and resolves to its card as it then is. */
+export async function loaded(model, signal) {
+  if (stateOf(model) === "loaded") return model;
+  awaited.push(model.id);
+  announce();
+  try {
+    const { max_model_len } = await tokenize({ model: model.id, prompt: "" }, signal);
+    await refreshServer({ signal });
+    const card = listed(model.id) ?? model; // which may have been unloaded again already
+    return { ...card, max_model_len: card.max_model_len ?? max_model_len };
+  } finally {
+    awaited.splice(awaited.indexOf(model.id), 1);
+    announce();
+    look();
   }
 }
 
 function connect() {
-  locked = false;
-  return refreshModel({}).catch((error) => {
+  server.trouble &&= "offline"; // so that a refused key is noted again
+  return refreshServer({}).catch((error) => {
     if (!isNotified("server")) notify("server", error.message, "Try again", connect);
   });
 }
@@ -63,13 +102,17 @@ function connect() {
 /** It never asks for the key: a dialog that came unasked would catch what is being typed. */
 async function look() {
   if (document.hidden || byId("key-dialog").open) return;
-  await refreshModel({ asks: false, signal: AbortSignal.timeout(20_000) }).catch(() => {});
+  await refreshServer({ asks: false, signal: AbortSignal.timeout(20_000) }).catch(() => {});
+}
+
+function pause() {
+  if (server.trouble) return server.trouble === "key" ? LOCKED_POLL_MS : POLL_MS;
+  const isBusy = server.models?.some((model) => ["waiting", "loading"].includes(stateOf(model)));
+  return server.starting || isBusy ? LOADING_POLL_MS : POLL_MS;
 }
 
 export async function followServer() {
   addEventListener("focus", look);
   document.addEventListener("visibilitychange", look);
-  for (await connect(); ; await look()) {
-    await new Promise((resume) => setTimeout(resume, locked ? LOCKED_POLL_MS : POLL_MS));
-  }
+  for (await connect(); ; await look()) await new Promise((resume) => setTimeout(resume, pause()));
 }

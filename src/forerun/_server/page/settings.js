@@ -2,10 +2,11 @@
 // Each change is stored as it is typed, and alone, so it undoes no other tab's change.
 
 import { changeSetting, settingsOf } from "./chats.js";
+import { modelOf } from "./choice.js";
 import { byId, element, setText } from "./dom.js";
 import { notify, withdraw } from "./notice.js";
 import { demandOf, makeSpinButton, numberIn } from "./numbers.js";
-import { canGuess, refreshModel } from "./server.js";
+import { canGuess, hasSeveral, nameOf, refreshServer } from "./server.js";
 
 const [dialog, form] = [byId("settings"), byId("settings-form")];
 const fields = [...form.elements].filter((field) => field.name);
@@ -23,9 +24,12 @@ function valueOf(field) {
 }
 
 function lackOfGuessing() {
-  if (!speculate.value || canGuess(speculate.value)) return "";
-  if (speculate.value === "head") return "The server's model has no draft head. Make one with forerun tune.";
-  if (speculate.value !== "draft") return "The server's model cannot guess this way.";
+  const model = modelOf(chat);
+  if (!speculate.value || canGuess(model, speculate.value)) return "";
+  const name = nameOf(model.id);
+  if (speculate.value === "head") return `${name} has no draft head. Make one with forerun tune.`;
+  if (speculate.value !== "draft") return `${name} cannot guess this way.`;
+  if (hasSeveral()) return `${name} has no draft model. A preset can give it one.`;
   return "The server has no draft model. Start it with --draft-model.";
 }
 
@@ -33,7 +37,7 @@ function lackOfGuessing() {
 function check(field) {
   const value = valueOf(field);
   let problem = field === speculate ? lackOfGuessing() : Number.isNaN(value) ? demandOf(field) : "";
-  // A choice made for an earlier server is kept for its return.
+  // A choice made for another model is kept for its return.
   const waits = problem && field === speculate && value === first.speculate;
   if (waits) problem += " The default is used meanwhile.";
   field.setCustomValidity(waits ? "" : problem);
@@ -77,7 +81,7 @@ export function editSettings(id) {
   withdraw("settings");
   if (!dialog.open) dialog.showModal();
   showSettings(id);
-  refreshModel({ asks: false }).catch(() => {}); // the header shows a failure
+  refreshServer({ asks: false }).catch(() => {}); // the header shows a failure
 }
 
 for (const field of fields) {

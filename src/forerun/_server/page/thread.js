@@ -1,7 +1,7 @@
 // Shows a conversation's turns, and follows the end of it unless the reader has scrolled up.
 
-import { lastFitted, leftOut } from "./conversation.js";
 import { byId, element, setChildren, setText } from "./dom.js";
+import { lastFitted, leftOut } from "./prompt.js";
 import { counted } from "./timeline.js";
 import { TurnView } from "./turn.js";
 

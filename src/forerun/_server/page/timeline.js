@@ -29,9 +29,8 @@ export function timeline(stats) {
   return element("div", { className: "timeline" }, [bar, legend]);
 }
 
-/** `model` is named if it is given. */
-export function summary(stats, seed, model) {
+export function summary(stats, seed) {
   const guesses = `${stats.accepted_tokens} of ${counted(stats.drafted_tokens, "guess", "guesses")} kept`;
   const parts = [`First token in ${duration(stats.ttft_ms)}`, stats.drafted_tokens && guesses];
-  return [...parts, `seed ${seed}`, model].filter(Boolean).join(" · ");
+  return [...parts, `seed ${seed}`].filter(Boolean).join(" · ");
 }

@@ -2,13 +2,15 @@
 // another version takes the place, so that the control that asked for it keeps the focus.
 
 import { isRunning, ownTurns } from "./chats.js";
+import { modelOf } from "./choice.js";
 import { copyButton, element, morph, setChildren, setText } from "./dom.js";
 import { Editor } from "./editor.js";
 import { digest } from "./ids.js";
 import { Tinter, renderMarkdown } from "./markdown.js";
-import { currentModel, shortName } from "./server.js";
+import { hasSeveral, nameOf } from "./server.js";
 import { summary, timeline } from "./timeline.js";
 import { Versions } from "./versions.js";
+import { WaitView } from "./waiting.js";
 
 const ENDINGS = {
   length: "Cut short by the token limit.",
@@ -56,6 +58,9 @@ class AnswerView {
   #dot = element("div", { className: "working" });
   #progress = element("div", { className: "progress" });
   #foot = element("div", { className: "foot" });
+  #wait = new WaitView();
+  #writer = element("b", { className: "writer" });
+  #figures = element("span");
   #summary = element("span", { className: "summary" });
   #actions = element("div", { className: "actions" });
   #copy = copyButton(() => this.#turn.answer.content);
@@ -92,10 +97,10 @@ class AnswerView {
     if (this.#editor.update(target)) {
       setChildren(this.node, [this.#reasoning, this.#editor.node]);
     } else if (running) {
-      setChildren(this.#progress, [this.#dot, remarks, versions]);
+      setChildren(this.#progress, [this.#dot, this.#wait.update(turn), remarks, versions]);
       setChildren(this.node, [this.#reasoning, this.#text, this.#progress]);
     } else {
-      this.#drawFoot(answer, versions, place.last);
+      this.#drawFoot(answer, versions, place.last, modelOf(chat.id));
       setChildren(this.node, [this.#reasoning, this.#text, remarks, this.#foot]);
     }
   }
@@ -127,14 +132,18 @@ class AnswerView {
     return text;
   }
 
-  #drawFoot({ content, timings, seed, model }, versions, last) {
-    const other = model && currentModel() && model !== currentModel().id ? shortName(model) : "";
+  /** `next` is the model that another answer would come from. */
+  #drawFoot({ content, timings, seed, model, begun }, versions, last, next) {
+    const writers = [begun, model].flat().filter((id) => typeof id === "string");
     if (timings) this.#drawn.timeline ??= timeline(timings);
-    setText(this.#summary, timings ? summary(timings, seed, other) : other);
-    setText(this.#retry, last ? "Retry" : "Answer again");
+    setText(Object.assign(this.#writer, { title: writers.join(", then ") }), writers.map(nameOf).join(", then "));
+    setText(this.#figures, timings ? `${model ? " · " : ""}${summary(timings, seed)}` : "");
+    setChildren(this.#summary, [model && this.#writer, timings && this.#figures]);
+    const other = hasSeveral() && model && next && next.id !== model ? ` with ${nameOf(next.id)}` : "";
+    setText(this.#retry, last ? `Retry${other}` : "Answer again");
     const ofText = content ? [this.#copy, this.#editor.opener] : [];
     setChildren(this.#actions, [versions, ...ofText, this.#retry]);
-    setChildren(this.#foot, [timings && this.#drawn.timeline, (timings || other) && this.#summary, this.#actions]);
+    setChildren(this.#foot, [timings && this.#drawn.timeline, (timings || model) && this.#summary, this.#actions]);
   }
 }
 
