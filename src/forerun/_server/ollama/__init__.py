@@ -1,12 +1,18 @@
-from fastapi import APIRouter
+"""Ollama's API."""
 
-from forerun._server.openai.errors import Error, error_body
+from forerun._server.ollama import schemas
+from forerun._server.ollama.lines import OllamaError, error_body
+from forerun._server.ollama.routes import routes
 from forerun._server.protocol import Dialect
 
 DIALECT = Dialect(
-    prefixes=[],
-    routes=lambda service: APIRouter(),
+    prefixes=["/api/"],
+    routes=routes,
     error_body=error_body,
-    error_schema=Error,
-    body_schemas=[],
+    error_schema=OllamaError,
+    body_schemas=[
+        schemas.OllamaChatRequest,
+        schemas.OllamaGenerateRequest,
+        schemas.OllamaModelRequest,
+    ],
 )

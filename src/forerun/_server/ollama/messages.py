@@ -1,0 +1,71 @@
+"""From Ollama's messages and tools to OpenAI's, which chat templates are written for."""
+
+import itertools
+
+from forerun._server.fields import Object
+from forerun._server.ollama.schemas import OllamaMessage, OllamaToolCall
+from forerun._text.exchanges import _callers as callers_of
+from forerun._text.messages import joined
+
+_RENAMED = {"thinking": "reasoning_content", "tool_name": "name"}
+
+
+def chat_of(messages: list[OllamaMessage]) -> list[Object]:
+    """Every call has an id, and so has every result that answers one."""
+    chat: list[Object] = []
+    follows_thought = False
+    for given in messages:
+        message = _converted(given)
+        if follows_thought and message["role"] == "assistant":
+            thoughts = (m.get("reasoning_content", "") for m in (chat.pop(), message))
+            message["reasoning_content"] = joined(*map(str, thoughts))
+        follows_thought = given["role"] == "thinking"
+        chat.append(message)
+    for at, message in enumerate(chat):
+        if "tool_calls" in message:
+            later = (chat[index] for index in range(at + 1, len(chat)))
+            _pair(message, list(itertools.takewhile(lambda m: m["role"] == "tool", later)), at)
+    return chat
+
+
+def tool_of(tool: Object) -> Object:
+    """Ollama's clients rebuild a schema with `required` before `properties`.
+
+    Templates print the keys in order, so this gives them the order that users write.
+    """
+    match tool:
+        case {"function": {"parameters": {"required": _, "properties": _} as schema} as function}:
+            keys = list(schema)
+            if keys[(at := keys.index("required")) :][:2] == ["required", "properties"]:
+                keys[at : at + 2] = "properties", "required"
+                parameters = {key: schema[key] for key in keys}
+                return tool | {"function": {**function, "parameters": parameters}}
+    return tool
+
+
+def _converted(given: OllamaMessage) -> Object:
+    if given["role"] == "thinking":  # Continue sends an answer's thought as a message before it
+        return {"content": "", "role": "assistant", "reasoning_content": given.get("content") or ""}
+    fields = {_RENAMED.get(key, key): value for key, value in given.items() if value}
+    message: Object = {"content": "", **fields}
+    if calls := given.get("tool_calls"):
+        message["tool_calls"] = list(map(_call, calls))
+    return message
+
+
+def _call(given: OllamaToolCall) -> Object:
+    function = {"name": given["function"]["name"], "arguments": given["function"].get("arguments")}
+    return {"id": given.get("id"), "type": "function", "function": function}
+
+
+def _pair(message: Object, results: list[Object], at: int) -> None:
+    """A new id comes from the call's place, so it stays the same as the chat grows."""
+    calls = message["tool_calls"]
+    callers = callers_of(calls, results)
+    for number, call in enumerate(calls):
+        call["id"] = call["id"] or f"call_{at}_{number}"
+    for result, caller in zip(results, callers, strict=True):
+        if caller is not None:
+            result["tool_call_id"] = calls[caller]["id"]
+            if result.get("name") == calls[caller]["function"]["name"]:
+                del result["name"]  # the id says as much, and OpenAI's clients give no more

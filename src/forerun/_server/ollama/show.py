@@ -1,0 +1,117 @@
+"""/api/show. It needs a model's vocabulary, which is read without loading the model."""
+
+import asyncio
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from forerun._api.model import runtime_of
+from forerun._api.opening import open_model, open_vocabulary
+from forerun._errors import ForerunError
+from forerun._formats.handles import ModelFiles
+from forerun._formats.source import is_program, locate_offline
+from forerun._server.catalogue import ModelEntry
+from forerun._server.errors import ApiError
+from forerun._server.exchange import LOG, one_line
+from forerun._server.fields import Object
+from forerun._server.ollama.listing import details, modified_at
+from forerun._server.residency import Slot
+from forerun._settings.options import resolve_options
+from forerun._text.capabilities import text_capabilities
+from forerun._text.vocabulary import BrokenTemplate, Vocabulary
+
+# Our setting -> the parameter that a request would set it by.
+_PARAMETERS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed", "stop")},
+    **{name: name for name in ("frequency_penalty", "presence_penalty", "reasoning_effort")},
+    "repetition_penalty": "repeat_penalty",
+    "max_tokens": "num_predict",
+}
+# Continue fills in the middle only if it finds Ollama's variable for that in the template.
+_TAKES_SUFFIX = "{# The model can also fill in between .Prompt and .Suffix. #}"
+
+
+class _Facts(NamedTuple):
+    template: str
+    capabilities: list[str]
+    sampling: Mapping[str, Any]  # the model's own defaults
+
+
+class Descriptions:
+    """Used only from the event loop."""
+
+    def __init__(self) -> None:
+        self._facts: dict[Slot, _Facts] = {}
+        self._reading = asyncio.Lock()  # editors ask about all models at once
+
+    async def of(self, entry: ModelEntry) -> Object:
+        slot = entry.slot
+        try:
+            slot.card = card = slot.card or await asyncio.to_thread(slot.read_card)
+            facts = await self._facts_of(entry)
+        except (ForerunError, OSError) as error:  # which may name a path
+            LOG.warning("%s", one_line(f"{entry.name} cannot be read: {error}"))
+            message = f"{entry.name} cannot be read; the server's log has the cause"
+            raise ApiError(message, status=503) from None
+        context = min(card.context, card.cache_tokens)
+        parameters = [("num_ctx", context), *_parameters({**facts.sampling, **entry.defaults})]
+        lines = [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in parameters]
+        system = [f'SYSTEM """{entry.system}"""'] if entry.system else []
+        modelfile = [f"FROM {entry.name}", *system, *(f"PARAMETER {line}" for line in lines)]
+        return {
+            "modelfile": "\n".join(modelfile) + "\n",
+            "parameters": "\n".join(lines),
+            "template": facts.template + _TAKES_SUFFIX * ("insert" in facts.capabilities),
+            **({"system": entry.system} if entry.system else {}),
+            "details": details(entry),
+            "model_info": {
+                "general.architecture": card.family,
+                "general.basename": entry.name,
+                "general.parameter_count": card.parameters,
+                f"{card.family}.context_length": context,
+            },
+            "capabilities": facts.capabilities,
+            "modified_at": modified_at(entry),
+        }
+
+    async def _facts_of(self, entry: ModelEntry) -> _Facts:
+        slot = entry.slot
+        if slot.model:
+            runtime = runtime_of(slot.model)
+            template = _template(runtime.vocabulary)
+            self._facts[slot] = _Facts(template, runtime.info.capabilities, runtime.defaults)
+        elif slot not in self._facts:
+            async with self._reading:
+                if slot not in self._facts:
+                    self._facts[slot] = await asyncio.to_thread(_read, entry)
+        return self._facts[slot]
+
+
+def _read(entry: ModelEntry) -> _Facts:
+    options, path = resolve_options(entry.options), locate_offline(entry.source)
+    if options.tokenizer:
+        here = locate_offline(options.tokenizer, weights=False)
+        options = dataclasses.replace(options, tokenizer=str(here))
+    with ModelFiles() as files:
+        if is_program(path):
+            vocabulary, sampling = open_vocabulary(path, options, files), {}
+        else:
+            checkpoint, vocabulary = open_model(path, options, files)
+            sampling = checkpoint.sampling
+    return _Facts(_template(vocabulary), text_capabilities(vocabulary), sampling)
+
+
+def _template(vocabulary: Vocabulary) -> str:
+    template = vocabulary.templates.get("default", "")
+    return "" if isinstance(template, BrokenTemplate) else template
+
+
+def _parameters(settings: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """Each stop string is a parameter of its own."""
+    return [
+        (name, value)
+        for setting, name in _PARAMETERS.items()
+        if (given := settings.get(setting)) is not None
+        for value in (given if isinstance(given, list | tuple) else [given])
+    ]
