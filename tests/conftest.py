@@ -30,6 +30,7 @@ def pytest_configure(config):
     # Under nohup or in the background these are ignored, and the commands under test inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    os.environ["FORERUN_CONFIG"] = os.devnull  # never the user's own file
     if config.option.markexpr != "gpu":  # or device="auto" would leave the native backend untested
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if sys.platform == "darwin" and platform.machine() == "arm64":

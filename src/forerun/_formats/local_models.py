@@ -87,7 +87,7 @@ def full_source(source: str) -> str:
         return _only(source, [str(parsed._replace(name=name)) for name in sorted(held)]) or source
     sources = [model.source for model in _hub_models()]
     sources += [each for program in PROGRAMS for each in stored_models(program)]
-    return _only(source, _matches(source, sources)) or source
+    return _only(source, matching_sources(source, sources)) or source
 
 
 def locate_stored(source: str, program: Program) -> Path:
@@ -99,7 +99,7 @@ def locate_stored(source: str, program: Program) -> Path:
     if source in models:
         return models[source]
     # As in ollama, a name with no tag means the tag "latest", and no other.
-    if program != "ollama" and (match := _only(source, _matches(name, list(models)))):
+    if program != "ollama" and (match := _only(source, matching_sources(name, list(models)))):
         return models[match]
     if program == "ollama":
         places, remedy = ollama_store.stores(), f"run `ollama pull {name}`, or set OLLAMA_MODELS"
@@ -162,7 +162,8 @@ def _is_called(repository: str, name: str) -> bool:
     return repository.rpartition("/")[2].lower() == name.lower()
 
 
-def _matches(name: str, sources: list[str]) -> list[str]:
+def matching_sources(name: str, sources: list[str]) -> list[str]:
+    """Those that a short name fits best."""
     names = {source: names_of(source) for source in sources}
     found = [source for source in sources if name.lower() in names[source].exact]
     found = found or [source for source in sources if name.lower() in names[source].loose]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from forerun._formats.names import PROGRAM_ENDINGS, HubName, hub_name, names_the
 
 if TYPE_CHECKING:
     from forerun._formats.hub import Offer
+
+_offline = ContextVar("offline", default=False)
 
 
 def is_program(path: Path) -> bool:
@@ -40,8 +43,20 @@ def has_owner(source: str) -> bool:
     return "/" in source.partition(":")[0].partition("@")[0]
 
 
+@contextlib.contextmanager
+def offline() -> Iterator[None]:
+    """Meanwhile this thread finds only what is on this machine, and never asks the hub."""
+    token = _offline.set(True)
+    try:
+        yield
+    finally:
+        _offline.reset(token)
+
+
 def find(source: str, *, weights: bool = True) -> "Path | Offer":
     """A model's folder or single file, or what the hub offers. A local path wins over a name."""
+    if _offline.get():
+        return locate_offline(source, weights=weights)
     if isinstance(found := resolve(source, weights=weights), Path):
         return found
     from forerun._formats import hub

@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun._api.model import Model, runtime_of
 from forerun._errors import ForerunError
+from forerun._formats.local_models import matching_sources
 from forerun._server.errors import ApiError
 from forerun._server.residency import Slot
 from forerun._server.served import ServedModel
@@ -80,12 +81,14 @@ class Catalogue:
             return self.entries[:1]
         lower = name.lower()
         spellings = {lower, lower.removesuffix(":latest")}  # Ollama's clients add that tag
-        return (
+        found = (
             [entry for entry in self.entries if entry.name == name]
             or [entry for entry in self.entries if entry.name.lower() in spellings]
             or [entry for entry in self.entries if lower in entry.aliases]
             or [entry for entry in self.entries if spellings & entry.aliases]
         )
+        best = matching_sources(name, [entry.source for entry in found]) if len(found) > 1 else []
+        return [entry for entry in found if entry.source in best] or found
 
 
 def _read_cards(slots: Set[Slot]) -> None:

@@ -12,8 +12,9 @@ from forerun._api.loading import load
 from forerun._api.model import Model, runtime_of
 from forerun._api.runtime import CHAT_SETTINGS
 from forerun._errors import ForerunError, SettingError
+from forerun._formats.handles import Stamp, stamp_at
 from forerun._formats.local_models import full_source, local_models, short_names
-from forerun._formats.source import local_path, locate_offline
+from forerun._formats.source import local_path, locate_offline, offline
 from forerun._progress import wanted
 from forerun._server.catalogue import ModelEntry
 from forerun._server.exchange import LOG, one_line
@@ -36,7 +37,7 @@ class Offering:
     def __init__(self, offers: Sequence[Offer], on_loaded: Callable[[str, Model], None]) -> None:
         self._on_loaded = on_loaded
         self._slots: dict[tuple[str, str], Slot] = {}  # by source and options
-        self._found: dict[tuple[str, Path], ModelEntry | None] = {}  # None if it cannot run
+        self._found: dict[tuple[str, Stamp | None], ModelEntry | None] = {}  # None: it cannot run
         self.may_download: set[Slot] = set()  # only while the server starts
         sources = list(dict.fromkeys(offer.source for offer in offers if not offer.name))
         names = dict(zip(sources, public_names(sources), strict=True))
@@ -51,13 +52,14 @@ class Offering:
 
     def discover(self, options: Mapping[str, Any], settings: Mapping[str, Any]) -> list[ModelEntry]:
         """The models on this machine that can run, but for those that were named."""
-        taken = {entry.name for entry in self.named}
-        taken |= {_full(entry.source) for entry in self.named if entry.aliases}
-        found = [(m.source, m.path) for m in local_models() if m.source not in taken]
-        for source, path in found:
-            if (source, path) not in self._found:
+        names = {entry.name for entry in self.named}
+        taken = {_stamp(entry.source) for entry in self.named if entry.aliases}
+        found = [(m.source, stamp_at(m.path)) for m in local_models() if m.source not in names]
+        found = [(source, stamp) for source, stamp in found if stamp not in taken]
+        for source, stamp in found:
+            if (source, stamp) not in self._found:
                 offer = Offer(source=source, options=options, settings=settings)
-                self._found[source, path] = _runnable(self._entry(offer, *public_names([source])))
+                self._found[source, stamp] = _runnable(self._entry(offer, source))
         return [entry for key in found if (entry := self._found[key])]
 
     def _entry(self, offer: Offer, name: str) -> ModelEntry:
@@ -80,10 +82,12 @@ class Offering:
         )
 
     def _load(self, name: str, offer: Offer, slot: Slot) -> Model:
-        if slot not in self.may_download:
+        if slot in self.may_download:
+            model = load(offer.source, **offer.options)
+        else:
             LOG.info("Loading %s", one_line(name))
-            locate_offline(offer.source)
-        model = load(offer.source, **offer.options)
+            with offline():
+                model = load(offer.source, **offer.options)
         try:  # defaults that do not suit this model should fail now, not in every request
             for_chats = dict.fromkeys([*CHAT_SETTINGS, "tools", "tool_choice"])
             runtime_of(model).generation([[0]], {**offer.settings, **for_chats})
@@ -99,6 +103,13 @@ def _full(source: str) -> str:
         return full_source(source)
     except ForerunError:  # loading it says why
         return source
+
+
+def _stamp(source: str) -> Stamp | None:
+    try:
+        return stamp_at(locate_offline(source))
+    except ForerunError:  # it is still to be downloaded
+        return None
 
 
 def _runnable(entry: ModelEntry) -> ModelEntry | None:
