@@ -1,6 +1,8 @@
 // The memory behind one group of the KV cache. Who uses which page is decided in Python.
 #pragma once
 
+#include <span>
+
 #include "kernels.h"
 #include "support.h"
 
@@ -34,6 +36,8 @@ class KvCache {
   void copy_page(int from, int to);
   // Gives the page's memory back to the system. It may be written again.
   void discard_page(int page);
+  // All the pages, one after another.
+  std::span<uint8_t> memory() { return {memory_, pages * stride_}; }
 
   // Where one row's keys and values are, for all layers and heads.
   struct Cell {

@@ -138,7 +138,14 @@ void bind_plan(nb::module_& m) {
       .def(nb::init<int, int, int, int, int, size_t, KvFormat>())
       .def_static("least_page_bytes", &KvCache::least_page_bytes)
       .def("copy_page", &KvCache::copy_page)
-      .def("discard_page", &KvCache::discard_page);
+      .def("discard_page", &KvCache::discard_page)
+      .def(
+          "memory",
+          [](KvCache& self) {
+            const std::span<uint8_t> all = self.memory();
+            return nb::ndarray<nb::memview, uint8_t, nb::ndim<1>>(all.data(), {all.size()});
+          },
+          nb::rv_policy::reference_internal);
 
   nb::class_<Plan> plan(m, "Plan");
   bind_recording(m, plan);

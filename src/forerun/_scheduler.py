@@ -8,16 +8,20 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import InitVar, dataclass, field
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from forerun._cache.hashes import common_pages
 from forerun._cache.manager import CacheManager, SequenceCache
 from forerun._cache.prefix_index import common_length
 from forerun._cache.prompt import SharedPrompt
 
+if TYPE_CHECKING:
+    from forerun._cache.disk.cache import DiskCache
+
 SHORT_PREFILL = 64  # the most prefill rows in a step that a running answer waits for
 _MOST_READ_ROWS = 64  # the most rows that a step scores, since each needs a row of logits
 _OLDEST_CONSIDERED, _NEWEST_CONSIDERED = 224, 32  # of the waiting sequences, in each step
+_SAVE_EVERY = 1024  # tokens of a prompt, so that the disk keeps up with a long one
 
 _arrival = operator.attrgetter("arrival")
 
@@ -102,9 +106,16 @@ class Scheduler:
     When pages run out, the newest sequence is preempted. So is one that lost its recurrent state.
     """
 
-    def __init__(self, cache: CacheManager, prefill_chunk: int, most_running: int) -> None:
+    def __init__(
+        self,
+        cache: CacheManager,
+        prefill_chunk: int,
+        most_running: int,
+        disk: "DiskCache | None" = None,
+    ) -> None:
         self.cache, self._chunk, self._most_running = cache, prefill_chunk, most_running
-        self._page = cache.layout.page_tokens
+        self._page, self._disk = cache.layout.page_tokens, disk
+        self._on_disk = 0  # sequences that keep their place in this step while they await the disk
         # Both are ordered from the oldest.
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -123,7 +134,7 @@ class Scheduler:
             self.cache.release(sequence.cache)
             self.running.remove(sequence)
         else:
-            self.waiting.remove(sequence)
+            self._stop_waiting(sequence)
 
     def schedule(self, *, settled: bool, awaited: bool = False) -> list[Work]:
         """The work of the next step. That of the last one has been submitted, or else undone.
@@ -132,6 +143,9 @@ class Scheduler:
         so a step that would need that is empty. `awaited` says that another model's answers wait
         for this step.
         """
+        if self._disk:
+            self._disk.collect()
+            self._on_disk = 0
         for sequence in [s for s in self.running if s.cache.state.lost]:
             if not settled:
                 return []
@@ -162,7 +176,7 @@ class Scheduler:
 
     @property
     def _has_room(self) -> bool:
-        return len(self.running) < self._most_running
+        return len(self.running) + self._on_disk < self._most_running
 
     def _considered(self) -> list[Sequence]:
         """The newest too, so that one caller's large batch does not hide another's short prompt."""
@@ -180,7 +194,10 @@ class Scheduler:
             if not own.tables:
                 if not self._has_room:
                     continue
-                todo -= self.cache.roughly_known(own, sequence.tokens, sequence.reusable)
+                if (known := self._roughly_known(sequence)) is None:
+                    self._on_disk += 1
+                    continue
+                todo -= known
                 if todo > most:
                     continue
             if lane := next((lane for lane in lanes if lane.sequences[0].todo < 2 * todo), None):
@@ -190,11 +207,19 @@ class Scheduler:
                 continue
             elif own.tables or self._admit(sequence):
                 lanes.append(_Lane([sequence], sequence.todo))
+            elif self._disk and self._disk.is_awaited(own):
+                self._on_disk += 1
             else:
                 # It lacks pages. Short ones may pass it while it has to wait for older ones anyway.
                 behind_older = self.running and self.running[0].arrival < sequence.arrival
                 most = todo // 2 if behind_older else 0
         return lanes
+
+    def _roughly_known(self, sequence: Sequence) -> int | None:
+        """None while it awaits the disk."""
+        prompt = sequence.cache, sequence.tokens, sequence.reusable
+        stored = self._disk.search(*prompt) if self._disk else 0
+        return None if stored is None else max(stored, self.cache.roughly_known(*prompt))
 
     def _prefill(self, lanes: list[_Lane], rows: int) -> dict[Sequence, int]:
         """Hands out `rows`. Returns where each sequence that got some began."""
@@ -248,6 +273,8 @@ class Scheduler:
         """Offers what it has computed to the sequences that start later."""
         sequence.shared = sequence.confirmed
         self.cache.keep(sequence.cache, sequence.tokens, sequence.shared)
+        if self._disk:
+            self._disk.save(sequence.cache, sequence.tokens, sequence.shared, windows=True)
 
     def _share_progress(self, sequence: Sequence) -> None:
         """Offers the full pages of a prompt that is being read, and all of it at its end."""
@@ -256,6 +283,8 @@ class Scheduler:
             self._share(sequence)
         elif full > sequence.shared:
             self.cache.keep_chunk(sequence.cache, sequence.tokens, sequence.shared, full)
+            if self._disk and full // _SAVE_EVERY > sequence.shared // _SAVE_EVERY:
+                self._disk.save(sequence.cache, sequence.tokens, full, windows=False)
             sequence.shared = full
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -268,6 +297,8 @@ class Scheduler:
             return False
         # Leave a page for each running sequence, or this one would soon be preempted.
         own, spare = sequence.cache, len(self.running)
+        if self._disk and not self._disk.restore(own, sequence.tokens, sequence.reusable, spare):
+            return False
         claimed = self.cache.claim(own, sequence.tokens, sequence.reusable, sequence.length, spare)
         if claimed is None:
             return False
@@ -275,10 +306,15 @@ class Scheduler:
         sequence.prefill_end = len(sequence.tokens)
         if sequence.reused is None:
             sequence.reused = claimed
-        self.waiting.remove(sequence)
+        self._stop_waiting(sequence)
         bisect.insort(self.running, sequence, key=_arrival)
         self._checkpoint_partings([sequence], itertools.islice(self.waiting, self._most_running))
         return True
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        if self._disk:
+            self._disk.forget(sequence.cache)
 
     def _waits(self, sequence: Sequence, reading: list[Sequence]) -> bool:
         """Whether another prefill is about to save it a page of work, or all of it."""

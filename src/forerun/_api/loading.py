@@ -80,7 +80,11 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     if capabilities.draft_head:
         head = HeadRunner(cast(HeadBackend, backends[0]), capabilities.short_list)
     speculator = Speculator(draft_model, capabilities, head)
-    loop = Loop(backends[0], speculator, model_info.context, chosen.prefill_chunk)
+    loop = Loop(
+        backends[0], speculator, model_info.context, chosen.prefill_chunk, chosen.disk_cache_bytes
+    )
+    if loop.disk:
+        capabilities.notes.extend(loop.disk.notes)
     enter_in_ledger(name, capabilities, loop.cache)
     if capabilities.device == "cpu" and (note := crowding(usable_memory())):
         capabilities = dataclasses.replace(capabilities, notes=[*capabilities.notes, note])

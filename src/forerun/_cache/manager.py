@@ -32,6 +32,7 @@ class SequenceCache:
         self.position = 0  # no row before this will be run again
         self.swept = 0  # the position up to which pages behind the windows have been released
         self.state = SequenceState()
+        self.disk_seconds = 0.0  # for which it has waited for searches and reads
 
     def lose_state(self) -> None:
         """After a step that was given up. The sequence has to start again from a snapshot."""
@@ -50,7 +51,7 @@ class CacheManager:
         self.pool = PagePool(layout, memory)
         self.states = StateCache(layout, memory)
         self._recurrence = Recurrence(self.states) if layout.states else None
-        self._index = PrefixIndex(self.pool, layout.page_tokens, self.states.drop_after)
+        self.index = PrefixIndex(self.pool, layout.page_tokens, self.states.drop_after)
         self._sliding = [(n, group) for n, group in enumerate(layout.groups) if group.window]
         windows = [group.window for group in layout.groups if group.window]
         # With the margin, a long prompt keeps just under two windows.
@@ -67,11 +68,11 @@ class CacheManager:
 
     def known(self, own: SequenceCache, tokens: Sequence[int], prefix: int) -> int:
         """How many of the first `prefix` tokens need not be computed."""
-        return self._resumable(own, tokens, *self._index.match(own.hashes, tokens, prefix))
+        return self._resumable(own, tokens, *self.index.match(own.hashes, tokens, prefix))
 
     def roughly_known(self, own: SequenceCache, tokens: Sequence[int], prefix: int) -> int:
         """A quick `known`, which counts only full pages and ignores windows and states."""
-        return self._size * self._index.known_pages(self._chain(own, tokens), prefix // self._size)
+        return self._size * self.index.known_pages(self._chain(own, tokens), prefix // self._size)
 
     def claim(
         self, own: SequenceCache, tokens: Sequence[int], prefix: int, length: int, spare: int = 0
@@ -84,7 +85,7 @@ class CacheManager:
         if self._recurrence and not self.states.has_room:
             return None
         layout = self.layout
-        path, matched = self._index.match(own.hashes, tokens, prefix)
+        path, matched = self.index.match(own.hashes, tokens, prefix)
         known = self._resumable(own, tokens, path, matched)
         full, tables, ends, needs = known // self._size, [], [], []
         for number, group in enumerate(layout.groups):
@@ -105,7 +106,7 @@ class CacheManager:
             self._recurrence.resume(
                 own.state, self._chain(own, tokens), tokens, known, own.checkpoints
             )
-        self._index.touch(path[: layout.pages_for(known)], known, 0)
+        self.index.touch(path[: layout.pages_for(known)], known, 0)
         own.tables, own.position, own.swept, own.reused = tables, known, known, known
         if self._sliding:
             *earlier, last = 0, *own.turn_starts  # the last is usually the generation prompt's
@@ -189,8 +190,8 @@ class CacheManager:
 
     def keep(self, own: SequenceCache, tokens: Sequence[int], length: int) -> None:
         """Offers the pages of the first `length` tokens, which it has computed, to later claims."""
-        path = self._index.insert(own.hashes, tokens, length, own.tables, 0)
-        self._index.touch(path, own.reused, length - own.reused)
+        path = self.index.insert(own.hashes, tokens, length, own.tables, 0)
+        self.index.touch(path, own.reused, length - own.reused)
         if self._sliding and 0 < (ended := own.prompt_end // self._size) <= len(path):
             path[ended - 1].checkpoints |= own.checkpoints
         self._drop_passed_windows(own, path, 0)
@@ -202,9 +203,9 @@ class CacheManager:
         """
         firsts = (self.layout.first_page(group, start) for _, group in self._sliding)
         first = min(firsts, default=start // self._size)
-        first = self._index.known_pages(self._chain(own, tokens), first)
-        path = self._index.insert(own.hashes, tokens, stop, own.tables, first)
-        self._index.touch(path, 0, len(tokens) - own.reused)
+        first = self.index.known_pages(self._chain(own, tokens), first)
+        path = self.index.insert(own.hashes, tokens, stop, own.tables, first)
+        self.index.touch(path, 0, len(tokens) - own.reused)
         self._drop_passed_windows(own, path, first)
 
     def release(self, own: SequenceCache) -> None:
@@ -214,8 +215,14 @@ class CacheManager:
                     self.pool.release(number, page)
         own.tables = []
 
+    def take(self, number: int) -> int:
+        """Holds a page of this group, evicting others for it. It has to fit."""
+        while (page := self.pool.take(number)) is None:
+            self.index.evict()
+        return page
+
     def forget(self, salt: bytes) -> None:
-        self._index.forget(salt)
+        self.index.forget(salt)
 
     def _drop_passed_windows(self, own: SequenceCache, path: list[CachedPage], first: int) -> None:
         """Along this path, which starts at page `first`, drops what the sequence no longer holds.
@@ -226,10 +233,10 @@ class CacheManager:
         for number, group in self._sliding:
             needed_from = end
             for index in reversed(range(first, end)):
-                if self._index.branches(entry := path[index - first]) > (index + 1 < end):
+                if self.index.branches(entry := path[index - first]) > (index + 1 < end):
                     needed_from = self.layout.first_page(group, (index + 1) * self._size)
                 if index < needed_from and own.tables[number][index] == NO_PAGE:
-                    self._index.drop_page(entry, number)
+                    self.index.drop_page(entry, number)
 
     def _chain(self, own: SequenceCache, tokens: Sequence[int]) -> list[bytes]:
         return own.hashes.chain(tokens, self._size)
@@ -311,11 +318,12 @@ class CacheManager:
         for number in order:
             page = sources[number]
             if pool.fits([other == number for other in groups]):
-                page = self._take(number)
+                page = self.take(number)
                 self._memory.copy_page(number, sources[number], page)
                 pool.release(number, sources[number])
             else:
-                self._index.drop(entry)
+                self.index.drop(entry)
+                pool.recall(number, page)
             own.tables[number].append(page)
 
     def _fits(self, own: SequenceCache, pages: int, spare: int = 0) -> bool:
@@ -324,12 +332,7 @@ class CacheManager:
     def _fill(self, own: SequenceCache, number: int, pages: int) -> None:
         table = own.tables[number]
         while len(table) < pages:
-            table.append(self._take(number))
-
-    def _take(self, number: int) -> int:
-        while (page := self.pool.take(number)) is None:
-            self._index.evict()
-        return page
+            table.append(self.take(number))
 
     def _release(self, own: SequenceCache, number: int, index: int) -> None:
         if (page := own.tables[number][index]) != NO_PAGE:

@@ -1,6 +1,6 @@
 """Hands out the pages of every group, within one budget of bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from forerun._cache.layout import CacheLayout, GroupLayout
@@ -15,6 +15,16 @@ class PageMemory(Protocol):
 
     def discard_page(self, group: int, page: int) -> None:
         """Gives the page's memory back to the system, so that another group can grow."""
+
+
+class PageBytes(PageMemory, Protocol):
+    """A backend whose pages and states lie in main memory, so that they can be kept on disk."""
+
+    cache_identity: str  # whatever decides their bits, apart from the text
+
+    def page_view(self, group: int, page: int) -> memoryview: ...
+
+    def state_view(self, slot: int) -> memoryview: ...
 
 
 class _Group:
@@ -35,6 +45,8 @@ class PagePool:
         self._memory = memory
         self.held_bytes = 0
         self.resident_bytes = 0  # of the pages that are held, cached or free
+        # Told the group and number of a page whose content is about to be lost.
+        self.recall: Callable[[int, int], None] = lambda group, page: None
 
     @property
     def lost_pages(self) -> int:
@@ -60,7 +72,7 @@ class PagePool:
         """Holds a free page and returns it. None means that something has to be evicted first."""
         own = self._groups[group]
         if own.free:
-            page = own.free.pop()
+            self.recall(group, page := own.free.pop())
         elif (own.discarded or own.untouched < own.pages) and self._make_room(own.page_bytes):
             self.resident_bytes += own.page_bytes
             if own.discarded:
@@ -100,6 +112,7 @@ class PagePool:
         """Discards other groups' free pages until `size` more bytes are within the budget."""
         for number, group in enumerate(self._groups):
             while group.free and self.resident_bytes + size > self._budget:
+                self.recall(number, group.free[-1])
                 self._memory.discard_page(number, group.free[-1])
                 group.discarded.append(group.free.pop())
                 self.resident_bytes -= group.page_bytes

@@ -4,7 +4,7 @@ A state cannot go back to an earlier token, so a text can be resumed only where 
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from forerun._cache.layout import CacheLayout
@@ -44,6 +44,7 @@ class StateCache:
         self._by_parent: dict[bytes, dict[tuple[int, ...], Snapshot]] = {}
         self._by_use: OrderedDict[Snapshot, None] = OrderedDict()  # from the least recently used
         self._clock = 0  # snapshots ever added
+        self.recall: Callable[[int], None] = lambda slot: None  # told before one is overwritten
 
     @property
     def resident_bytes(self) -> int:
@@ -70,6 +71,14 @@ class StateCache:
                         return snapshot
         return None
 
+    def along(
+        self, chain: Sequence[bytes], tokens: Sequence[int], length: int
+    ) -> Iterator[Snapshot]:
+        """All the snapshots within `tokens[:length]`, from the last."""
+        while length > 0 and (snapshot := self.latest(chain, tokens, length)):
+            yield snapshot
+            length = snapshot.position - 1
+
     def touch(self, snapshot: Snapshot) -> None:
         snapshot.used, snapshot.stale = self._clock, False
         self._by_use.move_to_end(snapshot)
@@ -91,7 +100,7 @@ class StateCache:
             self._untouched += 1
         if not self._free:
             self.drop(self._least_worth(source))
-        slot = self._free.pop()
+        self.recall(slot := self._free.pop())
         self.held.add(slot)
         if source and source.slot != slot:
             self._memory.copy_state(source.slot, slot)

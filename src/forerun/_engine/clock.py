@@ -24,9 +24,10 @@ class Clock:
     device_syncs: int = 0
     sample_seconds: float = 0.0
 
-    def start(self, cached_tokens: int) -> None:
+    def start(self, cached_tokens: int, disk_seconds: float = 0.0) -> None:
+        """Fetching a prompt from the disk counts as prefill."""
         if self.started is None:
-            self.started, self.cached_tokens = time.perf_counter(), cached_tokens
+            self.started, self.cached_tokens = time.perf_counter() - disk_seconds, cached_tokens
 
     def count_pass(self, guesses: int, sample_seconds: float) -> None:
         self.passes += 1

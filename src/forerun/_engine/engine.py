@@ -22,7 +22,7 @@ class Engine:
 
     def __init__(self, loop: Loop, backends: Sequence[Backend]) -> None:
         self._loop: Loop | None = loop
-        self._backends = backends
+        self._backends, self._disk = backends, loop.disk
         self.page_tokens = loop.cache.layout.page_tokens
         self._process = os.getpid()
         # New jobs, a job to cancel, or None to close. Safe to put to even from a finalizer.
@@ -76,7 +76,9 @@ class Engine:
         self._interrupt_if_unwanted()
         if thread and thread is not threading.current_thread():
             thread.join()
-        self._backends = ()
+        if disk := self._disk:
+            disk.close()
+        self._backends, self._disk = (), None
 
     def _serve(self, loop: Loop) -> None:
         try:

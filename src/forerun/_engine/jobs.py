@@ -138,7 +138,7 @@ class Generation(Job):
 
     def span(self, work: Work, backend: Backend) -> Span:
         sequence, self._proposal = self.sequence, None
-        self._output.clock.start(sequence.reused or 0)
+        self._output.clock.start(sequence.reused or 0, sequence.cache.disk_seconds)
         if work.start < self.prompt_length == len(sequence.tokens):
             self._output.prefilled(work.start)
         tokens = sequence.tokens[work.start : work.stop] or [LAST_SAMPLE]

@@ -3,10 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from forerun._backends.protocol import Backend, Interrupted, Outcome, Sample, Span
 from forerun._cache.manager import CacheManager
+from forerun._cache.pool import PageBytes
 from forerun._engine.jobs import Job
 from forerun._errors import ForerunError, OutOfMemory
 from forerun._scheduler import Scheduler, Sequence, Work
@@ -15,6 +16,7 @@ from forerun._speculate.speculator import Speculator
 
 _MOST_IN_FLIGHT = 256  # steps
 _MOST_UNREAD_PREFILL = 1024  # rows; a new request waits for all that a GPU has been given
+_DISK_WAIT = 0.005  # seconds; then the engine looks for new requests
 
 
 class _Part(NamedTuple):
@@ -25,13 +27,25 @@ class _Part(NamedTuple):
 
 class Loop:
     def __init__(
-        self, backend: Backend, speculator: Speculator, context: int, prefill_chunk: int
+        self,
+        backend: Backend,
+        speculator: Speculator,
+        context: int,
+        prefill_chunk: int,
+        disk_cache_bytes: int = 0,
     ) -> None:
         capabilities = backend.capabilities
         self._backend, self._speculator, self._context = backend, speculator, context
         self._most_draft_rows = capabilities.most_draft_rows
         self.cache = CacheManager(capabilities.cache, backend)
-        self.scheduler = Scheduler(self.cache, prefill_chunk, capabilities.most_sequences)
+        self.disk = None
+        if disk_cache_bytes:
+            from forerun._cache.disk.cache import DiskCache
+
+            self.disk = DiskCache(self.cache, cast(PageBytes, backend), disk_cache_bytes)
+        self.scheduler = Scheduler(
+            self.cache, prefill_chunk, capabilities.most_sequences, self.disk
+        )
         self.jobs: dict[Sequence, Job] = {}
         self._salts: Counter[bytes] = Counter()
         self._in_flight: list[tuple[Any, list[_Part]]] = []  # (ticket, parts) for each step
@@ -66,11 +80,13 @@ class Loop:
 
     @property
     def busy(self) -> bool:
-        return bool(self.jobs or self._in_flight)
+        return bool(self.jobs or self._in_flight or (self.disk and self.disk.is_reading))
 
     def step(self, announce: Callable[[list[Job]], None]) -> None:
         """`announce` is called with the jobs whose work is about to run."""
         works = self.scheduler.schedule(settled=not self._in_flight)
+        if self.disk and not works and not self._in_flight:
+            self.disk.wait(_DISK_WAIT)
         jobs = [self.jobs[work.sequence] for work in works]
         announce(jobs)
         try:

@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     max_batch: int | None
     prefix_cache: bool
     cache_bytes: int | None
+    disk_cache_bytes: int
     kv_cache: KvFormat
     tokenizer: Source | None
     draft_model: Source | None
@@ -95,6 +96,12 @@ class LoadOptions:
     cache_bytes: int | None = declare(
         None, _BYTES, "budget of the KV cache, such as 512M (default: by context and memory)"
     )
+    disk_cache_bytes: int = declare(
+        0,
+        replace(whole(0, 2**46), parse=parse_bytes, metavar="SIZE"),
+        "budget of the prefix cache on disk, such as 2G, which outlasts the process and holds "
+        "what was typed; 0 keeps nothing there",
+    )
     kv_cache: KvFormat = declare(
         "f16",
         one_of("f16", "q8"),
@@ -123,6 +130,10 @@ def resolve_options(given: Mapping[str, object]) -> LoadOptions:
     options = LoadOptions(**checked(LoadOptions, given, "option"))
     if options.max_autotune and options.compile is False:
         raise SettingError("max_autotune needs compile, which is turned off; leave one of them out")
+    if options.disk_cache_bytes and not options.prefix_cache:
+        raise SettingError(
+            "disk_cache_bytes needs prefix_cache, which is turned off; leave one of them out"
+        )
     if asked := torch_only(options):
         if options.backend == "native":
             raise SettingError(
@@ -141,6 +152,7 @@ def native_only(options: LoadOptions) -> list[str]:
     asked = {
         f'quant="{options.quant}"': options.quant in ("q8", "q4"),
         f'kv_cache="{options.kv_cache}"': options.kv_cache != "f16",
+        "disk_cache_bytes": options.disk_cache_bytes > 0,
     }
     return [name for name, given in asked.items() if given]
 

@@ -37,6 +37,11 @@ def open_program(
             f'kv_cache="{options.kv_cache}" runs only on the native backend, and the cache of '
             f"{path.name} was fixed at export; leave kv_cache out, or load the model itself"
         )
+    if options.disk_cache_bytes:
+        raise SettingError(
+            f"disk_cache_bytes runs only on the native backend, and {path.name} keeps its cache to "
+            "itself; leave disk_cache_bytes out, or load the model itself"
+        )
     if (options.max_batch or 1) > 1:
         raise SettingError(
             f"max_batch is {options.max_batch}, but {path.name} holds one sequence and cannot do "

@@ -124,6 +124,12 @@ class NativeBackend:
         weights = pack_weights(network, options, team, prompts)
         weights.add_head(network, options.quant, team, bool(options.progress))
         self.packing_notes = weights.notes
+        if options.disk_cache_bytes:
+            from forerun._backends.native.identity import cache_identity
+
+            isa = choose_instruction_set()
+            self.cache_identity = cache_identity(network, weights, isa, options.kv_cache)
+            self._pages = [cache.memory() for cache in self._caches]
         self._tables = list(weights.tables.values())
         states = (
             self._states.cast("f", [layout.states, network.state_size]) if self._states else None
@@ -142,9 +148,16 @@ class NativeBackend:
         self._caches[group].copy_page(source, target)
 
     def copy_state(self, source: int, target: int) -> None:
-        states, size = self._states, self.capabilities.cache.state_bytes
-        assert states
-        states[target * size : (target + 1) * size] = states[source * size : (source + 1) * size]
+        self.state_view(target)[:] = self.state_view(source)
+
+    def page_view(self, group: int, page: int) -> memoryview:
+        size = self.capabilities.cache.groups[group].page_bytes
+        return self._pages[group][page * size : (page + 1) * size]
+
+    def state_view(self, slot: int) -> memoryview:
+        assert self._states
+        size = self.capabilities.cache.state_bytes
+        return self._states[slot * size : (slot + 1) * size]
 
     def discard_page(self, group: int, page: int) -> None:
         self._caches[group].discard_page(page)

@@ -44,6 +44,7 @@ class PackedWeights:
 
         self.formats = choose_formats(network, quant)
         entries = [entry(weight, format) for weight, format in self.formats.items()]
+        self.recipes = [entry.recipe for entry in entries]  # the model's own, without a head's
         variant = _variant(self.formats)
         views, self.notes = load_packed(network.files, variant, entries, progress=progress)
         self.views = dict(zip(self.formats, views, strict=True))

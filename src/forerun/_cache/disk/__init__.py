@@ -1,0 +1,1 @@
+"""The prefix cache on disk. It is imported only by a load that asks for it."""
