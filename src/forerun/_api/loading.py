@@ -51,8 +51,8 @@ class Parts(NamedTuple):
 def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     """Loads a model, downloading it first if need be.
 
-    `source` is a Hugging Face name, `name:file.gguf`, `name:Q4_K_M`, a folder, or a file that ends
-    in .gguf, .onnx or .pte.
+    `source` is a Hugging Face name, `name:file.gguf`, `name:Q4_K_M`, `name@revision`, a folder, a
+    file that ends in .gguf, .onnx or .pte, `ollama:name:tag`, or a local model's short name.
     """
     began = time.perf_counter()
     name, chosen = SOURCE.check("source", source), resolve_options(options)

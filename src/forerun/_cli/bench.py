@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         about += " (default: %(default)s)"
         parser.add_argument(flag, type=int, default=default, metavar="N", help=about)
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    add_model_flags(parser, without=("prefix_cache", "draft_model", "draft_head"))
+    unused = "prefix_cache", "disk_cache_bytes", "draft_model", "draft_head"
+    add_model_flags(parser, without=unused)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-tokens", type=int, metavar="N", help="predict only this many (default: all)")
     add("--json", action="store_true", help="print the figures as JSON")
-    add_model_flags(parser, without=("prefix_cache", "draft_model", "draft_head"))
+    unused = "prefix_cache", "disk_cache_bytes", "draft_model", "draft_head"
+    add_model_flags(parser, without=unused)
 
 
 @dataclass

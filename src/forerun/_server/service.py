@@ -14,6 +14,7 @@ from starlette.types import Scope
 
 from forerun._api.model import runtime_of
 from forerun._errors import ForerunError
+from forerun._formats.source import local_path
 from forerun._server import limits
 from forerun._server.arrival import Arrival, off_the_loop
 from forerun._server.bodies import Body, parse_body, read_body
@@ -102,7 +103,9 @@ class Service:
         try:
             return entry.served(await lease.model)
         except ForerunError as error:
-            cause = str(error).replace(entry.source, entry.name)  # a path is not for clients
+            cause = str(error)
+            if path := local_path(entry.source):  # which is not for clients
+                cause = cause.replace(str(path.absolute()), entry.name)
             message = f"{entry.name} cannot be loaded: {cause}"
             raise ApiError(message, status=503, code="model_not_loaded") from None
 

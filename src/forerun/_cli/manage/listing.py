@@ -20,6 +20,7 @@ from forerun._formats.names import PROGRAMS, program_of
 from forerun._formats.ollama_store import is_manifest, unreadable_stores
 from forerun._formats.packed import cache_folder
 from forerun._formats.packed_budget import VARIABLE, budget
+from forerun._formats.prefix_folder import disk_cache_usage
 from forerun._machine import usable_memory
 from forerun._models.checkpoint import OnlyAHead
 from forerun._models.heads.tuned import tuned_folder
@@ -55,6 +56,9 @@ def run(arguments: argparse.Namespace) -> None:
     say(f"Packed weights take {used} of a budget of {shown_bytes(most)}, which {VARIABLE} sets.")
     if tuned := size_of(filter(os.path.isfile, tuned_folder().rglob("*"))):
         say(f"Tuned heads and their text take another {shown_bytes(tuned)}, in {tuned_folder()}.")
+    prefixes, stored = disk_cache_usage()
+    if stored:
+        say(f"Cached prompts take another {shown_bytes(stored)}, in {prefixes}.")
 
 
 def _facts(model: Holding) -> dict[str, object]:

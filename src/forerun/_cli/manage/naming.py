@@ -19,7 +19,8 @@ def add_source(
     group = parser.add_argument_group("source", conflict_handler="resolve")
     group.add_argument("source", nargs="?", metavar="SOURCE", help=about)
     if with_options:
-        add_model_flags(parser, without=("progress", "prefill_chunk", "prefix_cache"))
+        unused = "progress", "prefill_chunk", "prefix_cache", "disk_cache_bytes"
+        add_model_flags(parser, without=unused)
     # It replaces the options' own --model, whose default would hide whether it was given.
     group.add_argument("-m", "--model", metavar="SOURCE", help="the same, as a flag")
     parser.set_defaults(source_required=required)
