@@ -7,6 +7,7 @@ import pytest
 from compatibility.fixed_models import DATA
 from support.engine import wait_until
 from support.firefox import firefox
+from support.server import entry_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.telnetlib. is deprecated")]
 
@@ -94,6 +95,14 @@ def test_the_main_flow(restartable, parrot, gate, tmp_path):
         first.expect_answers("uno")
         first.press("Previous message")
         first.expect_answers("one", "abcdefghij", "two")
+
+        # One tab picks another model, and the other follows.
+        restartable.start_entries([entry_of(parrot, "plain"), entry_of(parrot, "twin")])
+        first.expect("#picker option:enabled", ["plain (loaded)", "twin (loaded)"])
+        first.session.find_element("css selector", "[value=twin]").click()
+        second.expect("#picker :checked", ["twin"])
+        first.press("Retry with twin")
+        first.expect("article:last-child .writer", ["twin"])
 
         second.press("Delete uno")
         first.expect("#chats .open", [])

@@ -18,6 +18,10 @@ export const server = { models: null, starting: null, trouble: null };
 const listeners = [];
 const awaited = []; // the ids of the models that this tab has asked the server to load
 let [looks, latest] = [0, 0]; // how many looks have begun, and the latest that has ended
+let namesakes = new Map(); // from a short name to the models that have it
+let locked = false; // whether the reader has been told that the key is refused
+
+const shortName = (id) => id.split("/").pop();
 
 export const watchServer = (listener) => listeners.push(listener);
 export const hasSeveral = () => server.models?.length > 1;
@@ -25,9 +29,7 @@ export const listed = (id) => server.models?.find((model) => model.id === id);
 
 /** A model's id without its owner, unless another model would then have the same name. */
 export function nameOf(id) {
-  const short = (id) => id.split("/").pop();
-  const isShared = server.models?.some((other) => other.id !== id && short(other.id) === short(id));
-  return isShared ? id : short(id);
+  return namesakes.get(shortName(id))?.some((other) => other.id !== id) ? id : shortName(id);
 }
 
 /** The most tokens that a prompt and its answer can have together, if that is known. */
@@ -51,12 +53,14 @@ function update(changes) {
 function found(models, starting) {
   if (server.trouble) withdraw("attempt");
   withdraw("server");
+  [namesakes, locked] = [Map.groupBy(models, ({ id }) => shortName(id)), false];
   update({ models, starting, trouble: null });
 }
 
 function missed(error) {
   const needsKey = error.status === 401;
-  if (needsKey && server.trouble !== "key") notify("server", error.message, "Enter key", connect);
+  if (needsKey && !locked) notify("server", error.message, "Enter key", connect);
+  locked = needsKey;
   update({ starting: null, trouble: needsKey ? "key" : "offline" });
 }
 
@@ -93,7 +97,7 @@ export async function loaded(model, signal) {
 }
 
 function connect() {
-  server.trouble &&= "offline"; // so that a refused key is noted again
+  locked = false;
   return refreshServer({}).catch((error) => {
     if (!isNotified("server")) notify("server", error.message, "Try again", connect);
   });
@@ -106,7 +110,7 @@ async function look() {
 }
 
 function pause() {
-  if (server.trouble) return server.trouble === "key" ? LOCKED_POLL_MS : POLL_MS;
+  if (server.trouble) return locked ? LOCKED_POLL_MS : POLL_MS;
   const isBusy = server.models?.some((model) => ["waiting", "loading"].includes(stateOf(model)));
   return server.starting || isBusy ? LOADING_POLL_MS : POLL_MS;
 }
