@@ -27,6 +27,7 @@ from forerun._text.chat import ChatPrompt, chat_prompt, encode_chat
 from forerun._text.infill import InfillIds, infill_ends, infill_ids
 from forerun._text.output_parser import OutputParserFactory
 from forerun._text.room import Room
+from forerun._text.stop_strings import NewStops, StopStrings
 from forerun._text.turn_starts import turn_starts
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
@@ -85,6 +86,7 @@ class Runtime:
         *,
         n: int = 1,
         called: float | None = None,
+        new_stops: NewStops = StopStrings,
     ) -> RequestHandle:
         """A request, not yet started, whose output i is sample i % n of prompt i // n.
 
@@ -95,7 +97,7 @@ class Runtime:
             if isinstance(prompt, str):
                 self.vocabulary.refuse_if_far_too_long(prompt, self.room)
         for prompt in prompts:
-            self.add_samples(handle, prompt, [settings], n, called)
+            self.add_samples(handle, prompt, [settings], n, called, new_stops)
         return handle
 
     def scoring(self, texts: Sequence[list[int]], first: int, top: int) -> RequestHandle:
@@ -125,6 +127,7 @@ class Runtime:
         layers: Sequence[Mapping[str, object]],
         n: int,
         called: float,
+        new_stops: NewStops = StopStrings,
     ) -> None:
         """Adds `n` outputs for one prompt, or raises and adds none.
 
@@ -134,7 +137,7 @@ class Runtime:
         began = time.perf_counter()
         use = tool_use(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
         tools = settings.tools if use else None
-        prompt = self._with_suffix(prompt, settings.suffix)
+        prompt = self.with_suffix(prompt, settings.suffix)
         chat = self._chat_prompt(prompt, settings, tools)
         ids = self._within_vocabulary(chat.ids) if chat else self.prompt_ids(prompt)
         room = self.require_room(len(ids), to_generate=True)
@@ -143,9 +146,11 @@ class Runtime:
         samplings = [sampling_for(settings, seed, i, self.info.vocabulary) for i in range(n)]
         noise_seeds = [sampling.noise_seed for sampling in samplings]
         factory = self._infill_parsers if isinstance(prompt, InfillIds) else self._parser_factory
-        parsers = factory.parsers(settings, use, chat, noise_seeds)
+        parsers = factory.parsers(settings, use, chat, noise_seeds, new_stops)
         is_resumable = self.needs_checkpoints and self.options.prefix_cache
         starts = turn_starts(chat) if chat and is_resumable else []
+        if isinstance(prompt, InfillIds) and is_resumable and prompt.gap_start > 1:
+            starts = [prompt.gap_start]
         if chat and chat.unread:
             names = ", ".join(map(ascii, chat.unread))[:200]
             handle.notes.append(f"in chat_template_kwargs, the chat template never reads {names}")
@@ -181,7 +186,8 @@ class Runtime:
             ids = self.ids_to_run(prompt, "a prompt must be a string, token ids or messages")
         return self._within_vocabulary(ids)
 
-    def _with_suffix(self, prompt: Prompt, suffix: str | None) -> Prompt:
+    def with_suffix(self, prompt: Prompt, suffix: str | None) -> Prompt:
+        """With a suffix, the ids that ask for the text between the two."""
         if suffix is None or isinstance(prompt, InfillIds):
             return prompt
         if not isinstance(prompt, str):

@@ -23,10 +23,11 @@ class InfillIds(list[int]):
     """A prompt that has the marks of a gap, so that any such mark ends its answer."""
 
     dropped_files = 0  # the first ones, for lack of room
+    gap_start = 0  # the tokens before it stay the same while the user types
 
 
 def infill_ends(vocabulary: Vocabulary) -> set[int]:
-    return {_id(vocabulary, mark) for mark in _format(vocabulary).marks}
+    return {_id(vocabulary, mark) for mark in required_format(vocabulary).marks}
 
 
 def infill_ids(
@@ -38,7 +39,7 @@ def infill_ids(
     answer_tokens: int = 1,
 ) -> InfillIds:
     """Of `files`, only as many of the last are kept as leave room for `answer_tokens`."""
-    format = _format(vocabulary)
+    format = required_format(vocabulary)
 
     def marked(mark: str, text: str = "", *, starts_text: bool = False) -> list[int]:
         ids = vocabulary.encode_plain(text, starts_text=starts_text)
@@ -63,11 +64,11 @@ def infill_ids(
         kept.append(ids)
     others = [*opening, *(id for ids in reversed(kept) for id in ids), *closing] if kept else []
     prompt = InfillIds(start + others + gap)
-    prompt.dropped_files = len(files) - len(kept)
+    prompt.dropped_files, prompt.gap_start = len(files) - len(kept), len(prompt) - len(gap)
     return prompt
 
 
-def _format(vocabulary: Vocabulary) -> InfillFormat:
+def required_format(vocabulary: Vocabulary) -> InfillFormat:
     if not vocabulary.infill_format:
         raise setting_error(
             "suffix",

@@ -58,7 +58,7 @@ INFILL_FORMATS = (
 
 
 def infill_format(named: Mapping[str, str], has: Callable[[str], bool]) -> InfillFormat | None:
-    """With only the marks that the vocabulary `has`. A model's files may name marks of their own."""
+    """With only the marks that the vocabulary `has`. A model's files may name their own."""
     own = InfillFormat(
         named.get("prefix_token", ""),
         named.get("suffix_token", ""),

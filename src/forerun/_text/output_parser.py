@@ -13,7 +13,7 @@ from forerun._settings.structure import ToolUse
 from forerun._text.calls import CallReader
 from forerun._text.chat import ChatPrompt, call_format
 from forerun._text.reasoning import ReasoningSplitter
-from forerun._text.stop_strings import StopStrings
+from forerun._text.stop_strings import NewStops, StopStrings
 from forerun._text.thought_formats import THINK
 from forerun._text.thought_limit import ThoughtLimit
 from forerun._text.vocabulary import Vocabulary
@@ -67,6 +67,7 @@ class OutputParserFactory:
         use: ToolUse | None,
         chat: ChatPrompt | None,
         noise_seeds: list[int],
+        new_stops: NewStops = StopStrings,
     ) -> list[OutputParser]:
         """A parser for each sample's seed. `chat` is the prompt, if it was made from messages."""
         vocabulary, is_constrained = self._vocabulary, settings.constraint is not None
@@ -103,7 +104,7 @@ class OutputParserFactory:
                 reader = CallReader(tools[1], tools[0], key, is_constrained=is_constrained)
             if limit is not None:
                 limiter = ThoughtLimit(limit, splitter, grammar, vocabulary, self._vocab_size, then)
-            stops = StopStrings(settings.stop)
+            stops = new_stops(settings.stop)
             parsers.append(OutputParser(splitter, stops, reader, grammar, limiter))
         return parsers
 

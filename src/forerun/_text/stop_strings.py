@@ -1,6 +1,6 @@
 """Finds stop strings in text as it comes, and releases only text that is final."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 class StopStrings:
@@ -33,3 +33,6 @@ class StopStrings:
             if at >= 0:
                 starts.append(at)
         return starts
+
+
+NewStops = Callable[[Sequence[str]], StopStrings]  # for each output, from the setting `stop`

@@ -13,6 +13,7 @@ from forerun._server.openai.generation import PreparedChoices, finite, settings_
 from forerun._server.openai.schemas import CompletionRequest
 from forerun._server.served import ServedModel
 from forerun._settings.generation import check_settings
+from forerun._text.infill import infill_ends
 
 _DEFAULT_MAX_TOKENS = 16  # as at OpenAI: a raw text may never end by itself
 
@@ -29,6 +30,11 @@ class _CharacterCounter:
         began = self.at
         self.at += len(self._decoder.decode(data))
         return began
+
+
+def _can_fill(model: ServedModel, prompts: list[object], body: CompletionRequest) -> bool:
+    are_texts = all(isinstance(prompt, str) for prompt in prompts)
+    return bool(model.runtime.vocabulary.infill_format) and are_texts and not body.echo
 
 
 class PreparedCompletion(PreparedChoices):
@@ -50,12 +56,21 @@ class PreparedCompletion(PreparedChoices):
         if body.response_format and body.response_format.description:
             message = "a raw prompt has no place for a schema's description; put it in the prompt"
             raise ApiError(message, "response_format.json_schema.description")
-        settings = {"max_tokens": _DEFAULT_MAX_TOKENS, "logprobs": body.logprobs}
+        settings: Object = {"max_tokens": _DEFAULT_MAX_TOKENS, "logprobs": body.logprobs}
         settings |= model.settings(given := settings_of(body), None)
+        self._ends: set[int] = set()
+        if settings.get("suffix") == "" and not _can_fill(model, prompts, body):
+            del settings["suffix"]  # clients send an empty one for none
+        if settings.get("suffix") is not None:
+            if body.echo:
+                raise ApiError("echo cannot be used with suffix; leave one of them out", "echo")
+            self._ends = infill_ends(model.runtime.vocabulary)
         self._echo, self._has_logprobs = bool(body.echo), body.logprobs is not None
         self._generates = settings["max_tokens"] != 0
         self._ids: list[list[int]] = []
         if self._echo or not self._generates:
+            suffix = settings.get("suffix")
+            prompts = [model.runtime.with_suffix(prompt, suffix) for prompt in prompts]
             self._ids = [model.runtime.fitting_ids(prompt) for prompt in prompts]
         self._echoes = [self._text_of(prompt) if self._echo else "" for prompt in prompts]
         if self._echo and body.logprobs is not None:
@@ -109,6 +124,9 @@ class PreparedCompletion(PreparedChoices):
         # Scoring computes every position, so nothing came from an earlier request.
         generated = sum(entry.generated_tokens for entry in stats.values())
         return usage_of(sum(map(len, self._ids)), 0, generated)
+
+    def added_bytes(self, token: int) -> bytes:
+        return b"" if token in self._ends else super().added_bytes(token)
 
     def _text_of(self, prompt: str | list[int]) -> str:
         return prompt if isinstance(prompt, str) else self.model.tokenizer.decode(prompt)

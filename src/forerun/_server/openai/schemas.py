@@ -148,6 +148,7 @@ class ChatRequest(GenerationRequest, TemplateFields, ThoughtFields):
     function_call: _Legacy = None
     functions: _Legacy = None
     moderation: Unsupported = None
+    suffix: Annotated[None, refused("a chat has no middle to fill in; use /v1/completions")] = None
     verbosity: Annotated[None, refused("leave it out", "medium")] = None
     web_search_options: Unsupported = None
 
@@ -168,7 +169,7 @@ class CompletionRequest(GenerationRequest):
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
     best_of: int | None = Field(None, description="Only if it equals n.")
-    suffix: Unsupported = None
+    suffix: str | None = Field(None, description="Fill in the middle between prompt and this.")
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
 
