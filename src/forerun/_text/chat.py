@@ -10,6 +10,7 @@ from forerun._text.allowance import Exhausted
 from forerun._text.call_formats import CallFormat
 from forerun._text.efforts import effort_variables
 from forerun._text.history import adapted
+from forerun._text.kept_thoughts import PRESERVE_THINKING, keeping_thoughts
 from forerun._text.messages import Message, checked_chat, joined
 from forerun._text.prompt_ends import continued, new_turn
 from forerun._text.room import Room
@@ -88,6 +89,8 @@ def chat_prompt(
     variables = KEYWORDS.check("chat_template_kwargs", keywords)
     offered = [] if tools is None else TOOLS.check("tools", tools)
     source = chat_template(vocabulary, with_tools=bool(offered))
+    if variables.get(PRESERVE_THINKING):
+        source = keeping_thoughts(source)
     if effort is not None:
         probe = probe_of(source, vocabulary.named_tokens, False)
         variables = effort_variables(effort, probe, variables) | variables

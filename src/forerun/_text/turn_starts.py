@@ -59,6 +59,8 @@ def _partings(prompt: ChatPrompt) -> Iterator[int]:
         changes = [lambda chat: (chat, "closed")] * (ending == "new turn")
         if ending == "continued" or messages[-1]["role"] == "tool":
             changes.append(lambda chat: (_edited(chat), ending))
+        if messages[-1]["role"] == "system":
+            changes.append(lambda chat: (_without_reminders(chat), ending))
         others = (at for at in range(after, len(messages)) if messages[at]["role"] != "tool")
         step = messages[max(others, default=after) :]
         yield from _from_end(prompt, [*opening, messages[after - 1], *step], changes)
@@ -82,6 +84,12 @@ def _from_end(prompt: ChatPrompt, short: list[Message], changes: list[Change]) -
 
 def _edited(chat: list[Message]) -> list[Message]:
     return [*chat[:-1], chat[-1] | {"content": _OTHER}]
+
+
+def _without_reminders(chat: list[Message]) -> list[Message]:
+    """An agent may show a last system message once, and leave it out from then on."""
+    kept = (at for at, message in enumerate(chat) if message["role"] != "system")
+    return chat[: max(kept, default=0) + 1]
 
 
 def _said(role: str) -> Message:
