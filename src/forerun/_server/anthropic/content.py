@@ -1,0 +1,187 @@
+"""From Anthropic's messages and content blocks to OpenAI-style messages."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from forerun._server.anthropic.notes import Notes
+from forerun._server.anthropic.schemas import AnthropicChat, AnthropicMessage
+from forerun._server.anthropic.signatures import thought_in
+from forerun._server.errors import ApiError
+from forerun._server.fields import Object
+from forerun._text.messages import joined
+
+# Claude Code starts its system text with this line. It differs in each request, so nothing after
+# it would ever be found in the cache.
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header:.*\n*")
+_ERROR_START = re.compile(r"\s*(error|<tool_use_error>)", re.IGNORECASE)
+_MEDIA = {
+    "image": "pictures",
+    "image_url": "pictures",
+    "document": "files",
+    "container_upload": "files",
+    "audio": "sounds",
+}
+# For each type of block, the fields that it needs and those that it may have besides.
+_FIELDS = {
+    "text": ("a string text", {"text", "citations", "parsed_output"}),
+    "thinking": ("a string thinking", {"thinking", "signature"}),
+    "tool_use": ("id, name and an object input", {"id", "name", "input", "caller"}),
+    "tool_result": ("tool_use_id", {"tool_use_id", "content", "is_error", "status"}),
+    "tool_reference": ("tool_name", {"tool_name"}),
+    "search_result": ("source, title and content", {"source", "title", "content", "citations"}),
+}
+_PLACES = {"thinking": "an assistant's", "tool_use": "an assistant's", "tool_result": "a user's"}
+_ALWAYS = {"type", "cache_control"}
+_OF_MESSAGES = AnthropicMessage.__annotations__.keys() | _ALWAYS
+
+Blocks = Iterator[tuple[str, Object]]  # each with its path in the body
+
+
+class Chat:
+    """A request's `messages`, and what its system messages change besides the text."""
+
+    def __init__(self, body: AnthropicChat, notes: Notes) -> None:
+        self.messages: list[Object] = []
+        self.effort: str | None = None
+        self.tool_changes: list[tuple[str, Object]] = []  # blocks, with their paths
+        self._notes = notes
+        self._add_system(body.system or "")
+        roles = [message["role"] for message in body.messages]
+        last_user = max((at for at, role in enumerate(roles) if role == "user"), default=-1)
+        for at, message in enumerate(body.messages):
+            path = f"messages[{at}].content"
+            if "content" not in message and message["role"] != "system":
+                raise ApiError(f"{path} is required")
+            self._note_unknown(message, _OF_MESSAGES, "a message")
+            blocks = self._blocks(message.get("content", ""), path)
+            if message["role"] == "user":
+                self._add_user(blocks)
+            elif message["role"] == "assistant":
+                self._add_assistant(blocks)
+            else:
+                is_cleared = message.get("clear_at") == "next_user_message" and at < last_user
+                self._add_late_system(blocks, is_cleared)
+                self.effort = (message.get("output_config") or {}).get("effort") or self.effort
+
+    def _add_system(self, content: str | list[Object]) -> None:
+        texts = []
+        for path, block in self._blocks(content, "system"):
+            text = self._text(block, path)
+            if billing := _BILLING_LINE.match(text):
+                self._notes.add("the x-anthropic-billing-header line is left out of the prompt")
+                text = text[billing.end() :]
+            texts.append(text)
+        if text := "".join(texts):
+            self.messages.append({"role": "system", "content": text})
+
+    def _add_late_system(self, blocks: Blocks, is_cleared: bool) -> None:
+        """It stays in its place: at the top, each new one would change the whole prompt."""
+        texts = []
+        for path, block in blocks:
+            if block["type"] in ("tool_addition", "tool_removal"):
+                self.tool_changes.append((path, block))
+            else:
+                texts.append(self._text(block, path))
+        if (text := "".join(texts)) and not is_cleared:
+            self.messages.append({"role": "system", "content": text})
+
+    def _add_user(self, blocks: Blocks) -> None:
+        """Results come first, since templates want them right after their calls."""
+        texts, results = [], []
+        for path, block in blocks:
+            if block["type"] == "tool_result":
+                results.append(self._result(block, path))
+            else:
+                texts.append(self._text(block, path))
+        self.messages += results
+        if (text := "".join(texts)) or not results:
+            self.messages.append({"role": "user", "content": text})
+
+    def _result(self, block: Object, path: str) -> Object:
+        if not isinstance(id := block.get("tool_use_id"), str):
+            raise _incomplete(block, path)
+        text = self._texts(block.get("content") or "", f"{path}.content")
+        has_failed = block.get("is_error") or block.get("status") == "failed"
+        if has_failed and not _ERROR_START.match(text):  # no template has another way to say so
+            text = f"Error: {text}"
+        return {"role": "tool", "content": text, "tool_call_id": id}
+
+    def _add_assistant(self, blocks: Blocks) -> None:
+        texts, thoughts, calls = [], [], []
+        for path, block in blocks:
+            match block:
+                case {"type": "thinking", "thinking": str(thought)}:
+                    thoughts.append(thought or thought_in(block.get("signature")))
+                case {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(given)}:
+                    function = {"name": name, "arguments": given}
+                    calls.append({"id": id, "type": "function", "function": function})
+                case {"type": "thinking" | "tool_use"}:
+                    raise _incomplete(block, path)
+                case _:
+                    texts.append(self._text(block, path))
+        # Some clients send each block of one answer as a message of its own.
+        last = self.messages[-1] if self.messages else {}
+        if last.get("role") != "assistant" or (
+            last["content"] and not calls and "tool_calls" not in last
+        ):
+            self.messages.append(last := {"role": "assistant", "content": ""})
+        last["content"] += "".join(texts)
+        if any(thoughts):
+            last["reasoning_content"] = joined(last.get("reasoning_content", ""), *thoughts)
+        if calls:
+            last.setdefault("tool_calls", []).extend(calls)
+
+    def _blocks(self, content: object, path: str) -> Blocks:
+        if isinstance(content, str):
+            content = [{"type": "text", "text": content}]
+        if not isinstance(content, list):
+            raise ApiError(f"{path} must be a string or a list of blocks")
+        for at, block in enumerate(content):
+            if not isinstance(block, dict) or not isinstance(kind := block.get("type"), str):
+                raise ApiError(f'{path}[{at}] must be a block like {{"type": "text", "text": ...}}')
+            if kind in _FIELDS:
+                self._note_unknown(block, _FIELDS[kind][1], f"a {kind} block")
+            yield f"{path}[{at}]", block
+
+    def _texts(self, content: object, path: str) -> str:
+        return "".join(self._text(block, at) for at, block in self._blocks(content, path))
+
+    def _text(self, block: Object, path: str) -> str:
+        """What the model reads of a block that is no thought, call or result."""
+        kind = block["type"]
+        match block:
+            case {"type": "text", "text": str(text)} | {"type": "compaction", "content": str(text)}:
+                return text
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                return f"{name}\n"
+            case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+                return _headed(text, block.get("title"), block.get("context"))
+            case {"type": "document", "source": {"type": "content", "content": content}}:
+                text = self._texts(content, f"{path}.source.content")
+                return _headed(text, block.get("title"), block.get("context"))
+            case {"type": "search_result", "content": content}:
+                text = self._texts(content, f"{path}.content")
+                return _headed(text, block.get("title"), block.get("source"))
+        if kind in _MEDIA:
+            raise ApiError(f"{path}: {_MEDIA[kind]} are not supported; send only text")
+        if kind in _PLACES:
+            raise ApiError(f"{path}: a {kind} block belongs in {_PLACES[kind]} message")
+        if kind in _FIELDS:
+            raise _incomplete(block, path)
+        self._notes.add(f"blocks of the type {kind[:60]!r} are left out of the prompt")
+        return ""
+
+    def _note_unknown(self, given: Mapping[str, object], known: set[str], owner: str) -> None:
+        for name, value in given.items():
+            if name not in known and name not in _ALWAYS and value is not None:
+                self._notes.add(f"the field {name[:60]!r} of {owner} is ignored")
+
+
+def _headed(text: str, *headings: object) -> str:
+    """A document is a paragraph of its own."""
+    lines = [heading for heading in headings if isinstance(heading, str)]
+    return joined(*lines, text, gap="\n") + "\n\n"
+
+
+def _incomplete(block: Object, path: str) -> ApiError:
+    return ApiError(f"{path}: a {block['type']} block needs {_FIELDS[block['type']][0]}")
