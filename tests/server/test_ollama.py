@@ -288,6 +288,7 @@ def test_what_has_no_effect_is_named(site, path, body, named):
         (CHAT, {"messages": [{"role": "usr", "content": "a"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user", "images": ["aGk="]}]}, "pictures"),
         (CHAT, {"messages": user("a" * 9000), "truncate": True}, "the context is 8192"),
+        (CHAT, {"messages": [{"role": "tool"}] * 16385}, "more than 16384 messages"),
         (GENERATE, {"images": ["aGk="]}, "pictures"),
         (GENERATE, {"template": "{{ .Prompt }}"}, "cannot supply a template"),
         (GENERATE, {"raw": True, "system": "a"}, "raw cannot"),

@@ -132,7 +132,7 @@ def test_other_routes_say_what_to_do_instead(site):
     attempts = [
         (lambda: client.pull("hf.co/a/b:Q4_0"), "`forerun download hf.co/a/b:Q4_0`"),
         (lambda: list(client.pull("llama3", stream=True)), "`forerun download OWNER/MODEL`"),
-        (lambda: client.delete("tiny"), "`forerun remove tiny`"),
+        (lambda: client.delete("tiny:latest"), "`forerun remove tiny`"),
         (lambda: client.delete("a; b"), "`forerun remove NAME`"),
         (lambda: client.create("new", from_="tiny"), "[presets.NAME]"),
         (lambda: client.copy("tiny", "new"), "[presets.NAME]"),
@@ -145,6 +145,6 @@ def test_other_routes_say_what_to_do_instead(site):
         with pytest.raises(ollama.ResponseError, match=re.escape(remedy)) as caught:
             attempt()
         assert caught.value.status_code == 400
-    assert "/openapi.json" in error_of(site.http.post("/api/me"), 404)
+    assert "/openapi.json" in error_of(site.http.post("/api/signout"), 404)
     assert site.loads == []
     assert (site.folder / "model.safetensors").exists()

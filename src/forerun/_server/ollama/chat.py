@@ -13,6 +13,8 @@ class PreparedChat(PreparedAnswer):
         super().__init__(model, body, called, as_message)
         if not body.messages:
             return
+        if len(body.messages) > (room := model.runtime.room).messages:  # before any work for each
+            raise room.chat_refusal(room.messages, "messages")
         chat = chat_of(body.messages)
         # Ollama's chat has no such field. Open WebUI sends it, with or without a system message.
         if body.system and chat[0]["role"] not in ("system", "developer"):

@@ -22,7 +22,7 @@ def chat_of(messages: list[OllamaMessage]) -> list[Object]:
         follows_thought = given["role"] == "thinking"
         chat.append(message)
     for at, message in enumerate(chat):
-        if "tool_calls" in message:
+        if "tool_calls" in message and message["role"] != "tool":
             later = (chat[index] for index in range(at + 1, len(chat)))
             _pair(message, list(itertools.takewhile(lambda m: m["role"] == "tool", later)), at)
     return chat

@@ -18,10 +18,12 @@ _PRESET = (
 )
 _FILE = "to serve a GGUF file or a model's folder, run `forerun serve -m PATH`"
 _NO_EMBEDDINGS = "Forerun does not compute embeddings; use another server for them"
+_NO_UPLOAD = "a request cannot upload a model; to share one, run `hf upload OWNER/MODEL PATH`"
 _FIXED = {
     "create": f"a request cannot create a model; {_PRESET}; {_FILE}",
     "copy": f"a request cannot copy a model; {_PRESET}",
-    "push": "a request cannot upload a model; to share one, run `hf upload OWNER/MODEL PATH`",
+    "push": _NO_UPLOAD,
+    "me": f"Forerun has no accounts, and {_NO_UPLOAD}",  # `ollama push` asks this first
     "blobs/{digest}": f"a request cannot upload a file; {_FILE}",
     "embed": _NO_EMBEDDINGS,
     "embeddings": _NO_EMBEDDINGS,
@@ -32,7 +34,7 @@ _PLAIN_NAME = re.compile(r"\w[\w.:/@-]{0,200}", re.ASCII)  # a user may paste it
 def add_refusals(router: APIRouter, service: Service) -> None:
     async def name_in(request: Request) -> str:
         name = (await service.receive(request, OllamaModelRequest)).name or ""
-        return name if _PLAIN_NAME.fullmatch(name) else "NAME"
+        return name.removesuffix(":latest") if _PLAIN_NAME.fullmatch(name) else "NAME"
 
     @router.post("/api/pull", openapi_extra=takes(OllamaModelRequest))
     async def ollama_pull(request: Request) -> None:
