@@ -228,6 +228,14 @@ def test_a_custom_input_is_unwrapped_in_any_pieces(text, ascii, size):
     assert "".join(map(reader.read, pieces)) == text
 
 
+@pytest.mark.parametrize(
+    ("arguments", "text"), [('{ "inp\\u0075t"\n:"a"}', "a"), ('{"input": 5}', '{"input": 5}')]
+)
+def test_a_custom_input_in_an_odd_form_is_not_lost(arguments, text):
+    reader = CustomInput()
+    assert "".join(map(reader.read, arguments)) + reader.rest() == text
+
+
 def test_the_format_of_a_custom_tool(site):
     site.script = call("patch", input="no digits")
     format = {"type": "grammar", "syntax": "regex", "definition": "[0-9]{3}|[0-9]{2}"}
@@ -385,6 +393,9 @@ def in_a_message(part):
         ({"tools": [{"type": "function", "function": FUNCTION}]}, "tools[0]", "beside type"),
         ({"tools": [CLOCK | {"paramters": {}}]}, "tools[0].paramters", "'parameters'"),
         ({"tools": [FILES | {"tools": [{"type": "mcp"}]}]}, "tools[0].tools[0]", "only function"),
+        ({"tools": [FILES | {"name": "n" * 200}]}, "tools[0].name", "128"),
+        ({"tools": [FILES | {"tools": [CLOCK] * 64}] * 64}, None, "4,096 tools"),
+        ({"input": [{}] * 40_000}, "input", "32768 items"),
         ({"tools": [FILES, CLOCK | {"name": "fs__patch"}]}, "tools", "two named"),
         ({"tools": [CLOCK], "tool_choice": {"type": "file_search"}}, "tool_choice", "hosted"),
         ({"tools": [CLOCK], "tool_choice": WEATHER}, "tool_choice", "'weather'"),

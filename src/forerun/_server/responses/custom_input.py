@@ -5,7 +5,7 @@ import re
 
 from forerun._settings.structure import without_lone_surrogates
 
-_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_OPENING = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*"')  # the key may be spelt with escapes
 # A string's start, up to an escape that is unfinished or is half of a pair.
 _WHOLE_CHARACTERS = re.compile(
     r"""(?:
@@ -19,8 +19,6 @@ _WHOLE_CHARACTERS = re.compile(
 
 
 class CustomInput:
-    """The call's grammar makes sure that the arguments have that form."""
-
     def __init__(self) -> None:
         self._unread, self._is_open = "", False
 
@@ -35,3 +33,7 @@ class CustomInput:
         assert whole
         self._unread = self._unread[whole.end() :]
         return without_lone_surrogates(json.loads(f'"{whole[0]}"', strict=False))
+
+    def rest(self) -> str:
+        """Once the call is complete: arguments of any other form, as they are."""
+        return "" if self._is_open else self._unread

@@ -158,6 +158,9 @@ class Output:
             return
         item = self._items[-1]
         item.status = status
+        custom = item.custom if isinstance(item, _Call) and status == "completed" else None
+        if custom and (rest := custom.rest()):
+            yield self._delta(rest, [])
         scored = self._scored(item.logprobs) if isinstance(item, _Message) else {}
         yield f"{item.channel}.done", self._place() | {item.text_field: item.text} | scored
         if part := item.part():

@@ -23,6 +23,9 @@ from forerun._server.fields import (
 )
 from forerun._server.responses.items import Item
 from forerun._server.responses.tool_schemas import Tools
+from forerun._settings.sizes import TOOL_COUNT
+
+INPUT_ITEMS = 2**15
 
 _FIELDS = {
     "prompt": "input",
@@ -31,6 +34,11 @@ _FIELDS = {
     "json_schema": "text.format",
     "logprobs": "top_logprobs",
 }
+
+
+def _tools_in(holders: list[object]) -> list[object]:
+    lists = (holder.get("tools") for holder in holders if isinstance(holder, dict))
+    return [tool for tools in lists if isinstance(tools, list) for tool in tools]
 
 
 class ResponsesFormat(RequestBody):
@@ -82,7 +90,7 @@ class ResponsesRequest(ModelRequest, SamplingFields, ThoughtFields, ProgressFiel
         *("storage_routing", "user"),
     }
 
-    input: str | List[Item] | None = None
+    input: str | Annotated[List[Item], Field(max_length=INPUT_ITEMS)] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = Field(None, description="Keep the response in memory. True by default.")
@@ -110,6 +118,16 @@ class ResponsesRequest(ModelRequest, SamplingFields, ThoughtFields, ProgressFiel
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 16}]}
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_tools(cls, given: Object) -> Object:
+        """Checking each takes time, and namespaces and items may hold any number."""
+        items = given.get("input")
+        holders = [given, *(items[:INPUT_ITEMS] if isinstance(items, list) else ())]
+        if len(tools := _tools_in(holders)) + len(_tools_in(tools)) > TOOL_COUNT:
+            raise ValueError(f"there are over {TOOL_COUNT:,} tools and namespaces; use fewer")
+        return given
 
     @property
     def streams(self) -> bool:

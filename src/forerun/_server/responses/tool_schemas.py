@@ -13,7 +13,6 @@ from pydantic import (
 )
 
 from forerun._server.fields import List, Object, RequestBody
-from forerun._settings.sizes import TOOL_COUNT
 
 
 class _CallableTool(RequestBody):
@@ -91,9 +90,9 @@ class ResponsesNamespace(RequestBody):
     """The model sees each of its tools as NAMESPACE__TOOL."""
 
     type: Literal["namespace"]
-    name: str
+    name: str = Field(max_length=128)  # each of its tools gets a copy
     description: str | None = None
-    tools: Annotated[List[_Member], Field(max_length=TOOL_COUNT)]
+    tools: List[_Member]
 
     def as_given(self) -> Object:
         head = {"type": self.type, "name": self.name, "description": self.description or ""}
@@ -118,4 +117,4 @@ _Tool = Annotated[
     | Annotated[ResponsesHostedTool, Tag("HOSTED")],
     Discriminator(_tag),
 ]
-Tools = Annotated[List[_Tool], Field(max_length=TOOL_COUNT)]
+Tools = List[_Tool]
