@@ -132,7 +132,7 @@ def serving_entries(
                 yield site
             finally:
                 server.should_exit = True
-        thread.join(60)
+                thread.join(60)
         assert not thread.is_alive()
 
 

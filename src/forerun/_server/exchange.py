@@ -5,6 +5,7 @@ import functools
 import logging
 import time
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun._results import Stats
@@ -86,10 +87,14 @@ class Exchanges:
             with exchange.holdings:
                 await self._app(scope, receive, send_with_notes)
         finally:
-            if exchange.error or not _is_routine(scope["path"]):
+            if exchange.error or not _is_routine(scope):
                 LOG.info("%s", exchange.line(scope, time.perf_counter() - began))
 
 
-def _is_routine(path: str) -> bool:
+def _is_routine(scope: Scope) -> bool:
     """Monitors and the page ask for these all the time."""
-    return path in ("/health", "/metrics", "/status") or path.startswith("/page/")
+    path: str = scope["path"]
+    is_the_pages_poll = path == "/v1/models" and "referer" in Headers(scope=scope)
+    return (
+        is_the_pages_poll or path in ("/health", "/metrics", "/status") or path.startswith("/page/")
+    )
