@@ -395,7 +395,7 @@ def in_a_message(part):
         ({"tools": [FILES | {"tools": [{"type": "mcp"}]}]}, "tools[0].tools[0]", "only function"),
         ({"tools": [FILES | {"name": "n" * 200}]}, "tools[0].name", "128"),
         ({"tools": [FILES | {"tools": [CLOCK] * 64}] * 64}, None, "4,096 tools"),
-        ({"input": [{}] * 40_000}, "input", "32768 items"),
+        ({"input": user("") * 40_000}, "input", "32768 items"),
         ({"tools": [FILES, CLOCK | {"name": "fs__patch"}]}, "tools", "two named"),
         ({"tools": [CLOCK], "tool_choice": {"type": "file_search"}}, "tool_choice", "hosted"),
         ({"tools": [CLOCK], "tool_choice": WEATHER}, "tool_choice", "'weather'"),
