@@ -9,6 +9,7 @@ from support.infill import infill_folder, infill_model
 from support.server import COMPLETIONS, entry_of, error_of, serving, serving_entries
 
 import forerun
+from forerun._cache.recurrence import SLACK
 
 GAP = {"input_prefix": "def f():\n", "input_suffix": "\nf()\n"}
 EXTRA = [{"text": "x = 1\n" * 20, "time": [1, 2], "filename": "a.py"}, {"text": "y = 2\n"}]
@@ -95,7 +96,7 @@ def test_a_recurrent_model_goes_on_from_the_warmed_chunks(tmp_path):
     with forerun.load(infill_folder(tmp_path, weights), threads=1) as model, serving(model) as site:
         infill(site, **WARMING)
         timings = infill(site, input_extra=EXTRA, n_predict=1).json()["timings"]
-    assert timings["prompt_n"] == len("".join(GAP.values())) + 3
+    assert timings["prompt_n"] == len("".join(GAP.values())) + 3 + SLACK
 
 
 @pytest.mark.parametrize(
