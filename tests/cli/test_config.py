@@ -163,7 +163,7 @@ def test_what_a_command_leaves_out_is_named(run, tiny_folder, tmp_path):
     assert err.endswith("the preset odd: system, seed, max_tokens\n")
     for command in (["where"], ["pull", "odd"], ["download", "-m", "odd"]):
         _, out, err = run(*command)
-        assert out == f"{tiny_folder}\n" and "system, quant, threads, seed, max_tokens" in err
+        assert out == f"{tiny_folder}\n" and "leaves out" not in err
     assert run("generate", "Hi", "--raw", "-q")[2].endswith("the preset odd: system\n")
 
     (tmp_path / "text").write_text("Some text that has more than six tokens.")
@@ -175,3 +175,23 @@ def test_what_a_command_leaves_out_is_named(run, tiny_folder, tmp_path):
 def test_the_default_model_is_never_removed_unnamed(run):
     status, _, err = run("rm", "--yes")
     assert status == 2 and "name a model" in err
+
+
+def test_a_preset_is_not_removed_in_place_of_its_model(run, config, tiny_folder):
+    status, _, err = run("rm", "odd", "--yes")
+    assert status == 1 and str(config) in err and f"`forerun remove {tiny_folder}`" in err
+    status, _, err = run("rm", "x/y", "--yes", more=f"[presets.'x/y']\nsource = '{tiny_folder}'")
+    assert status == 1 and "x/y is not on this machine" in err
+    assert "one model at a time" in run("rm", "x/y", "x/z")[2]
+
+
+def test_list_mentions_presets_and_survives_a_faulty_file(
+    run, config, tiny_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "packed"))
+    status, out, err = run("list", more=A)
+    assert (status, out) == (0, "")
+    assert f"from {config}:\n  odd  {tiny_folder} (the default)\n  a    x/y\n" in err
+    status, _, err = run("list", more="seeed = 1")
+    assert status == 0 and "did you mean seed?" in err

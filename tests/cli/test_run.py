@@ -137,3 +137,9 @@ def test_input_that_comes_late_is_noted(run, monkeypatch):
     monkeypatch.setattr(generate, "write_text", lambda _: os.write(writer, b"late"))
     assert run("generate", "Hi", stdin=reader)[2].count("left unread") == 1
     os.close(writer)
+
+
+def test_nohup_leaves_nothing_to_read(tiny_folder, monkeypatch):
+    with os.fdopen(os.open(os.devnull, os.O_WRONLY)) as unreadable:
+        monkeypatch.setattr(sys, "stdin", unreadable)
+        assert main(["run", str(tiny_folder), "Hi", "--max-tokens=1"]) == 0

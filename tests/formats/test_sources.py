@@ -159,6 +159,40 @@ def test_a_short_name_never_downloads_what_a_branch_has_moved_on_to(hub, ggufs, 
     assert not hub.requests
 
 
+def test_a_short_name_that_fits_two_downloads_removes_neither(hub, tiny_folder, ggufs, run):
+    hub.repositories["o/m"] = files_of(tiny_folder)
+    hub.repositories["x/m-GGUF"] = {"m-Q8_0.gguf": ggufs[0].read_bytes()}
+    run("download", "x/m-GGUF")
+    hub.allowance = 100
+    run("download", "o/m", status=1)  # so a load would take m for the GGUF model
+    assert "o/m, x/m-GGUF:m-Q8_0.gguf" in run("remove", "m", "--yes", status=1)
+    run("remove", "m-gguf", "--yes")
+    assert list(listed(run)) == ["o/m"]
+    run("remove", "m", "--yes")
+    assert not listed(run)
+
+
+def test_the_question_names_the_pinned_revisions_that_go_too(revised, run, monkeypatch):
+    run("download", "o/m")
+    run("download", "o/m@v1")
+    monkeypatch.setattr("sys.stdin", None)
+    assert "Delete o/m, also at @v1," in run("remove", "m", status=2)
+
+
+def test_download_fetches_all_that_a_preset_needs(hub, tiny_folder, run, tmp_path, monkeypatch):
+    whole = files_of(tiny_folder)
+    hub.repositories |= dict.fromkeys(["o/m", "o/draft", "o/words", "o/head"], whole)
+    config = """[presets.p]
+source = "o/m"
+options = { draft_model = "o/draft", tokenizer = "o/words", draft_head = "o/head" }"""
+    monkeypatch.setenv("FORERUN_CONFIG", str(put(tmp_path / "config.toml", config.encode())))
+    assert run("download", "p") == run("where", "o/m")
+    assert sources() == ["o/draft", "o/head", "o/m"]  # of o/words, only the tokenizer
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert run("generate", "Hi", "--raw", "-m", "p", "--draft-head=none", "--max-tokens=2")
+    assert run("download", "p") == run("where", "o/m")
+
+
 def test_short_names_in_options_and_their_errors(hub, tiny_folder, run, tmp_path, monkeypatch):
     hub.repositories["a/Tiny-Chat"] = hub.repositories["b/tiny-chat"] = files_of(tiny_folder)
     run("download", "a/Tiny-Chat")

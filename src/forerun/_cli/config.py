@@ -27,14 +27,14 @@ class Config(NamedTuple):
 
 
 def read_config() -> Config:
-    if (path := _config_file()) is None:
+    if (path := config_file()) is None:
         return Config(None, {})
     from forerun._cli.config_format import parse_config  # most users have no file
 
     return parse_config(path)
 
 
-def _config_file() -> Path | None:
+def config_file() -> Path | None:
     if chosen := os.environ.get(_VARIABLE):
         path = Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111 - as for a source
         if not os.path.lexists(path) or path.is_dir():

@@ -37,6 +37,8 @@ class Parser(argparse.ArgumentParser):
             return suggestion(word.partition("=")[0], self._option_string_actions)
         if "prompt" in arguments:
             return "; put the prompt in quotes, and name a model with -m"
+        if "source" in arguments:
+            return "; name one model at a time"
         return "; name a model with -m" if "model" in arguments else ""
 
 

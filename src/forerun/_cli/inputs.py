@@ -55,7 +55,14 @@ def stdin_is_terminal() -> bool:
 
 def stdin_is_piped() -> bool:
     """A file counts too."""
-    return sys.stdin is not None and not sys.stdin.isatty()
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
+    import fcntl
+
+    with contextlib.suppress(OSError):  # a Python object with no descriptor
+        # In place of a terminal, nohup leaves a descriptor that cannot be read.
+        return fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+    return True
 
 
 def piped_input_waits() -> bool:

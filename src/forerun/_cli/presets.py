@@ -35,7 +35,7 @@ def with_model(flags: argparse.Namespace, name: str, config: Config) -> argparse
     arguments, preset = copy.copy(flags), config.presets.get(name)
     arguments.flags, arguments.preset = flags, preset
     arguments.model = preset.source if preset else name
-    if preset:
+    if preset and "declared" in flags:  # the other commands only deal with its files
         _note_unused(preset, _fill_in(arguments, preset), f"`{flags.command}`")
     for key in _OTHER_MODELS:
         if other := config.presets.get(getattr(flags, key, None) or ""):

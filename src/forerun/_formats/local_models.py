@@ -25,7 +25,7 @@ from forerun._formats.names import (
 from forerun._formats.source import has_owner, local_path
 
 # The hub has these under no owner too, so another owner's model never takes their names.
-_OWNERLESS = {
+OWNERLESS = {
     **dict.fromkeys(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), "openai-community"),
     "distilgpt2": "distilbert",
 }
@@ -79,7 +79,7 @@ def full_source(source: str) -> str:
         return source
     if parsed and _has_files(Repository(parsed.name)):
         return source
-    if parsed and (owner := _OWNERLESS.get(parsed.name.lower())):
+    if parsed and (owner := OWNERLESS.get(parsed.name.lower())):
         owned = parsed._replace(name=f"{owner}/{parsed.name.lower()}")
         return str(owned) if _is_cached(owned) else source
     if parsed and parsed.revision:  # which need not be here yet

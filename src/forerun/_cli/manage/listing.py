@@ -6,11 +6,12 @@ import json
 import os
 from pathlib import Path
 
-from forerun import ModelError
+from forerun import ForerunError, ModelError
 from forerun._api.memory import Fit
 from forerun._api.opening import open_checkpoint, require_vocabulary
 from forerun._backends.choose import visible_accelerator
 from forerun._backends.native.backend import plan_capabilities
+from forerun._cli.config import config_file, read_config
 from forerun._cli.manage.holdings import Holding, holdings, own_files, size_of
 from forerun._cli.terminal import say, write_text
 from forerun._formats.files import shown_bytes
@@ -51,6 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         say("There are no models here yet; `forerun download` fetches one.")
     for model in models:
         show(*_row(model))
+    _mention_presets()
     say(f"Downloads are kept in {hub_folder()}, packed weights in {folder}.")
     used = shown_bytes(size_of(folder.glob("*.packed")))
     say(f"Packed weights take {used} of a budget of {shown_bytes(most)}, which {VARIABLE} sets.")
@@ -59,6 +61,19 @@ def run(arguments: argparse.Namespace) -> None:
     prefixes, stored = disk_cache_usage()
     if stored:
         say(f"Cached prompts take another {shown_bytes(stored)}, in {prefixes}.")
+
+
+def _mention_presets() -> None:
+    try:
+        config = read_config()
+    except ForerunError as error:
+        say(f"note: no presets are shown, since {error}")
+        return
+    if config.presets:
+        say(f"Presets, from {config_file()}:")
+    width = max(map(len, config.presets), default=0)
+    for name, preset in config.presets.items():
+        say(f"  {name:<{width}}  {preset.source}" + " (the default)" * (name == config.model))
 
 
 def _facts(model: Holding) -> dict[str, object]:

@@ -1,18 +1,21 @@
 """`forerun remove`"""
 
 import argparse
+import re
+import shlex
 import sys
 from pathlib import Path
 
 from forerun import ForerunError, ModelError, SettingError
-from forerun._cli.manage.holdings import gguf_links, own_files, size_of
+from forerun._cli.config import config_file, read_config
+from forerun._cli.manage.holdings import gguf_links, holdings, own_files, size_of
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.terminal import printable, say
 from forerun._formats.files import shown_bytes
 from forerun._formats.gguf_names import gguf_heads, gguf_models
 from forerun._formats.hub_cache import Repository
-from forerun._formats.local_models import full_source, locate_stored, unknown_name
-from forerun._formats.names import PROGRAMS, Program, hub_name, program_of
+from forerun._formats.local_models import OWNERLESS, full_source, locate_stored, unknown_name
+from forerun._formats.names import PROGRAMS, Program, hub_name, names_of, parse_hub_name, program_of
 from forerun._formats.packed import packed_files, packed_sources
 from forerun._formats.source import has_owner, local_model, local_path
 
@@ -20,10 +23,12 @@ from forerun._formats.source import has_owner, local_model, local_path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser, required=True)
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+    parser.set_defaults(reads_config=True)  # a preset never stands for its model here
 
 
 def run(arguments: argparse.Namespace) -> None:
     source = source_from(arguments)
+    _refuse_preset(source)
     if path := local_path(source):
         # Here a folder means every model in it, though loading would ask the user to pick one.
         model = path if path.is_dir() else local_model(source) or path
@@ -32,10 +37,43 @@ def run(arguments: argparse.Namespace) -> None:
         file for file in packed_sources().values() if Path(source) in (file, file.parent)
     ]:
         _remove_packed(source, gone, arguments.yes)
-    elif program := program_of(source := full_source(source)):
+    elif program := program_of(source := _meant(source)):
         _remove_packed_of(program, source, arguments.yes)
     else:
         _remove_download(source, arguments.yes)
+
+
+def _refuse_preset(name: str) -> None:
+    """Whoever removes a preset does not expect to lose a model, which others may share."""
+    if has_owner(name) or program_of(name):  # as `list` shows a model, whatever else is so called
+        return
+    if (preset := read_config().presets.get(name)) and preset.source != name:
+        raise ModelError(
+            f"{name} is a preset; delete its table from {config_file()}, or delete its model with "
+            f"`forerun remove {shlex.quote(preset.source)}`"
+        )
+
+
+def _meant(name: str) -> str:
+    """Stricter than for a load: a short name that fits two downloads deletes neither.
+
+    An incomplete download counts too, and so does a looser name.
+    """
+    source = full_source(name)
+    parsed = parse_hub_name(name)
+    if has_owner(name) or program_of(name) or not parsed:
+        return source
+    if Repository(parsed.name).folder.is_dir() or parsed.name.lower() in OWNERLESS:
+        return source
+    downloads = [model.source for model in holdings() if model.origin == "hub"]
+    fits = [each for each in downloads if name.lower() in set.union(*names_of(each))]
+    if source != name and source not in fits:
+        fits.append(source)
+    if len({re.split("[@:]", each)[0] for each in fits}) > 1:
+        raise ModelError(
+            f"{name} matches several models on this machine; name one of {', '.join(fits)}"
+        )
+    return fits[0] if source == name and len(fits) == 1 else source
 
 
 def _remove_packed_of(program: Program, source: str, agreed: bool) -> None:
@@ -92,6 +130,10 @@ def _remove_download(source: str, agreed: bool) -> None:
     what = f"{name}:{models[0]}" if selector else name
     if revision and (others := _other_names(repository)):
         what += f", which is also {' and '.join(others)},"
+    if not links and (
+        pinned := [each.revision for each in repository.revisions() if each.revision]
+    ):
+        what += f", also at @{' and @'.join(pinned)},"
     if len(models) > 1:
         what += f" with its {len(models)} GGUF models"
     what += f" ({shown_bytes(size_of(files))})"
