@@ -7,6 +7,7 @@ import gc
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from support.tiny import edit_json, random_model, save_model, user
 
 import forerun
 from forerun import SettingError
+from forerun._backends.native import identity
 from forerun._cache.disk import loans
 from forerun._formats import prefix_folder
 from forerun._formats.prefix_files import PrefixFiles
@@ -39,6 +41,10 @@ def ids(length, seed=0):
 
 def text(length, seed):
     return "".join(random.Random(seed).choices("abcdefg ", k=length - 2)).join("xy")
+
+
+def mostly_slow(cases, *quick):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
 @pytest.fixture(autouse=True)
@@ -205,6 +211,16 @@ def test_nothing_is_used_that_other_arithmetic_made(tiny_folder, tmp_path, monke
     assert is_new() == (usual != "portable")
 
 
+def test_an_upgrade_of_the_python_code_alone_counts_too(restarts, tmp_path, monkeypatch):
+    package = shutil.copytree(Path(forerun.__file__).parent, tmp_path / "forerun")
+    monkeypatch.setattr(forerun, "__file__", str(package / "__init__.py"))
+    monkeypatch.setattr(identity, "_build", identity._build.__wrapped__)  # as in new processes
+    assert [restarts.cached(ids(100)) for _ in range(2)] == [0, 99]
+    with (package / "_models" / "blocks" / "base.py").open("a") as file:
+        file.write("MENDED = True\n")
+    assert restarts.cached(ids(100)) == 0
+
+
 def test_a_context_that_changes_the_rope_has_its_own_pages(block_folders):
     folder = block_folders("phi4-mini")
     short, long = (Restarts(folder, context=context) for context in (200, 400))
@@ -247,7 +263,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", mostly_slow(DAMAGE, "cut", "content", "swapped", "all gone"))
 def test_damage_only_costs_time_and_is_mended(block_folders, store, damage):
     # Equal tokens in every page, so that only a file's place tells them apart.
     restarts, prompt = Restarts(block_folders("qwen3_5")), ids(32) * 5
@@ -257,8 +273,24 @@ def test_damage_only_costs_time_and_is_mended(block_folders, store, damage):
         files = sorted((p for p in stored(store) if part in p.name), key=lambda p: p.name[-6:])
         DAMAGE[damage](*(files[2:4] if part == "-0-" else (files[0], files[-1])))
         assert restarts.cached(prompt) < 155
-        # Damage shows only when a file is read, and a missing one may have put that off.
-        assert restarts.cached(prompt) == 155 or restarts.cached(prompt) == 155
+        assert restarts.cached(prompt) == 155
+
+
+@pytest.mark.parametrize("name", mostly_slow(["llama", "gemma3", "qwen3_5"], "qwen3_5"))
+def test_one_request_also_mends_the_damage_that_it_never_read(block_folders, store, name):
+    restarts = Restarts(block_folders(name))
+    restarts.cached(ids(300))
+    whole = restarts.cached(ids(300))
+    for path in stored(store):
+        path.unlink() if int(path.name[-6:]) in (1, 8) else flip(path, 500)
+    assert [restarts.cached(ids(300)) for _ in range(2)] == [0, whole]
+
+
+def test_a_long_prompt_reads_back_nothing_that_it_wrote(restarts, monkeypatch):
+    reads = []
+    monkeypatch.setattr(PrefixFiles, "read", lambda *given: reads.append(given[1]))
+    restarts.cached(ids(1100))
+    assert not reads
 
 
 def test_the_pages_before_the_damage_are_still_used(restarts, store):
@@ -269,12 +301,21 @@ def test_the_pages_before_the_damage_are_still_used(restarts, store):
     assert [restarts.cached(ids(300)) for _ in range(2)] == [128, 299]
 
 
-def test_a_folder_that_cannot_be_made_gets_a_note(restarts, store):
+def test_a_folder_that_cannot_be_made_gets_a_note(restarts, store, caplog):
     store.write_text("mine")
     with restarts.load() as model:
-        assert [note for note in model.info.notes if str(store) in note]
+        assert [note for note in model.info.notes if f"{store}: it is not a folder" in note]
         assert restarts.check(model, ids(100)) == 0
     assert store.read_text() == "mine"
+    assert not caplog.messages
+
+
+def test_other_files_in_a_linked_folder_are_left_alone(restarts, store, tmp_path):
+    (own := tmp_path / "data" / "a" / "notes.txt").parent.mkdir(parents=True)
+    own.write_bytes(bytes(200_000))
+    store.symlink_to(tmp_path / "data")
+    found = [restarts.cached(ids(400, seed), disk_cache_bytes=150_000) for seed in (0, 1, 1)]
+    assert found[2] and own.exists()
 
 
 def test_a_budget_below_one_page_gets_a_note(restarts, store):
@@ -284,33 +325,37 @@ def test_a_budget_below_one_page_gets_a_note(restarts, store):
     assert not [path for path in store.rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
-def test_a_failing_disk_only_costs_time(restarts, store, monkeypatch, number):
+def test_a_failing_disk_only_costs_time_and_is_reported_once(restarts, store, monkeypatch, caplog):
     def fail(*arguments):
-        raise OSError(number, os.strerror(number))
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     restarts.cached(ids(100))
     before = stored(store)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", fail)
-        assert restarts.cached(ids(200)) == 100
+        with restarts.load() as model:
+            assert [restarts.check(model, ids(200, seed)) for seed in (0, 1)] == [100, 0]
     assert stored(store) == before
+    ((logger, _, message),) = caplog.record_tuples
+    assert logger == "forerun" and f"{store}: Read-only file system" in message
 
 
-def test_the_last_of_the_disk_is_left_free(restarts, store, monkeypatch):
+def test_the_last_of_the_disk_is_left_free(restarts, store, monkeypatch, caplog):
     usage = shutil.disk_usage("/")._replace(total=100 << 30, free=1 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     restarts.cached(ids(100))
     assert not stored(store)
+    assert "the disk is nearly full" in caplog.text
 
 
-def test_a_suspended_writer_keeps_nobody_waiting(restarts, store, monkeypatch):
+def test_a_suspended_writer_keeps_nobody_waiting(restarts, store, monkeypatch, caplog):
     monkeypatch.setattr(prefix_folder, "_LOCK_SECONDS", 0.05)
     restarts.cached(ids(100))
     folder = os.open(store, os.O_RDONLY)
     fcntl.flock(folder, fcntl.LOCK_EX)
     assert [restarts.cached(ids(200)) for _ in range(2)] == [100, 100]
     os.close(folder)
+    assert "another process keeps it locked" in caplog.text
 
 
 @pytest.mark.parametrize("umask", [0, 0o277])
@@ -326,7 +371,7 @@ def test_only_the_owner_has_any_rights(restarts, store, umask):
 
 
 def test_models_share_the_budget_and_the_oldest_text_goes_from_its_end(
-    restarts, tiny_folder, store
+    restarts, tiny_folder, store, caplog
 ):
     other = Restarts(tiny_folder)
     restarts.cached(ids(400))
@@ -344,6 +389,7 @@ def test_models_share_the_budget_and_the_oldest_text_goes_from_its_end(
         cached = restarts.cached(ids(1500, 4), disk_cache_bytes=budget // 2)
         assert size_of(store) <= budget // 2
     assert cached >= 400
+    assert not caplog.messages  # all that is as the user asked
 
 
 def test_evicted_pages_are_found_on_disk(restarts):
@@ -353,9 +399,9 @@ def test_evicted_pages_are_found_on_disk(restarts):
     assert found == [0, 0, 0, 399, 399]
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("name", mostly_slow(["llama", "gemma3", "qwen3_5"], "qwen3_5"))
 @pytest.mark.parametrize("rescued", [True, False])
-def test_a_slow_disk_holds_no_page(block_folders, monkeypatch, name, rescued):
+def test_a_slow_disk_holds_no_page(block_folders, monkeypatch, caplog, name, rescued):
     restarts = Restarts(block_folders(name))
     layout = loop_of(restarts.plain).cache.layout
     if not rescued:
@@ -365,6 +411,7 @@ def test_a_slow_disk_holds_no_page(block_folders, monkeypatch, name, rescued):
         for seed in range(5):
             restarts.check(model, ids(200, seed))
         assert_idle_without_leaks(model)
+    assert caplog.text.count("the disk cannot keep up") == (not rescued)
     found = [restarts.cached(ids(200, seed)) for seed in range(5)]
     assert (min(found) >= 195) == rescued
 
@@ -383,13 +430,14 @@ def test_samples_share_one_read(restarts, monkeypatch):
     restarts.cached(ids(320))
     reads, real = [], PrefixFiles.read
     monkeypatch.setattr(PrefixFiles, "read", lambda *given: reads.append(given[1]) or real(*given))
+    monkeypatch.setattr(PrefixFiles, "verify", lambda *given: True)  # the writer's, of the answers
     with restarts.load() as model:
         results = model.generate_batch([ids(320)], n=6, **SETTINGS)
     assert [result.stats.cached_tokens for result in results] == [319] * 6
     assert len(reads) == 10
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3", "qwen4_exp"])
+@pytest.mark.parametrize("name", mostly_slow(["llama", "mistral", "gemma3", "qwen4_exp"], "gemma3"))
 def test_crowded_batches_give_the_same_bits(block_folders, store, name):
     restarts, chance = Restarts(block_folders(name)), random.Random(0)
     layout = loop_of(restarts.plain).cache.layout
@@ -440,7 +488,7 @@ def test_an_exported_program_refuses_it(tmp_path):
     assert_one_line_error(done, 2, "disk_cache_bytes runs only on the native backend")
 
 
-def test_the_command_leaves_its_prompt_for_the_next(long_folder):
+def test_the_command_leaves_its_prompt_for_the_next(long_folder, store):
     command = "generate", text(500, 0), "-m", long_folder, "--disk-cache-bytes", "1G", "--json"
     first, second = (
         json.loads(forerun_command(*command, "--seed", 1, "--max-tokens", 5).stdout)
@@ -448,8 +496,27 @@ def test_the_command_leaves_its_prompt_for_the_next(long_folder):
     )
     assert second["tokens"] == first["tokens"]
     assert second["stats"]["cached_tokens"] == second["stats"]["prompt_tokens"] - 1
+    listed = forerun_command("list")
+    assert re.search(f"Cached prompts take .*B, in {re.escape(str(store))}", listed.stderr)
 
 
+def test_a_server_stores_at_an_unload_and_at_sigterm(restarts):
+    with serve_command(restarts.folder, "--disk-cache-bytes", "1G", "--keep-alive", "0.1s") as site:
+
+        def cached(prompt):
+            body = {"model": "any", "prompt": prompt, "max_tokens": 1}
+            usage = site.http.post("/v1/completions", json=body).json()["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"]
+
+        assert cached(ids(330)) == 0
+        wait_until(lambda: not site.http.get("/api/ps").json()["models"])
+        assert [cached(ids(330)), cached(ids(1500, 1))] == [329, 0]
+        site.process.terminate()
+        assert site.process.wait(30) == 0
+    assert restarts.cached(ids(1500, 1)) == 1499
+
+
+@pytest.mark.slow
 def test_a_killed_server_has_left_its_pages(restarts, store):
     with serve_command(restarts.folder, "--disk-cache-bytes", "1G") as site:
         body = {"model": "any", "prompt": ids(330), "max_tokens": 1}
@@ -507,6 +574,7 @@ def test_the_closest_of_many_pages_after_one_text_is_found(restarts):
         assert restarts.cached(ids(64) + tail + [5] * 9) == 64 + len(tail)
 
 
+@pytest.mark.slow
 def test_a_batch_job_may_be_resumed_with_it(long_folder, tmp_path):
     (source := tmp_path / "in.jsonl").write_text(json.dumps({"prompt": text(100, 0)}) + "\n")
     command = "batch", source, tmp_path / "out.jsonl", "-m", long_folder, "--max-tokens", 2

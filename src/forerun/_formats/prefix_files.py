@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from forerun._formats.packed import anonymous_memory
 from forerun._formats.prefix_folder import PrefixFolder
 
 _VERSION = 1  # of these files, and of what is in a page or a state
@@ -46,6 +47,7 @@ class PrefixFiles:
         """`identity` is whatever decides a page's bits apart from the text. `sizes` is by part."""
         self.folder, self._page_tokens = folder, page_tokens
         self._identity = hashlib.sha256(repr((_VERSION, identity, sizes)).encode()).digest()
+        self._content_sizes = sizes
         extra = len(self._header(())) + _CHECKSUM_BYTES
         self.sizes = {part: size + extra for part, size in sizes.items()}
 
@@ -80,6 +82,10 @@ class PrefixFiles:
         memory[:] = bytes(len(memory))  # a page's unused slots have to hold finite numbers
         self.folder.remove(name)
         return False
+
+    def verify(self, name: str, place: Place) -> bool:
+        """As `read`, for one who has no use for the content."""
+        return self.read(name, place, memoryview(anonymous_memory(self._content_sizes[place.part])))
 
     def write(
         self,

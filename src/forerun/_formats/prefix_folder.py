@@ -6,8 +6,10 @@ high. Whenever the tally says that there is no room, the files are counted again
 """
 
 import contextlib
+import errno
 import fcntl
 import os
+import re
 import shutil
 import stat
 import time
@@ -19,6 +21,7 @@ from typing import NamedTuple
 from forerun._formats.packed import cache_folder
 
 _SHARDS = "0123456789abcdef"  # a file lies in the subfolder that its name starts with
+_OURS = re.compile(r"[0-9a-f]{16}-(state|\d+)-")  # a linked folder may hold the user's files too
 _BLOCK = 4096
 _NAME_BYTES = 256  # what a file's entry may add to its folder
 _OVERHEAD = _BLOCK * (len(_SHARDS) + 2)  # the folders, and the tally
@@ -63,7 +66,10 @@ class PrefixFolder:
     def prepare(self) -> None:
         """Makes the folder, which may be a link to another disk. It may be deleted at any time."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.mkdir(0o700, exist_ok=True)
+        try:
+            self.path.mkdir(0o700, exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError("it is not a folder, or a link to one") from None
         if (status := self.path.stat()).st_uid != os.geteuid():
             raise PermissionError("it belongs to another user")
         if stat.S_IMODE(status.st_mode) != 0o700:
@@ -111,7 +117,7 @@ class PrefixFolder:
         used: int,
         spared: Container[str],
     ) -> bool:
-        """Evicts any but the `spared` files for it. False if that would not be enough."""
+        """Evicts any but the `spared` files for it. False if the budget would not be enough."""
         path = self._path_of(name)
         partial = path.with_name(path.name + _PARTIAL)
         with self._locked():
@@ -153,6 +159,8 @@ class PrefixFolder:
         else:
             fits = True
         self._write_tally(tally + cost * fits)
+        if cost and not fits and tally + cost <= self._budget:
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
         return fits
 
     def _evict(self, cost: int, free: int, spared: Container[str]) -> tuple[int, bool]:
@@ -246,7 +254,7 @@ def _files(folder: Path) -> Iterator[_File]:
         if os.path.islink(folder / shard):  # noqa: PTH114 - pathlib's raises without permission
             continue
         with contextlib.suppress(OSError), os.scandir(folder / shard) as entries:
-            for entry in entries:
+            for entry in (entry for entry in entries if _OURS.match(entry.name)):
                 with contextlib.suppress(OSError):  # it has just been removed
                     status = entry.stat(follow_symlinks=False)
                     yield _File(status.st_mtime_ns, shard, entry.name, status.st_size)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -69,7 +70,8 @@ class DiskCache:
         self._loans = loans = Loans(view)
         cache.pool.recall = loans.recall
         cache.states.recall = lambda slot: loans.recall(STATE, slot)
-        self._writer = Writer(self._files, loans, self._size)
+        self._writer = Writer(self._files, loans, self._size, quiet=bool(self.notes))
+        self._sound = weakref.WeakKeyDictionary[SequenceCache, set[str]]()  # for the writer
         # Apart, so that a long read does not keep other prompts from learning that they have none.
         self._searcher, self._reader = Worker("forerun-disk-search"), Worker("forerun-disk-read")
         self._fetches: dict[SequenceCache, Fetch] = {}
@@ -175,7 +177,8 @@ class DiskCache:
                 number = snapshot.position // self._size
                 parts.append((text.page(STATE, number, snapshot.position), snapshot.slot))
         parts.sort(key=lambda part: part[0].number)  # a budget may hold only the text's start
-        self._writer.add(text.chain[: length // self._size + 1], parts)
+        chain, sound = text.chain[: length // self._size + 1], self._sound.setdefault(own, set())
+        self._writer.add(chain, parts, own.reused, sound)
 
     def close(self) -> None:
         """Once the engine's thread has ended. Waits until all is written."""

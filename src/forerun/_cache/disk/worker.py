@@ -37,7 +37,7 @@ class Worker:
         while task := self._next():
             try:
                 task()
-            except (OSError, MemoryError):
+            except MemoryError:
                 pass  # it only costs time
             except Exception as error:  # a bug: show it, and go on, or requests would hang
                 sys.excepthook(type(error), error, error.__traceback__)
