@@ -8,7 +8,7 @@ INSTALL_EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install
 	--no-build-isolation --config-settings build-dir=build/native \
 	--config-settings install.strip=false --editable
 
-.PHONY: run test test-all lint format dist bench bench-gpu clean
+.PHONY: run test test-all agents lint format dist bench bench-gpu clean
 
 run: .venv/.forerun
 	$(BIN)/forerun generate "$(PROMPT)"
@@ -16,8 +16,11 @@ run: .venv/.forerun
 test: .venv/.forerun .venv/.group-test
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-all: .venv/.forerun .venv/.extras .venv/.group-slow
+test-all: .venv/.forerun .venv/.extras .venv/.group-slow agents
 	$(BIN)/pytest $(ARGS)
+
+# Codex and opencode, for the slow tests, which skip them on a machine without npm.
+agents: $(if $(shell command -v npm),build/agents/.installed)
 
 lint: .venv/.forerun .venv/.extras .venv/.group-lint
 	$(BIN)/ruff check .
@@ -63,4 +66,11 @@ clean:
 # For the slow tests, and for mypy, which reads their types.
 .venv/.extras: .venv/.group-test | .venv/.forerun
 	$(INSTALL_EDITABLE) ".[onnx,executorch,ray]"
+	touch $@
+
+# Without install scripts, since opencode's runs it outside the tests' network namespace.
+build/agents/.installed: tests/agents/package.json
+	mkdir -p $(@D)
+	cp $< $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-package-lock --no-audit --no-fund
 	touch $@

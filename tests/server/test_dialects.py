@@ -45,7 +45,7 @@ def trouble(error):
 
 FRAMING = Framing(
     media_type="application/x-ndjson",
-    keep_alive=" ",
+    keep_alive=lambda: " ",
     error=lambda error: json.dumps(trouble(error)) + "\n",
 )
 

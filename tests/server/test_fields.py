@@ -25,11 +25,26 @@ def answer(site, **fields):
 
 def test_the_defaults_of_llama_cpp_and_vllm_change_nothing_and_need_no_note(site):
     llama_cpp = {
-        "cache_prompt": True, "id_slot": -1, "n_keep": 0, "n_probs": 0, "min_keep": 0,
-        "typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5.0, "mirostat_eta": 0.1,
-        "dry_multiplier": 0.0, "dry_base": 1.75, "dry_sequence_breakers": ["\n"],
-        "xtc_probability": 0.0, "xtc_threshold": 0.1, "top_n_sigma": -1, "dynatemp_range": 0,
-        "repeat_penalty": 1.0, "repeat_last_n": 64, "logit_bias": [], "n_predict": -1,
+        "cache_prompt": True,
+        "id_slot": -1,
+        "n_keep": 0,
+        "n_probs": 0,
+        "min_keep": 0,
+        "typical_p": 1.0,
+        "mirostat": 0,
+        "mirostat_tau": 5.0,
+        "mirostat_eta": 0.1,
+        "dry_multiplier": 0.0,
+        "dry_base": 1.75,
+        "dry_sequence_breakers": ["\n"],
+        "xtc_probability": 0.0,
+        "xtc_threshold": 0.1,
+        "top_n_sigma": -1,
+        "dynatemp_range": 0,
+        "repeat_penalty": 1.0,
+        "repeat_last_n": 64,
+        "logit_bias": [],
+        "n_predict": -1,
     }
     vllm = {"top_k": -1, "min_tokens": 0, "stop_token_ids": [], "use_beam_search": False}
     vllm |= {"length_penalty": 1.0, "skip_special_tokens": True, "guided_json": None}
@@ -42,6 +57,13 @@ def test_other_spellings_are_honoured(site, tiny):
     assert answer(site, repeat_penalty=9.0, repeat_last_n=-1)[0] == penalised != answer(site)[0]
     assert answer(site, repeat_penalty=9.0, repeat_last_n=0) == answer(site)
     assert answer(site, n_predict=5) == answer(site, max_tokens=5) != answer(site)
+
+
+def test_llama_cpps_place_for_a_schema_is_honoured(site):
+    format = {"type": "json_object", "schema": {"const": "yes"}}
+    assert answer(site, response_format=format, ignore_eos=False) == ('"yes"', None)
+    regex = HELLO | {"response_format": {"type": "text", "regex": "a"}}
+    assert error_of(site.http.post(CHAT, json=regex), 400)["param"] == "response_format.regex"
 
 
 def test_minus_one_lifts_every_default_bound(tiny):

@@ -38,7 +38,7 @@ class Framing:
     """What a route's streams are like, as far as that is known before a model is loaded."""
 
     media_type: str
-    keep_alive: str  # text that clients skip
+    keep_alive: Callable[[], str]  # gives text that clients skip
     error: Callable[[ApiError], str]  # what a stream ends with if it fails after it has begun
 
 

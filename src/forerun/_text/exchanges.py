@@ -61,7 +61,7 @@ def _exchange(
         several=len(calls) > 1,
         raw_arguments=any(isinstance(call["function"]["arguments"], str) for call in calls),
     )
-    callers = _callers(calls, results)
+    callers = callers_of(calls, results)
     if probe.hides_ids:  # it may still find names by them, so none may be absent or repeated
         calls = [call | {"id": f"call {at}"} for at, call in enumerate(calls)]
         message = message | {"tool_calls": calls}
@@ -91,7 +91,7 @@ def _exchange(
     return [_with_calls_as_text(message, format, splices), *in_order]
 
 
-def _callers(calls: list[dict[str, Any]], results: list[Message]) -> list[int | None]:
+def callers_of(calls: list[dict[str, Any]], results: list[Message]) -> list[int | None]:
     """The call that each result answers: by id, then by name, then in order. None for a stray."""
     waiting: dict[tuple[str, str], collections.deque[int]] = collections.defaultdict(
         collections.deque
@@ -127,7 +127,7 @@ def _with_results_inline(
     message: Message, results: list[Message], format: CallFormat, splices: Splices
 ) -> Message:
     calls = message["tool_calls"]
-    pairs = zip(_callers(calls, results), results, strict=True)
+    pairs = zip(callers_of(calls, results), results, strict=True)
     responses = [
         {"name": _name(calls, at, result), "response": result["content"]}
         for at, result in sorted(pairs, key=lambda pair: len(calls) if pair[0] is None else pair[0])
@@ -143,7 +143,7 @@ def _with_short_ids(message: Message, results: list[Message], at: int) -> list[M
         return [message | {"tool_call_id": _short(message.get("tool_call_id") or at)}]
     if not (calls := message.get("tool_calls")):
         return [message]
-    callers = _callers(calls, results)
+    callers = callers_of(calls, results)
     ids = [_short(call.get("id") or (at, number)) for number, call in enumerate(calls)]
     calls = [call | {"id": short} for call, short in zip(calls, ids, strict=True)]
     return [

@@ -32,7 +32,7 @@ def _event(data: Object) -> str:
 
 FRAMING = Framing(
     media_type="text/event-stream",
-    keep_alive=_event(_PING),
+    keep_alive=lambda: _event(_PING),
     error=lambda error: _event(error_body(error)),
 )
 

@@ -22,7 +22,7 @@ from forerun._text.line_limits import LineLimits
 
 FRAMING = Framing(
     media_type="text/event-stream",
-    keep_alive=": keep-alive\n\n",
+    keep_alive=lambda: ": keep-alive\n\n",
     error=lambda error: server_sent_event(to_json(error_body(error))),
 )
 _UNNAMED_FILE = "tmp"  # as in llama.cpp

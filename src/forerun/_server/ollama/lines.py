@@ -45,7 +45,7 @@ def framing(model: str, layout: Layout) -> Framing:
     """Clients parse every line, even a blank one, so a keep-alive is a line that says nothing."""
     return Framing(
         media_type=MEDIA_TYPE,
-        keep_alive=line(envelope(model, layout({}))),
+        keep_alive=lambda: line(envelope(model, layout({}))),
         error=lambda error: line(error_body(error)),
     )
 

@@ -4,7 +4,7 @@ import itertools
 
 from forerun._server.fields import Object
 from forerun._server.ollama.schemas import OllamaMessage, OllamaToolCall
-from forerun._text.exchanges import _callers as callers_of
+from forerun._text.exchanges import callers_of
 from forerun._text.messages import joined
 
 _RENAMED = {"thinking": "reasoning_content", "tool_name": "name"}

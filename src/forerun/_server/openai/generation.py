@@ -23,7 +23,7 @@ from forerun._server.wire import server_sent_event, to_json
 
 FRAMING = Framing(
     media_type="text/event-stream",
-    keep_alive=": keep-alive\n\n",
+    keep_alive=lambda: ": keep-alive\n\n",
     error=lambda error: server_sent_event(to_json(error_body(error))),
 )
 _IMPOSSIBLE = -9999.0  # stands for minus infinity, which JSON lacks

@@ -1,6 +1,7 @@
 """The dialect's routes. Their names and docstrings appear in /openapi.json."""
 
 import dataclasses
+import datetime
 
 from fastapi import APIRouter, Request, Response
 
@@ -94,13 +95,19 @@ def _decode(model: ServedModel, body: DetokenizeRequest, called: float) -> Respo
 def _add_models(router: APIRouter, service: Service) -> None:
     def card(entry: ModelEntry) -> Object:
         head = {"id": entry.name, "object": "model", "created": service.started}
-        return head | {"owned_by": "forerun", **abilities(entry)}
+        return head | {"owned_by": "forerun", **abilities(entry)} | for_anthropic(entry)
+
+    def for_anthropic(entry: ModelEntry) -> Object:
+        """Its clients list models at the same path."""
+        created = datetime.datetime.fromtimestamp(service.started, datetime.UTC).isoformat()
+        names = {"type": "model", "display_name": entry.name}
+        return names | {"created_at": created, "lifecycle": "active"}
 
     @router.get("/v1/models")
     async def models() -> Response:
         """The models, of which the first is the default."""
         cards = list(map(card, await service.catalogue.listed()))
-        return json_response({"object": "list", "data": cards})
+        return json_response({"object": "list", "data": cards, "has_more": False})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

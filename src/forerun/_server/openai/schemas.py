@@ -71,10 +71,16 @@ class NamedSchema(RequestBody):
 class ResponseFormat(RequestBody):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: Object | None = Field(None, alias="schema", description="llama.cpp's place for it.")
+
+    lacking = foreign.LACKING
 
     @model_validator(mode="after")
     def _schema_goes_with_its_type(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
+        if self.schema_ is not None:
+            if self.type == "text" or self.json_schema:
+                raise ValueError('schema needs a type other than "text", and no json_schema')
+        elif (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError('give json_schema if, and only if, type is "json_schema"')
         return self
 
@@ -85,6 +91,8 @@ class ResponseFormat(RequestBody):
     def as_schema(self) -> Object | None:
         if self.json_schema:
             return self.json_schema.schema_
+        if self.schema_ is not None:
+            return self.schema_
         return {"type": "object"} if self.type == "json_object" else None
 
 

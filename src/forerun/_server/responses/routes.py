@@ -14,7 +14,7 @@ from forerun._server.responses.generation import PreparedResponse
 from forerun._server.responses.listing import input_page
 from forerun._server.responses.schemas import ResponsesRequest
 from forerun._server.responses.store import Store, Stored, not_stored
-from forerun._server.responses.stream import MEDIA_TYPE, Stream, StreamFraming
+from forerun._server.responses.stream import MEDIA_TYPE, Stream, framing_of
 from forerun._server.served import ServedModel
 from forerun._server.service import Service
 from forerun._server.wire import json_response
@@ -37,7 +37,7 @@ def _add_generation(router: APIRouter, service: Service, store: Store) -> None:
         arrival = await service.receive(request, ResponsesRequest)
         stream = Stream((arrival.name or "")[:200])
         prepare = functools.partial(PreparedResponse, store, stream)
-        return Reply(service, arrival, prepare, StreamFraming(stream))
+        return Reply(service, arrival, prepare, framing_of(stream))
 
     def count(model: ServedModel, body: ResponsesRequest, called: float) -> tuple[int, list[str]]:
         chat = Chat(model, body, store)

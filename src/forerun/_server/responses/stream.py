@@ -59,16 +59,9 @@ class Stream:
         )
 
 
-class StreamFraming(Framing):
+def framing_of(stream: Stream) -> Framing:
     """Its keep-alives are events, since Codex's timeout takes no notice of comments."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        vars(self).update(media_type=MEDIA_TYPE, error=stream.failure)  # the base is frozen
-
-    @property
-    def keep_alive(self) -> str:
-        return self._stream.in_progress()
+    return Framing(media_type=MEDIA_TYPE, keep_alive=stream.in_progress, error=stream.failure)
 
 
 def _code(error: ApiError) -> str:
