@@ -18,6 +18,7 @@ from support.oracle import gumbel_noise, penalised
 from support.peer_heads import PeerHead
 from support.saved import edit_tensors, with_one_change
 from support.scenarios import INTERRUPTED_SCENARIOS, run_scenario
+from support.stores import pull
 from support.tiny import edit_json, spaced_tokenizer
 from support.torch_devices import DEVICES, GPUS, load_torch
 from support.trained_tokenizers import SIZE, trained_bpe
@@ -334,6 +335,15 @@ def test_heads_from_llama_cpps_converter_beside_llama_cpp(
         for one, other in (root / name, head), (path, root / head_file.removesuffix("--mtp")):
             with forerun.load(one, draft_head=other, quant="none") as model:
                 assert_guesses_as(heads[name], model, samples=3)
+
+
+@pytest.mark.slow
+def test_a_head_in_ollamas_store(converted, tmp_path, monkeypatch):
+    root, heads = converted
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    pull(tmp_path, "helper/latest", model=root / "gemma4-e2b-assistant.gguf")
+    with forerun.load(root / "gemma4-e2b.gguf", draft_head="helper", quant="none") as model:
+        assert_guesses_as(heads["gemma4-e2b"], model, samples=3)
 
 
 @pytest.mark.slow

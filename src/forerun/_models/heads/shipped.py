@@ -60,7 +60,8 @@ def open_shipped(
 
 
 def _stored(path: Path, files: ModelFiles) -> StoredMtp | StoredAssistant | None:
-    if is_gguf(path.name) and not path.is_dir():
+    # Ollama names its files by their digests.
+    if path.is_file() and (is_gguf(path.name) or files.open(path).read(0, 4) == b"GGUF"):
         file = read_gguf(path, files)
         name = file.metadata.get("general.architecture")
         if name == gemma4.ASSISTANT_ARCHITECTURE:
