@@ -27,6 +27,7 @@ from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe
 from forerun._batch.state import fingerprint
 from forerun._extras import diverted_stderr
+from forerun._formats.local_models import full_source
 from forerun._formats.source import local_path
 from forerun._settings.options import NO_HEAD
 
@@ -181,9 +182,9 @@ def _next_blocks(entries: Iterator[Entry], workers: int) -> list[dict[str, bytes
 
 
 def _absolute(source: str) -> str:
-    """Workers have another working directory."""
+    """Workers have another working directory, and perhaps no model that a short name fits."""
     path = local_path(source)
-    return str(path.absolute()) if path else source
+    return str(path.absolute()) if path else full_source(source)
 
 
 def _configure(workers: int) -> None:
