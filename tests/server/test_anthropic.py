@@ -304,6 +304,24 @@ def test_what_has_no_effect_is_named(site, path):
     assert "system\nBe brief." in prompt and "web_search" not in prompt and "weather" in prompt
 
 
+DOCUMENT = {"type": "document", "source": {"type": "text", "data": "a"}}
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        (said("user", DOCUMENT | {"titel": "b"}), "'titel' of a document"),
+        (said("user", DOCUMENT | {"citations": {"enabled": True}}), "citations"),
+        (said("user", text("a"), clear_at="next_user_message"), "'clear_at'"),
+        (said("system", text("a"), clear_at="later"), "clear_at"),
+        (said("system", text("a"), output_config={"efort": "low"}), "'efort'"),
+        (said("assistant", {"type": "thinking", "thinking": "", "signature": "Eu"}), "server hid"),
+    ],
+)
+def test_what_a_message_loses_is_named(site, message, words):
+    assert words in post(site, messages=[*user("a"), message, *user("b")]).headers["forerun-note"]
+
+
 def test_no_field_of_the_package_is_unknown(site):
     from anthropic.types.beta import message_count_tokens_params, message_create_params
 
@@ -368,6 +386,8 @@ def test_errors_before_a_route_and_in_a_stream(site, monkeypatch):
     with pytest.raises(anthropic.NotFoundError):
         site.anthropic.messages.create(**ASK | {"model": "absent"})
     assert error_of(site.http.post(f"{MESSAGES}/batches"), 404).type == "not_found_error"
+    large = post(site, system="a" * 2**22)
+    assert (large.status_code, large.json()["error"]["type"]) == (413, "request_too_large")
     with serving(site.model, key="secret") as locked, client_of(locked) as client:
         with pytest.raises(anthropic.AuthenticationError) as raised:
             client.messages.create(**ASK)

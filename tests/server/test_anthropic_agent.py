@@ -21,7 +21,9 @@ TOOLS = [
     {"name": name, "description": f"{name}s a file.", "input_schema": SCHEMA}
     for name in ("Read", "Edit")
 ]
-KEEP_THOUGHTS = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+KEEP_THOUGHTS = {
+    "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+}
 
 
 class Family(NamedTuple):
@@ -101,8 +103,10 @@ def ask(site, chat, rules, **others):
         return stream.get_final_message()
 
 
-@pytest.mark.parametrize("reminders", ["kept", "cleared", "none"])
-def test_each_turn_reuses_the_one_before(site, reminders):
+@pytest.mark.parametrize(
+    ("reminders", "others"), [("kept", KEEP_THOUGHTS), ("cleared", {}), ("none", {})]
+)
+def test_each_turn_reuses_the_one_before(site, reminders, others):
     """The fixed text is short here, so that it cannot hide a chat that is read again."""
     family, chat, before = site.family, [], None
     rules = f"\nReminders: {reminders}." + " Keep to the task." * 150
@@ -120,7 +124,7 @@ def test_each_turn_reuses_the_one_before(site, reminders):
             clearing = {"clear_at": "next_user_message"} if reminders == "cleared" else {}
             chat.append({"role": "system", "content": [text(reminder)], **clearing})
         site.script = family.thought + getattr(family, does)
-        answer = ask(site, chat, rules, context_management=KEEP_THOUGHTS)
+        answer = ask(site, chat, rules, **others)
 
         prompt, usage = site.prompts[-1], answer.usage
         assert answer.stop_reason == ("tool_use" if does == "call" else "end_turn")

@@ -124,6 +124,12 @@ def test_how_an_answer_ends_streamed_and_not(site, fields, content, stop_type, w
         assert end["prompt"] == site.model.prompts[-1]
 
 
+def test_a_chunks_unknown_field_is_named(site):
+    response = infill(site, input_extra=[{"text": "a", "file_name": "b", "time": 1}])
+    note = "the field 'file_name' of a chunk of input_extra is ignored"
+    assert response.headers["forerun-note"] == note
+
+
 def test_progress_and_several_completions(site):
     first, *_ = frames_of(infill(site, "a", stream=True, return_progress=True))
     assert first["prompt_progress"]["total"] == first["tokens_evaluated"]

@@ -301,6 +301,15 @@ def test_what_cannot_be_honoured_is_refused(site, path, body, cause):
     assert cause in error_of(post(site, path, stream=True, **body))
 
 
+def test_misspelt_content_and_arguments_are_named(site):
+    calls = [{"type": "function", "function": {"index": 0, "name": "f", "args": {"a": 1}}}]
+    chat = [{"role": "assistant", "tool_calls": calls}, {"role": "user", "text": "Hello"}]
+    assert post(site, messages=chat).headers["forerun-note"] == (
+        "the field 'args' of a call's function is ignored; "
+        "the field 'text' of a message counts only if the template reads it"
+    )
+
+
 def test_formats_constrain_the_answer(free, site):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     answer = free.client.chat("any", user("Hi"), format=schema, think=False, options={"seed": 1})

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.responses import response_create_params
 from support.engine import loop_of
-from support.long_scripted import scripted_site
+from support.long_scripted import KEEPS_THOUGHTS, scripted_site
 from support.responses import (
     RESPONSES,
     call,
@@ -25,6 +25,7 @@ from support.server import entry_of, error_of, serving, serving_entries
 from support.tiny import user
 
 import forerun
+from forerun._api.model import runtime_of
 from forerun._server import limits
 from forerun._server.responses.custom_input import CustomInput
 from forerun._server.responses.schemas import ResponsesRequest
@@ -198,6 +199,28 @@ def test_a_thought_survives_a_stateless_round_trip(site, ask, kept):
     assert "Hm" not in site.prompts[-1]
 
 
+def test_all_turns_keep_their_thoughts_if_asked(site, monkeypatch):
+    template = KEEPS_THOUGHTS.replace("if m.reasoning", "if preserve_thinking and m.reasoning")
+    monkeypatch.setitem(runtime_of(site.model).vocabulary.templates, "default", template)
+    site.script = f"{THINKS}Yes.{CALLS}"
+    first = respond(site, input="?", tools=[WEATHER])
+    back = [*user("?"), *first["output"], *results_for(first), *user("Sure?")]
+    for context in ("auto", "all_turns"):
+        assert notes_of(site, input=back, reasoning={"context": context}) == ""
+        assert (THINKS in site.prompts[-1]) == (context == "all_turns")
+
+
+def test_a_result_without_an_id_finds_its_call_by_name(site):
+    site.script = call("weather", city="Oslo") + call("clock")
+    calls = respond(site, input="?", tools=[WEATHER, CLOCK])["output"]
+    results = [
+        {"type": "function_call_output", "name": name, "output": output}
+        for name, output in (("clock", "noon"), ("weather", "rain"))
+    ]
+    respond(site, input=[*user("?"), *calls, *results])
+    assert site.prompts[-1].index("rain") < site.prompts[-1].index("noon")
+
+
 def test_namespaces_and_custom_tools(site, ask):
     text = 'a "b"\n\\ é 😀'
     site.script = (
@@ -363,7 +386,11 @@ def test_what_changes_nothing_gets_no_note(site):
         ({"input": [{"type": "reasoning", "encrypted_content": "gAAA"}, *user("?")]}, "encrypted"),
         ({"text": {"verbosity": "low"}}, "verbosity"),
         ({"reasoning": {"summary": "auto"}}, "summary"),
-        ({"reasoning": {"context": "all_turns"}}, "context"),
+        ({"reasoning": {"context": "all_turns"}}, "thoughts of earlier turns"),
+        ({"tools": [CLOCK | {"defer_loading": True}]}, "defer_loading"),
+        ({"tools": [CLOCK | {"allowed_callers": ["programmatic"]}]}, "allowed_callers"),
+        ({"input": [{"role": "user", "content": "?", "name": "Ada"}]}, "'name' of a message"),
+        ({"input": [{"role": "user", "content": [{"type": "text", "text": "", "x": 1}]}]}, "'x'"),
         ({"truncation": "auto"}, "truncation"),
         ({"context_management": [{"type": "compaction"}]}, "context_management"),
         ({"next_year": 1}, "next_year"),

@@ -1,6 +1,7 @@
 """Sorts an output's events into content blocks, and into the stream events that describe them."""
 
 import contextlib
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -8,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pydantic_core import from_json
 
 from forerun._events import End, Event, Text, Thought, ToolArguments, ToolCall
-from forerun._server.anthropic.signatures import signature_of
 from forerun._server.fields import Object
+from forerun._server.thoughts import packed_thought
 
 
 class BlockWriter:
@@ -62,7 +63,7 @@ class BlockWriter:
         elif block["type"] == "tool_use":
             rest["input"] = _input(text)
         else:
-            signature = signature_of(text, is_hidden=self._hides_thoughts)
+            signature = packed_thought(text) if self._hides_thoughts else _signature(text)
             rest = {"thinking": "" if self._hides_thoughts else text, "signature": signature}
             yield self._frame("delta", delta={"type": "signature_delta", "signature": signature})
         yield self._frame("stop")
@@ -70,6 +71,11 @@ class BlockWriter:
 
     def _frame(self, kind: str, **fields: object) -> Object:
         return {"type": f"content_block_{kind}", "index": len(self.blocks), **fields}
+
+
+def _signature(thought: str) -> str:
+    """It proves nothing, but clients drop a thinking block that has none."""
+    return hashlib.sha256(thought.encode()).hexdigest()
 
 
 def _input(arguments: str) -> object:

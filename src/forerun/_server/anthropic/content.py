@@ -1,13 +1,13 @@
 """From Anthropic's messages and content blocks to OpenAI-style messages."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from forerun._server.anthropic.notes import Notes
-from forerun._server.anthropic.schemas import AnthropicChat, AnthropicMessage
-from forerun._server.anthropic.signatures import thought_in
+from forerun._server.anthropic.schemas import AnthropicChat
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
+from forerun._server.notes import Notes
+from forerun._server.thoughts import unpacked_thought
 from forerun._text.messages import joined
 
 # Claude Code starts its system text with this line. It differs in each request, so nothing after
@@ -21,18 +21,32 @@ _MEDIA = {
     "container_upload": "files",
     "audio": "sounds",
 }
-# For each type of block, the fields that it needs and those that it may have besides.
+_NEEDS = {
+    "text": "a string text",
+    "thinking": "a string thinking",
+    "tool_use": "id, name and an object input",
+    "tool_result": "tool_use_id",
+    "tool_reference": "tool_name",
+    "search_result": "source, title and content",
+}
 _FIELDS = {
-    "text": ("a string text", {"text", "citations", "parsed_output"}),
-    "thinking": ("a string thinking", {"thinking", "signature"}),
-    "tool_use": ("id, name and an object input", {"id", "name", "input", "caller"}),
-    "tool_result": ("tool_use_id", {"tool_use_id", "content", "is_error", "status"}),
-    "tool_reference": ("tool_name", {"tool_name"}),
-    "search_result": ("source, title and content", {"source", "title", "content", "citations"}),
+    kind: {"type", "cache_control", *names.split()}
+    for kind, names in {
+        "text": "text citations parsed_output",
+        "thinking": "thinking signature",
+        "tool_use": "id name input caller",
+        "tool_result": "tool_use_id content is_error status",
+        "tool_reference": "tool_name",
+        "search_result": "source title content citations",
+        "document": "source title context citations",
+        "compaction": "content encrypted_content signature",
+        "tool_addition": "tool",
+        "tool_removal": "tool",
+    }.items()
 }
 _PLACES = {"thinking": "an assistant's", "tool_use": "an assistant's", "tool_result": "a user's"}
-_ALWAYS = {"type", "cache_control"}
-_OF_MESSAGES = AnthropicMessage.__annotations__.keys() | _ALWAYS
+_OF_MESSAGES = {"type", "cache_control", "role", "content"}
+_OF_SYSTEM_MESSAGES = {*_OF_MESSAGES, "clear_at", "output_config"}
 
 Blocks = Iterator[tuple[str, Object]]  # each with its path in the body
 
@@ -44,6 +58,7 @@ class Chat:
         self.messages: list[Object] = []
         self.effort: str | None = None
         self.tool_changes: list[tuple[str, Object]] = []  # blocks, with their paths
+        self.is_claude_codes = False
         self._notes = notes
         self._add_system(body.system or "")
         roles = [message["role"] for message in body.messages]
@@ -52,16 +67,20 @@ class Chat:
             path = f"messages[{at}].content"
             if "content" not in message and message["role"] != "system":
                 raise ApiError(f"{path} is required")
-            self._note_unknown(message, _OF_MESSAGES, "a message")
+            known = _OF_SYSTEM_MESSAGES if message["role"] == "system" else _OF_MESSAGES
+            notes.add_unknown(message, known, "a message")
             blocks = self._blocks(message.get("content", ""), path)
             if message["role"] == "user":
                 self._add_user(blocks)
             elif message["role"] == "assistant":
                 self._add_assistant(blocks)
             else:
-                is_cleared = message.get("clear_at") == "next_user_message" and at < last_user
-                self._add_late_system(blocks, is_cleared)
-                self.effort = (message.get("output_config") or {}).get("effort") or self.effort
+                clear_at, config = message.get("clear_at"), message.get("output_config") or {}
+                if clear_at not in (None, "never", "next_user_message"):
+                    notes.add('clear_at has no effect unless it is "next_user_message"')
+                notes.add_unknown(config, {"effort"}, "a message's output_config")
+                self._add_late_system(blocks, clear_at == "next_user_message" and at < last_user)
+                self.effort = config.get("effort") or self.effort
 
     def _add_system(self, content: str | list[Object]) -> None:
         texts = []
@@ -69,7 +88,7 @@ class Chat:
             text = self._text(block, path)
             if billing := _BILLING_LINE.match(text):
                 self._notes.add("the x-anthropic-billing-header line is left out of the prompt")
-                text = text[billing.end() :]
+                text, self.is_claude_codes = text[billing.end() :], True
             texts.append(text)
         if text := "".join(texts):
             self.messages.append({"role": "system", "content": text})
@@ -111,7 +130,7 @@ class Chat:
         for path, block in blocks:
             match block:
                 case {"type": "thinking", "thinking": str(thought)}:
-                    thoughts.append(thought or thought_in(block.get("signature")))
+                    thoughts.append(thought or self._hidden_thought(block.get("signature")))
                 case {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(given)}:
                     function = {"name": name, "arguments": given}
                     calls.append({"id": id, "type": "function", "function": function})
@@ -131,6 +150,11 @@ class Chat:
         if calls:
             last.setdefault("tool_calls", []).extend(calls)
 
+    def _hidden_thought(self, signature: object) -> str:
+        if (thought := unpacked_thought(signature)) is None and signature:
+            self._notes.add("a thought that another server hid cannot be read, and is left out")
+        return thought or ""
+
     def _blocks(self, content: object, path: str) -> Blocks:
         if isinstance(content, str):
             content = [{"type": "text", "text": content}]
@@ -140,7 +164,9 @@ class Chat:
             if not isinstance(block, dict) or not isinstance(kind := block.get("type"), str):
                 raise ApiError(f'{path}[{at}] must be a block like {{"type": "text", "text": ...}}')
             if kind in _FIELDS:
-                self._note_unknown(block, _FIELDS[kind][1], f"a {kind} block")
+                self._notes.add_unknown(block, _FIELDS[kind], f"a {kind} block")
+            if block.get("citations") == {"enabled": True}:
+                self._notes.add("citations have no effect: an answer cites nothing")
             yield f"{path}[{at}]", block
 
     def _texts(self, content: object, path: str) -> str:
@@ -166,15 +192,10 @@ class Chat:
             raise ApiError(f"{path}: {_MEDIA[kind]} are not supported; send only text")
         if kind in _PLACES:
             raise ApiError(f"{path}: a {kind} block belongs in {_PLACES[kind]} message")
-        if kind in _FIELDS:
+        if kind in _NEEDS:
             raise _incomplete(block, path)
         self._notes.add(f"blocks of the type {kind[:60]!r} are left out of the prompt")
         return ""
-
-    def _note_unknown(self, given: Mapping[str, object], known: set[str], owner: str) -> None:
-        for name, value in given.items():
-            if name not in known and name not in _ALWAYS and value is not None:
-                self._notes.add(f"the field {name[:60]!r} of {owner} is ignored")
 
 
 def _headed(text: str, *headings: object) -> str:
@@ -184,4 +205,4 @@ def _headed(text: str, *headings: object) -> str:
 
 
 def _incomplete(block: Object, path: str) -> ApiError:
-    return ApiError(f"{path}: a {block['type']} block needs {_FIELDS[block['type']][0]}")
+    return ApiError(f"{path}: a {block['type']} block needs {_NEEDS[block['type']]}")

@@ -13,6 +13,7 @@ from forerun._server.fields import Object
 from forerun._server.progress import ProgressReports
 from forerun._server.protocol import Framing, PreparedRequest
 from forerun._server.served import ServedModel
+from forerun._server.warming import without_answer
 from forerun._server.wire import server_sent_event, to_json
 
 _STOP_REASONS: dict[EndCause, str] = {
@@ -52,7 +53,6 @@ class PreparedMessage(PreparedRequest):
         messages, given, self.notes = asked_by(body, model)
         if "tool_calls" in messages[-1]:
             raise ApiError("the last message has tool_use blocks; add a tool_result for each")
-        # A prompt is read only on the way to a token, so one is made and not shown.
         self._only_warms = body.max_tokens == 0
         given["max_tokens"] = body.max_tokens or 1
         with length_in_anthropics_words():
@@ -62,14 +62,14 @@ class PreparedMessage(PreparedRequest):
         self._has_begun = False
 
     def whole(self, outputs: list[list[Event]]) -> Object:
-        (events,) = outputs
+        events = self._shown(outputs[0])
         end = events[-1]
         assert isinstance(end, End)
-        self._push(events)
+        self._writer.push(events)
         return self._message(self._writer.blocks) | self._stop(end) | self._totals(end)
 
     def frames(self, update: Update) -> str:
-        frames: list[Object] = []
+        events, frames = self._shown(update.events), list[Object]()
         if not self._has_begun:  # only now is it known how much was cached
             self._has_begun, first = True, update.events[0]
             usage = self._usage(first.done if isinstance(first, PrefillProgress) else 0, 0)
@@ -77,14 +77,14 @@ class PreparedMessage(PreparedRequest):
             frames += [{"type": "message_start", "message": message}, _PING]
         if progress := self._progress.of(update):
             frames.append(_PING | progress)
-        frames += self._push(update.events)
-        if isinstance(end := update.events[-1], End):
+        frames += self._writer.push(events)
+        if events and isinstance(end := events[-1], End):
             frames.append({"type": "message_delta", "delta": self._stop(end), **self._totals(end)})
             frames.append({"type": "message_stop"})
         return "".join(map(_event, frames))
 
-    def _push(self, events: list[Event]) -> list[Object]:
-        return [] if self._only_warms else self._writer.push(events)
+    def _shown(self, events: list[Event]) -> list[Event]:
+        return without_answer(events) if self._only_warms else events
 
     def _message(self, blocks: list[Object]) -> Object:
         return {
@@ -98,14 +98,13 @@ class PreparedMessage(PreparedRequest):
         }
 
     def _stop(self, end: End) -> Object:
-        cause: EndCause = "max_tokens" if self._only_warms else end.cause
-        sequence = end.stop_string if cause == "stop_string" else None
-        return {"stop_reason": _STOP_REASONS[cause], "stop_sequence": sequence}
+        sequence = end.stop_string if end.cause == "stop_string" else None
+        return {"stop_reason": _STOP_REASONS[end.cause], "stop_sequence": sequence}
 
     def _totals(self, end: End) -> Object:
-        stats, shown = end.stats, not self._only_warms
-        usage = self._usage(stats.cached_tokens, stats.generated_tokens * shown)
-        usage["output_tokens_details"] = {"thinking_tokens": stats.reasoning_tokens * shown}
+        stats = end.stats
+        usage = self._usage(stats.cached_tokens, stats.generated_tokens)
+        usage["output_tokens_details"] = {"thinking_tokens": stats.reasoning_tokens}
         return {"usage": usage, "timings": stats.to_dict(), "seed": end.seed}
 
     def _usage(self, cached: int, generated: int) -> Object:

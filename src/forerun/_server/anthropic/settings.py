@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from forerun._server.anthropic.content import Chat
-from forerun._server.anthropic.notes import Notes
 from forerun._server.anthropic.schemas import AnthropicChat
 from forerun._server.anthropic.tools import tool_settings
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object, ThoughtFields, declared_settings
+from forerun._server.notes import Notes
 from forerun._server.served import ServedModel
-from forerun._text.kept_thoughts import PRESERVE_THINKING, can_keep_thoughts
+from forerun._server.thoughts import keep_earlier_thoughts, thinking_effort
 
 _HOSTED = ("container", "mcp_servers", "diagnostics", "resumption")
 
@@ -40,29 +40,23 @@ def asked_by(body: AnthropicChat, model: ServedModel) -> Asked:
     for name in _HOSTED:
         if getattr(body, name):
             notes.add(f"{name} needs Anthropic's servers, and has no effect")
-    if _keeps_thoughts(body, model, notes):
-        given["chat_template_kwargs"] = {PRESERVE_THINKING: True} | (
-            body.chat_template_kwargs or {}
-        )
+    if (keeps := _keeps_thoughts(body, notes)) is None and chat.is_claude_codes:
+        keep_earlier_thoughts(model, given, None)  # or each question has a whole turn read again
+    elif keeps:
+        keep_earlier_thoughts(model, given, notes)
     return Asked(chat.messages, given, notes)
 
 
-def _keeps_thoughts(body: AnthropicChat, model: ServedModel, notes: Notes) -> bool:
-    """Whether the request asks that earlier turns keep their thoughts, and the template can."""
-    is_asked = False
+def _keeps_thoughts(body: AnthropicChat, notes: Notes) -> bool | None:
+    """Whether all earlier turns should keep their thoughts. None if the request does not say."""
+    keeps = None
     for edit in (body.context_management and body.context_management.edits) or ():
-        match edit:
-            case {"type": str(kind), "keep": "all" | {"type": "all"}} if "clear_thinking" in kind:
-                is_asked = True
-            case _:
-                kind = str(edit.get("type"))[:60]
-                notes.add(f"in context_management, the edit {kind!r} has no effect")
-    if not is_asked or PRESERVE_THINKING in (model.defaults.get("chat_template_kwargs") or {}):
-        return False
-    can = any(map(can_keep_thoughts, model.runtime.vocabulary.templates.values()))
-    if not can and "thinking" in model.runtime.info.capabilities:
-        notes.add("in context_management, keeping all thoughts is up to the chat template")
-    return can
+        kind = str(edit.get("type"))[:60]
+        if is_about_thoughts := "clear_thinking" in kind:
+            keeps = edit.get("keep") in ("all", {"type": "all"})
+        if not (is_about_thoughts and keeps):
+            notes.add(f"in context_management, the edit {kind!r} has no effect")
+    return keeps
 
 
 def _thinking(body: AnthropicChat, effort: str | None, model: ServedModel, notes: Notes) -> Object:
@@ -77,9 +71,8 @@ def _thinking(body: AnthropicChat, effort: str | None, model: ServedModel, notes
         return {"reasoning_effort": "none"}
     if thinking.type == "between_tools":
         notes.add('thinking "between_tools" counts as "adaptive"')
-    usual = model.defaults.get("reasoning_effort")
     budgets = [n for n in (thinking.budget_tokens, body.max_reasoning_tokens) if n is not None]
     return {
-        "reasoning_effort": effort or ("medium" if usual in (None, "none") else usual),
+        "reasoning_effort": effort or thinking_effort(model, None),
         "max_reasoning_tokens": min(budgets, default=None),
     }

@@ -2,10 +2,10 @@
 
 from pydantic import ValidationError
 
-from forerun._server.anthropic.notes import Notes
 from forerun._server.anthropic.schemas import AnthropicChat, AnthropicTool
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
+from forerun._server.notes import Notes
 
 _MODES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -62,6 +62,7 @@ def _changed(
                     tool = AnthropicTool.model_validate(definition)
                 except ValidationError:
                     raise ApiError(f"{path}: a tool needs name and input_schema") from None
+                notes.add_unknown(tool.model_extra or {}, tool.harmless, "a tool")
                 added[tool.name] = tool
                 removed.discard(tool.name)
             case "tool_addition", {"type": "tool_reference", "name": str(name)}:

@@ -12,9 +12,11 @@ from forerun._server.fields import Object
 from forerun._server.llama_cpp.errors import NOT_SUPPORTED, ContextExceeded, error_body
 from forerun._server.llama_cpp.samplers import sampling_settings
 from forerun._server.llama_cpp.schemas import InfillRequest
+from forerun._server.notes import Notes
 from forerun._server.progress import ProgressReports
 from forerun._server.protocol import Framing, PreparedRequest
 from forerun._server.served import ServedModel
+from forerun._server.warming import without_answer
 from forerun._server.wire import server_sent_event, to_json
 from forerun._settings.structure import without_lone_surrogates as mended
 from forerun._text.infill import InfillIds, OtherFile, infill_ids, required_format
@@ -26,6 +28,7 @@ FRAMING = Framing(
     error=lambda error: server_sent_event(to_json(error_body(error))),
 )
 _UNNAMED_FILE = "tmp"  # as in llama.cpp
+_CHUNK_FIELDS = {"text", "filename", "time"}  # editors keep the last for themselves
 
 
 class PreparedInfill(PreparedRequest):
@@ -33,7 +36,9 @@ class PreparedInfill(PreparedRequest):
         self._only_warms = body.n_predict == 0
         n = body.n_cmpl or 1
         super().__init__(model, answers=n, samples=n)
-        # A prompt is read only on the way to a token, so one is made and not shown.
+        self.notes = notes = Notes()
+        for chunk in body.input_extra or ():
+            notes.add_unknown(chunk, _CHUNK_FIELDS, "a chunk of input_extra")
         given = {"max_tokens": 1 if self._only_warms else body.n_predict}
         self._settings = model.settings(given | sampling_settings(body, self.notes), None)
         milliseconds = max(body.t_max_predict_ms or 0, 0) or math.inf
@@ -56,7 +61,7 @@ class PreparedInfill(PreparedRequest):
 
     def whole(self, outputs: list[list[Event]]) -> object:
         answers = []
-        for index, events in enumerate(outputs):
+        for index, events in enumerate(map(self._shown, outputs)):
             text, tokens = self._read(index, events)
             end = events[-1]
             assert isinstance(end, End)
@@ -64,16 +69,19 @@ class PreparedInfill(PreparedRequest):
         return answers if len(answers) > 1 else answers[0]
 
     def frames(self, update: Update) -> str:
-        index, frames = update.output, []
-        text, tokens = self._read(index, update.events)
+        index, events, frames = update.output, self._shown(update.events), []
+        text, tokens = self._read(index, events)
         if (progress := self._progress.of(update)) or tokens:
             frames.append(self._partial(index, text, tokens) | progress)
-        if isinstance(end := update.events[-1], End):
+        if events and isinstance(end := events[-1], End):
             frames.append(self._final(index, "", [], end))
         return "".join(server_sent_event(to_json(frame)) for frame in frames)
 
+    def _shown(self, events: list[Event]) -> list[Event]:
+        return without_answer(events) if self._only_warms else events
+
     def _read(self, index: int, events: list[Event]) -> tuple[str, list[int]]:
-        chunk = chunk_of([] if self._only_warms else events)
+        chunk = chunk_of(events)
         self._counts[index] += len(chunk.tokens)
         self._has_new_line[index] |= "\n" in chunk.text
         return chunk.text, chunk.tokens
@@ -90,8 +98,8 @@ class PreparedInfill(PreparedRequest):
         }
 
     def _final(self, index: int, text: str, tokens: list[int], end: End) -> Object:
-        count, word = self._counts[index], "" if self._only_warms else end.stop_string or ""
-        has_ended = end.cause in ("end_token", "grammar_complete") and not self._only_warms
+        count, word = self._counts[index], end.stop_string or ""
+        has_ended = end.cause in ("end_token", "grammar_complete")
         most = 0 if self._only_warms else self._settings.get("max_tokens") or -1
         answer = self._partial(index, text, tokens) | {
             "stop": True,

@@ -11,7 +11,7 @@ from forerun._server.fields import List, ModelRequest, ProgressField, SamplingFi
 _Names = Annotated[List[Annotated[str, Field(max_length=100)]], Field(max_length=64)]
 
 
-@with_config(ConfigDict(strict=True, extra="ignore"))
+@with_config(ConfigDict(strict=True, extra="allow"))
 class InfillChunk(TypedDict):
     """Text from elsewhere in the project."""
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import time
 
 from forerun._api.handle import Update
@@ -11,6 +10,7 @@ from forerun._events import End, Event, Text, Thought, Token, ToolArguments, Too
 from forerun._results import Logprob
 from forerun._server import limits
 from forerun._server.fields import Object
+from forerun._server.logprobs import finite, held_tokens
 from forerun._server.ollama.lines import Layout, envelope, line
 from forerun._server.ollama.options import notes_on
 from forerun._server.ollama.schemas import AnswerRequest
@@ -18,8 +18,6 @@ from forerun._server.progress import ProgressReports
 from forerun._server.protocol import PreparedRequest
 from forerun._server.served import ServedModel
 from forerun._server.wire import to_json
-
-_IMPOSSIBLE = -9999.0  # stands for minus infinity, which JSON lacks
 
 
 class PreparedAnswer(PreparedRequest):
@@ -37,16 +35,11 @@ class PreparedAnswer(PreparedRequest):
 
     def generate(self, prompt: Prompt, settings: Object) -> None:
         """Unless it is streamed, an answer holds all its logprobs, so they are limited."""
-        runtime = self.model.runtime
-        if (top := settings.get("logprobs")) is not None and not self._streams:
-            share = limits.LOGPROBS // (1 + top)
-            if share < min(settings.get("max_tokens") or math.inf, runtime.room.tokens):
-                settings = settings | {"max_tokens": share}
-                self.notes.append(
-                    f"an answer that is not streamed holds at most {limits.LOGPROBS:,} logprobs, "
-                    f"so it ends by {share:,} tokens"
-                )
-        self.generation = runtime.generation([prompt], settings, called=self._called)
+        if not self._streams and (most := held_tokens(self.model, settings)):
+            settings = settings | {"max_tokens": most}
+            limit = f"an answer that is not streamed holds at most {limits.LOGPROBS:,} logprobs"
+            self.notes.append(f"{limit}, so it ends by {most:,} tokens")
+        self.generation = self.model.runtime.generation([prompt], settings, called=self._called)
 
     def said(self, events: list[Event]) -> Object:
         """The fields of a message that these events complete. It sees each event once, in order."""
@@ -127,7 +120,7 @@ class PreparedAnswer(PreparedRequest):
         spelling = self.model.runtime.vocabulary.token_bytes(token)
         return {
             "token": spelling.decode(errors="replace"),
-            "logprob": logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE,
+            "logprob": finite(logprob),
             "bytes": list(spelling),
         }
 

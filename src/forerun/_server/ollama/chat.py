@@ -2,7 +2,7 @@
 
 from forerun._server.ollama.answers import PreparedAnswer
 from forerun._server.ollama.lines import as_message
-from forerun._server.ollama.messages import chat_of, tool_of
+from forerun._server.ollama.messages import chat_of, notes_on_fields, tool_of
 from forerun._server.ollama.options import settings_of
 from forerun._server.ollama.schemas import OllamaChatRequest
 from forerun._server.served import ServedModel
@@ -16,6 +16,7 @@ class PreparedChat(PreparedAnswer):
         if len(body.messages) > (room := model.runtime.room).messages:  # before any work for each
             raise room.chat_refusal(room.messages, "messages")
         chat = chat_of(body.messages)
+        self.notes += notes_on_fields(body.messages)
         # Ollama's chat has no such field. Open WebUI sends it, with or without a system message.
         if body.system and chat[0]["role"] not in ("system", "developer"):
             chat.insert(0, {"content": body.system, "role": "system"})

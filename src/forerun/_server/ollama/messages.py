@@ -3,11 +3,13 @@
 import itertools
 
 from forerun._server.fields import Object
+from forerun._server.notes import Notes
 from forerun._server.ollama.schemas import OllamaMessage, OllamaToolCall
 from forerun._text.exchanges import callers_of
 from forerun._text.messages import joined
 
 _RENAMED = {"thinking": "reasoning_content", "tool_name": "name"}
+_FIELDS = {*OllamaMessage.__annotations__, *_RENAMED.values()}
 
 
 def chat_of(messages: list[OllamaMessage]) -> list[Object]:
@@ -26,6 +28,17 @@ def chat_of(messages: list[OllamaMessage]) -> list[Object]:
             later = (chat[index] for index in range(at + 1, len(chat)))
             _pair(message, list(itertools.takewhile(lambda m: m["role"] == "tool", later)), at)
     return chat
+
+
+def notes_on_fields(messages: list[OllamaMessage]) -> Notes:
+    """Content and arguments may be left out, so a misspelt one would pass for an empty one."""
+    notes = Notes()
+    for message in messages:
+        notes.add_unknown(message, _FIELDS, "a message", "counts only if the template reads it")
+        for call in message.get("tool_calls") or ():
+            notes.add_unknown(call, {"id", "type", "index", "function"}, "a call")
+            notes.add_unknown(call["function"], {"name", "arguments", "index"}, "a call's function")
+    return notes
 
 
 def tool_of(tool: Object) -> Object:

@@ -7,6 +7,7 @@ from forerun._server.errors import ApiError
 from forerun._server.fields import UNLIMITED, Object, ThoughtFields, declared_settings
 from forerun._server.ollama.schemas import LOAD_OPTIONS, AnswerRequest, OllamaOptions
 from forerun._server.served import ServedModel
+from forerun._server.thoughts import thinking_effort
 
 _ANY_SEED = -1
 
@@ -63,6 +64,5 @@ def _merged(body: AnswerRequest) -> OllamaOptions:
 def _effort(model: ServedModel, think: bool | str | None, level: str | None) -> str | None:
     """`level` is the request's `reasoning_effort`."""
     if think is True:
-        usual = level or model.defaults.get("reasoning_effort")
-        return "medium" if usual in (None, "none") else usual
+        return thinking_effort(model, level)
     return "none" if think is False else think or level

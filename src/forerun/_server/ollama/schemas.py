@@ -53,13 +53,13 @@ _Role = Annotated[
 _Duration = Annotated[float | str, AfterValidator(parse_duration)]
 
 
-@with_config(ConfigDict(strict=True, extra="ignore"))
+@with_config(ConfigDict(strict=True, extra="allow"))
 class OllamaFunction(TypedDict):
     name: str
     arguments: NotRequired[Object | str | None]
 
 
-@with_config(ConfigDict(strict=True, extra="ignore"))
+@with_config(ConfigDict(strict=True, extra="allow"))
 class OllamaToolCall(TypedDict):
     id: NotRequired[str | None]
     function: OllamaFunction

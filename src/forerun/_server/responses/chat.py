@@ -4,20 +4,21 @@ import json
 from collections.abc import Iterator
 from typing import cast
 
-from forerun._server import limits
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object, declared_settings
+from forerun._server.notes import Notes
 from forerun._server.responses.history import (
     TOOL_LISTS,
     is_read,
     messages_of,
     without_earlier_thoughts,
 )
-from forerun._server.responses.items import type_of
+from forerun._server.responses.items import declared, type_of
 from forerun._server.responses.schemas import ResponsesRequest
 from forerun._server.responses.store import Store, not_stored, size_of
 from forerun._server.responses.tools import Toolbox
 from forerun._server.served import Messages, ServedModel
+from forerun._server.thoughts import keep_earlier_thoughts
 from forerun._text.chat import with_instruction
 
 CONVERSATION_BYTES = 2**24  # with all that it takes from the store
@@ -25,20 +26,18 @@ CONVERSATION_BYTES = 2**24  # with all that it takes from the store
 
 class Chat:
     def __init__(self, model: ServedModel, body: ResponsesRequest, store: Store) -> None:
-        self._notes = dict.fromkeys(_without_effect(body))
+        self.notes = Notes(_without_effect(body))
         self.inputs = _within_limit(self._inputs(body, store))  # each item, as JSON
         items = list(map(json.loads, self.inputs))
-        self.tools = Toolbox(self._notes)
+        self.tools = Toolbox(self.notes)
         self.tools.add(tool.as_given() for tool in body.tools or ())
         for item in items:
             if item["type"] in TOOL_LISTS:
                 self.tools.add(item["tools"], may_repeat=True)
         self.messages = self._messages(model, body, items)
         self.given = self._given(body)
-
-    @property
-    def notes(self) -> list[str]:
-        return list(self._notes)[: limits.UNKNOWN_FIELDS]
+        if body.reasoning and body.reasoning.context == "all_turns":
+            keep_earlier_thoughts(model, self.given, self.notes)
 
     def _inputs(self, body: ResponsesRequest, store: Store) -> Iterator[str]:
         if previous := body.previous_response_id:
@@ -56,13 +55,13 @@ class Chat:
                     message = f"{not_stored('item', item['id'])}; send the item itself"
                     raise ApiError(message, f"{place}.id", code="item_not_found")
                 yield found
-            elif is_read(kind, place, self._notes):
-                yield json.dumps(item | {"type": kind}, separators=(",", ":"))
+            elif is_read(kind, place, self.notes):
+                yield json.dumps(declared(item, self.notes), separators=(",", ":"))
 
     def _messages(
         self, model: ServedModel, body: ResponsesRequest, items: list[Object]
     ) -> Messages:
-        chat = messages_of(items, self._notes)
+        chat = messages_of(items, self.notes)
         if body.reasoning and body.reasoning.context == "current_turn":
             chat = without_earlier_thoughts(chat)
         if body.instructions:
@@ -105,11 +104,9 @@ def _within_limit(items: Iterator[str]) -> tuple[str, ...]:
 def _without_effect(body: ResponsesRequest) -> Iterator[str]:
     if body.text and body.text.verbosity not in (None, "medium"):
         yield "text.verbosity has no effect"
-    if reasoning := body.reasoning:
-        if (reasoning.summary or reasoning.generate_summary) not in (None, "none"):
-            yield "reasoning.summary has no effect: a thought is returned whole, as its content"
-        if reasoning.context == "all_turns":
-            yield "reasoning.context has no effect: the chat template may drop earlier thoughts"
+    reasoning = body.reasoning
+    if reasoning and (reasoning.summary or reasoning.generate_summary) not in (None, "none"):
+        yield "reasoning.summary has no effect: a thought is returned whole, as its content"
     if body.truncation == "auto":
         yield "truncation has no effect: an input that is too long is refused"
     if body.context_management:

@@ -1,7 +1,6 @@
 """POST /v1/responses"""
 
 import json
-import math
 import time
 
 from forerun._api.handle import Update
@@ -10,6 +9,7 @@ from forerun._results import Stats
 from forerun._server import limits
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
+from forerun._server.logprobs import held_tokens
 from forerun._server.progress import ProgressReports
 from forerun._server.protocol import PreparedRequest
 from forerun._server.responses.chat import Chat
@@ -76,8 +76,8 @@ class PreparedResponse(PreparedRequest):
 
     def _ask_for_logprobs(self, settings: Object, top: int) -> None:
         """Even a stream holds them all, for its last event."""
-        settings["logprobs"], most = top, limits.LOGPROBS // (1 + top)
-        if most < min(settings.get("max_tokens") or math.inf, self.model.runtime.room.tokens):
+        settings["logprobs"] = top
+        if most := held_tokens(self.model, settings):
             settings["max_tokens"] = most
             limit = f"a response holds at most {limits.LOGPROBS:,} logprobs"
             self.notes.append(f"{limit}, so it ends by {most:,} tokens")

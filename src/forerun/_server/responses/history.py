@@ -1,14 +1,14 @@
 """From a conversation's items to OpenAI-style messages."""
 
-import base64
-import contextlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
+from forerun._server.notes import Notes
 from forerun._server.responses.tools import flat_name
+from forerun._server.thoughts import unpacked_thought
 from forerun._text.messages import joined
 
 TOOL_LISTS = ("additional_tools", "tool_search_output")
@@ -17,15 +17,9 @@ _READ = (
     *("function_call_output", "custom_tool_call_output", *TOOL_LISTS),
 )
 _OF_HOSTED_TOOL = re.compile(r"mcp_\w{1,50}|\w{1,50}_call(_output)?|program(_output)?")
-_PACKED = "forerun:"
 
 
-def packed_thought(text: str) -> str:
-    """For `encrypted_content`, which is all that some clients send back. It is no secret."""
-    return _PACKED + base64.b64encode(text.encode()).decode()
-
-
-def is_read(kind: str, place: str, notes: dict[str, None]) -> bool:
+def is_read(kind: str, place: str, notes: Notes) -> bool:
     """Whether items of this type reach the model. Raises for a type that cannot be left out."""
     if kind in _READ:
         return True
@@ -35,7 +29,7 @@ def is_read(kind: str, place: str, notes: dict[str, None]) -> bool:
             "reasoning, and the calls and outputs of function and custom tools",
             f"{place}.type",
         )
-    notes[f"{kind!r} items belong to a tool that cannot run here, and are left out"] = None
+    notes.add(f"{kind!r} items belong to a tool that cannot run here, and are left out")
     return False
 
 
@@ -56,7 +50,7 @@ class _Turn:
         return message
 
 
-def messages_of(items: Iterable[Object], notes: dict[str, None]) -> list[Object]:
+def messages_of(items: Iterable[Object], notes: Notes) -> list[Object]:
     """Takes items that `is_read` accepts. Keys come in the order that Chat Completions gives."""
     chat: list[Object | _Turn] = []
 
@@ -78,8 +72,7 @@ def messages_of(items: Iterable[Object], notes: dict[str, None]) -> list[Object]
             case "function_call" | "custom_tool_call":
                 turn(for_call=True).calls.append(_call(item))
             case "function_call_output" | "custom_tool_call_output":
-                result = {"content": text_of(item["output"]), "role": "tool"}
-                chat.append(result | {"tool_call_id": item.get("call_id")})
+                chat.append(_result(item))
     return [entry.message() if isinstance(entry, _Turn) else entry for entry in chat]
 
 
@@ -100,12 +93,19 @@ def _call(item: Object) -> Object:
     return {"id": item["call_id"], "type": "function", "function": function}
 
 
-def _thought(item: Object, notes: dict[str, None]) -> str:
+def _result(item: Object) -> Object:
+    """Without an id, it finds its call by name."""
+    result = {"content": text_of(item["output"]), "role": "tool"}
+    if not item.get("call_id") and (name := item.get("name")):
+        return result | {"name": flat_name(name, item.get("namespace"))}
+    return result | {"tool_call_id": item.get("call_id")}
+
+
+def _thought(item: Object, notes: Notes) -> str:
     if text := text_of(item.get("content") or ""):
         return text
     if packed := item.get("encrypted_content"):
-        with contextlib.suppress(ValueError):
-            if packed.startswith(_PACKED):
-                return base64.b64decode(packed.removeprefix(_PACKED), validate=True).decode()
-        notes["another server's encrypted_content cannot be read, and is left out"] = None
+        if (thought := unpacked_thought(packed)) is not None:
+            return thought
+        notes.add("another server's encrypted_content cannot be read, and is left out")
     return joined(*(part["text"] for part in item.get("summary") or ()))

@@ -1,6 +1,6 @@
 """The items of a request's input.
 
-There may be very many, so they are dicts. Each keeps only the fields that are declared here.
+There may be very many, so they are dicts. `declared` takes off the fields that they lack here.
 """
 
 from typing import Annotated, Literal, NotRequired
@@ -8,10 +8,11 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Discriminator, Tag, with_config
 from typing_extensions import TypedDict  # before Python 3.12, Pydantic takes no other
 
-from forerun._server.fields import List
+from forerun._server.fields import List, Object
+from forerun._server.notes import Notes
 from forerun._server.responses.tool_schemas import Tools
 
-_CONFIG = ConfigDict(strict=True, extra="ignore")
+_CONFIG = ConfigDict(strict=True, extra="allow")
 _NOT_TEXT = {
     "input_image": "pictures",
     "input_audio": "audio",
@@ -22,8 +23,8 @@ _NOT_TEXT = {
 
 def _as_text(part: object) -> object:
     match part:
-        case {"type": "refusal", "refusal": text}:
-            return {"type": "output_text", "text": text}
+        case {"type": "refusal", "refusal": text, **others}:
+            return others | {"type": "output_text", "text": text}
         case {"type": str(kind)} if kind in _NOT_TEXT:
             raise ValueError(f"the server cannot read {_NOT_TEXT[kind]}; send only text")
     return part
@@ -77,6 +78,8 @@ class ResponsesCustomCall(_Call):
 class ResponsesResult(_Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: NotRequired[str | None]
+    name: NotRequired[str | None]
+    namespace: NotRequired[str | None]
     output: str | Parts
 
 
@@ -102,18 +105,23 @@ class ResponsesOtherItem(TypedDict):
     type: str
 
 
-# A tag must not be the name of a field, since both appear in an error's location.
-_TAGS = {
-    "message": "Message",
-    "reasoning": "Thought",
-    "function_call": "FunctionCall",
-    "custom_tool_call": "CustomCall",
-    "function_call_output": "Result",
-    "custom_tool_call_output": "Result",
-    "additional_tools": "MoreTools",
-    "tool_search_output": "MoreTools",
-    "item_reference": "Reference",
+_SCHEMAS: dict[str, type] = {
+    "message": ResponsesMessage,
+    "reasoning": ResponsesThought,
+    "function_call": ResponsesFunctionCall,
+    "custom_tool_call": ResponsesCustomCall,
+    "function_call_output": ResponsesResult,
+    "custom_tool_call_output": ResponsesResult,
+    "additional_tools": ResponsesMoreTools,
+    "tool_search_output": ResponsesMoreTools,
+    "item_reference": ResponsesReference,
 }
+# Labels that OpenAI's servers and packages put on items and parts. They hold no text of the chat.
+_LABELS = {
+    *("status", "phase", "caller", "async", "async_", "created_by", "execution", "role", "call_id"),
+    *("annotations", "logprobs", "parsed", "parsed_arguments", "prompt_cache_breakpoint"),
+}
+_KNOWN = {s: {*s.__annotations__, *_LABELS} for s in (ResponsesPart, *_SCHEMAS.values())}
 
 
 def type_of(item: object) -> str:
@@ -125,14 +133,29 @@ def type_of(item: object) -> str:
     return "message"
 
 
+def declared(item: Object, notes: Notes) -> Object:
+    """An item of a type that the model reads, with its type. Its unknown fields get notes."""
+
+    def kept(given: Object, schema: type, owner: str) -> Object:
+        notes.add_unknown(given, _KNOWN[schema], owner)
+        return {name: value for name, value in given.items() if name in schema.__annotations__}
+
+    kind = type_of(item)
+    item = kept(item, _SCHEMAS[kind], f"a {kind} item")
+    for name in ("content", "summary", "output"):
+        if isinstance(parts := item.get(name), list):
+            item[name] = [kept(part, ResponsesPart, "a text part") for part in parts]
+    return item | {"type": kind}
+
+
 Item = Annotated[
-    Annotated[ResponsesMessage, Tag("Message")]
-    | Annotated[ResponsesThought, Tag("Thought")]
-    | Annotated[ResponsesFunctionCall, Tag("FunctionCall")]
-    | Annotated[ResponsesCustomCall, Tag("CustomCall")]
-    | Annotated[ResponsesResult, Tag("Result")]
-    | Annotated[ResponsesMoreTools, Tag("MoreTools")]
-    | Annotated[ResponsesReference, Tag("Reference")]
-    | Annotated[ResponsesOtherItem, Tag("Other")],
-    Discriminator(lambda item: _TAGS.get(type_of(item), "Other")),
+    Annotated[ResponsesMessage, Tag("ResponsesMessage")]
+    | Annotated[ResponsesThought, Tag("ResponsesThought")]
+    | Annotated[ResponsesFunctionCall, Tag("ResponsesFunctionCall")]
+    | Annotated[ResponsesCustomCall, Tag("ResponsesCustomCall")]
+    | Annotated[ResponsesResult, Tag("ResponsesResult")]
+    | Annotated[ResponsesMoreTools, Tag("ResponsesMoreTools")]
+    | Annotated[ResponsesReference, Tag("ResponsesReference")]
+    | Annotated[ResponsesOtherItem, Tag("ResponsesOtherItem")],
+    Discriminator(lambda item: _SCHEMAS.get(type_of(item), ResponsesOtherItem).__name__),
 ]

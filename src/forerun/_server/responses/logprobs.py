@@ -6,7 +6,7 @@ from collections.abc import Callable
 from forerun._api.runtime import Runtime
 from forerun._results import Logprob
 from forerun._server.fields import Object
-from forerun._server.openai.generation import finite
+from forerun._server.logprobs import finite
 
 
 class TextLogprobs:

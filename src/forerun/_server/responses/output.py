@@ -8,9 +8,9 @@ from forerun._events import End, Event, Text, Thought, Token, ToolArguments, Too
 from forerun._results import Logprob
 from forerun._server.fields import Object
 from forerun._server.responses.custom_input import CustomInput
-from forerun._server.responses.history import packed_thought
 from forerun._server.responses.logprobs import TextLogprobs
 from forerun._server.responses.tools import Callee
+from forerun._server.thoughts import packed_thought
 
 Step = tuple[str, Object]  # a stream's event: its type without "response.", and its fields
 

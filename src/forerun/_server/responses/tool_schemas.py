@@ -16,11 +16,12 @@ from forerun._server.fields import List, Object, RequestBody
 
 
 class _CallableTool(RequestBody):
-    # Every tool is shown at once, and only the model makes calls.
-    harmless = frozenset(("defer_loading", "allowed_callers", "async"))
+    harmless = frozenset(("async",))
 
     name: str
     description: str | None = None
+    defer_loading: bool | None = Field(None, description="The tool is shown from the start.")
+    allowed_callers: List[str] | None = Field(None, description="Only the model makes calls.")
     _order: list[str] = PrivateAttr()
 
     @model_validator(mode="wrap")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
+from forerun._server.notes import Notes
 from forerun._settings.sizes import TOOL_COUNT, require_at_most
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
@@ -26,7 +27,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 class Toolbox:
     """Takes tools that have been checked, as dicts. Adds to `notes` what has no effect."""
 
-    def __init__(self, notes: dict[str, None]) -> None:
+    def __init__(self, notes: Notes) -> None:
         self.functions: list[Object] = []  # in the form of Chat Completions
         self.offered: list[Object] = []  # the tools that those came from
         self.callees: dict[str, Callee] = {}  # by the name that the model sees
@@ -41,7 +42,7 @@ class Toolbox:
                 members, namespace, preface = [tool], None, None
             else:
                 kind = tool["type"][:100]
-                self._notes[f"the {kind!r} tool cannot run here, and is not offered"] = None
+                self._notes.add(f"the {kind!r} tool cannot run here, and is not offered")
                 continue
             self.offered.append(tool)
             for member in members:
@@ -95,6 +96,10 @@ class Toolbox:
         function["name"] = name
         if preface:
             function["description"] = f"{preface}\n\n{tool.get('description', '')}".rstrip()
+        if tool.get("defer_loading"):
+            self._notes.add("defer_loading has no effect: every tool is shown from the start")
+        if "direct" not in (tool.get("allowed_callers") or ["direct"]):
+            self._notes.add("allowed_callers has no effect: the model may call every tool")
         if tool["type"] == "custom":
             properties = {"input": self._input_schema(tool)}
             function["parameters"] = {
@@ -103,7 +108,7 @@ class Toolbox:
                 "required": ["input"],
             }
         elif "output_schema" in tool:
-            self._notes["a tool's output_schema is not shown to the model"] = None
+            self._notes.add("a tool's output_schema is not shown to the model")
         self.functions.append({"type": "function", "function": function})
 
     def _input_schema(self, tool: Object) -> Object:
@@ -112,6 +117,6 @@ class Toolbox:
                 return {"type": "string", "pattern": f"^(?:{regex})$"}
             case {"type": "grammar", "definition": grammar}:
                 note = f"the grammar of {tool['name'][:100]!r} is shown to the model, not enforced"
-                self._notes[note] = None
+                self._notes.add(note)
                 return {"type": "string", "description": f"In this Lark grammar:\n{grammar}"}
         return {"type": "string"}
