@@ -2,16 +2,20 @@
 
 import json
 
+import gguf
 import pytest
 import transformers
 from support.command import forerun_command
+from support.gguf_files import write_gguf
 from support.infill import QWEN_MARKS, infill_folder, infill_model
 from support.real_vocabularies import real_template, real_vocabulary
-from support.tiny import CHATML, byte_tokenizer, spaced_tokenizer, user
+from support.tiny import CHATML, byte_tokenizer, random_model, spaced_tokenizer, user
 
 import forerun
+from forerun._formats.gguf import read_gguf
 from forerun._text.capabilities import text_capabilities
 from forerun._text.from_folder import vocabulary_from_folder
+from forerun._text.from_gguf import vocabulary_from_gguf
 from forerun._text.infill import OtherFile, infill_ends, infill_ids
 from forerun._text.line_limits import LineLimits
 from forerun._text.room import Room
@@ -47,6 +51,22 @@ def test_each_familys_layout_and_ends(tmp_path, layout, ends):
     spelt = vocabulary.tokenizer.id_to_token
     assert list(map(spelt, infill_ids(vocabulary, "A", "B", ROOM))) == layout.split()
     assert set(map(spelt, infill_ends(vocabulary))) == set(marks)
+
+
+def test_a_gguf_may_name_marks_of_its_own(tmp_path):
+    keys, tokenizer = gguf.Keys.Tokenizer, byte_tokenizer(tmp_path)
+    marks = {keys.FIM_PRE_ID: "P", keys.FIM_SUF_ID: "S", keys.FIM_MID_ID: "M"}
+    marks |= {keys.FIM_PAD_ID: "X", keys.FIM_REP_ID: "R", keys.FIM_SEP_ID: "F"}
+
+    def name_marks(writer):
+        for key, mark in marks.items():
+            writer.add_uint32(key, tokenizer.token_to_id(mark))
+
+    path = write_gguf(tmp_path / "m.gguf", random_model(), tokenizer, edit=name_marks)
+    vocabulary = vocabulary_from_gguf(read_gguf(path))
+    ids = infill_ids(vocabulary, "a", "b", ROOM, [OtherFile("c", "d")])
+    assert vocabulary.decode(ids) == "Rmyproject\nFc\ndFfilename\nPaSbM"
+    assert infill_ends(vocabulary) == set(map(tokenizer.token_to_id, "PSMXRF"))
 
 
 def test_code_llama_gets_the_tokens_that_transformers_gives(tmp_path):

@@ -34,6 +34,12 @@ NAMED_TOKENS = {
     "unk_token": "unknown_token_id",
     "pad_token": "padding_token_id",
     "sep_token": "seperator_token_id",
+    "prefix_token": "fim_pre_token_id",
+    "suffix_token": "fim_suf_token_id",
+    "middle_token": "fim_mid_token_id",
+    "fim_pad_token": "fim_pad_token_id",
+    "fim_repo_token": "fim_rep_token_id",
+    "fim_sep_token": "fim_sep_token_id",
 }
 END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _ADDED = frozenset((TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))
