@@ -56,6 +56,8 @@ def test_all_offers_what_can_run_and_a_request_never_asks_the_hub(hub, gguf, tmp
         ]
         pull(store, "later/latest", model=gguf)
         before = contents(store)
+        polled = site.http.get("/v1/models", headers={"Referer": site.url}).json()["data"]
+        assert [model["id"] for model in polled] == names  # the page's polls read no store
         assert answering("later") == "ollama:later:latest"
         error = error_of(site.http.post(COMPLETIONS, json=ASK | {"model": "absent"}), 503)
         assert "forerun download o/other" in error["message"]

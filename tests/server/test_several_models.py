@@ -1,9 +1,11 @@
 """Models that are loaded when asked for, and unloaded when idle or in the way."""
 
 import contextlib
+import gc
 import json
 import random
 import threading
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +19,7 @@ from support.tiny import byte_tokenizer, random_model, save_model, user
 import forerun
 from forerun._api.card import model_card
 from forerun._errors import OutOfMemory
-from forerun._server import limits
+from forerun._server import limits, residency
 from forerun._server.catalogue import ModelEntry
 from forerun._server.offering import public_names
 from forerun._server.residency import Slot
@@ -189,6 +191,69 @@ def test_a_failed_load_costs_only_its_own_requests(start, folders):
     assert ask(site, "a") and site.http.get("/health").status_code == 200
     site.before.clear()
     assert ask(site, "b")
+
+
+def test_no_folder_is_revealed_by_a_failed_load(start, caplog):
+    cause = "/home/me/my models/draft.gguf does not fit '~/.ollama/blobs/sha256-1' or owner/model"
+
+    def fail():
+        raise forerun.ModelError(cause)
+
+    site = start()
+    site.before["b"] = fail
+    error = error_of(site.http.post(COMPLETIONS, json=ASK | {"model": "b"}), 503)
+    assert error["message"] == "b cannot be loaded: the server's log has the cause"
+    assert cause in caplog.text
+
+
+def test_a_panic_in_a_load_or_a_failure_to_close_stops_nothing_else(start, monkeypatch):
+    def fail(kind):
+        raise kind("it broke")
+
+    site = start(memory=ROOM_FOR_ONE)
+    site.http.timeout = 20
+    site.before["b"] = lambda: fail(BaseException)  # as Rust's libraries raise
+    error_of(site.http.post(COMPLETIONS, json=ASK | {"model": "b"}), 503)
+    ask(site, "a")
+    monkeypatch.setattr(site.slots["a"].model, "close", lambda: fail(OSError))
+    assert ask(site, "c")
+
+
+def test_one_request_after_another_needs_one_load_even_with_no_keep_alive(start, monkeypatch):
+    monkeypatch.setattr(residency, "_GRACE_SECONDS", 600)
+    site = start(keep=0)
+    assert ask(site, "a") == ask(site, "a") and site.loads == ["a"]
+    monkeypatch.undo()
+    ask(site, "a")
+    wait_until(lambda: not states(site))
+
+
+def test_a_shutdown_does_not_wait_for_a_load(start, monkeypatch):
+    monkeypatch.setattr(limits, "SHUTDOWN_SECONDS", 0)
+    site, go = start(), threading.Event()
+    site.before["a"] = lambda: go.wait(30) and 1 / 0
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(site.http.post, "/tokenize", json={"prompt": "a"})
+        wait_until(lambda: states(site))
+        site.server.should_exit = True
+        assert "shutting down" in error_of(waiting.result(), 503)["message"]
+    site.thread.join(20)
+    go.set()
+    assert not site.thread.is_alive()
+
+
+def test_a_refused_body_is_freed_without_the_collector(start):
+    site = start()
+    ask(site, "a")
+    wrongs = [{"temprature": 1}, {"model": "absent"}, {"top_p": 7}]
+    bodies = [json.dumps(ASK | wrong | {"user": "x" * 2**20}).encode() for wrong in wrongs]
+    with contextlib.ExitStack() as stack:
+        for begin, end in ((gc.disable, gc.enable), (tracemalloc.start, tracemalloc.stop)):
+            begin()
+            stack.callback(end)
+        for body in bodies * 4:
+            assert site.http.post(COMPLETIONS, content=body).status_code in (400, 404)
+        assert tracemalloc.get_traced_memory()[0] < 3 * 2**20
 
 
 def test_a_load_that_runs_out_of_memory_is_tried_again_with_fewer_models(start):

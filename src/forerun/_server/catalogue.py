@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from forerun._api.model import Model, runtime_of
-from forerun._errors import ForerunError
 from forerun._formats.local_models import matching_sources
 from forerun._server.errors import ApiError
 from forerun._server.residency import Slot
@@ -46,12 +47,19 @@ class Catalogue:
         self.entries = list(named)  # the first is the default
         self._named, self._discover = named, discover
         self._discovering = asyncio.Lock()
+        self._last_listed = -math.inf
 
-    async def listed(self) -> list[ModelEntry]:
-        """Every entry. Its slot has a card, unless the model is still to be downloaded."""
+    async def listed(self, max_age: float = 0) -> list[ModelEntry]:
+        """Every entry. Its slot has a card, unless the model is still to be downloaded.
+
+        The disk is left alone if it was looked at in the last `max_age` seconds.
+        """
+        if time.monotonic() - self._last_listed < max_age:
+            return self.entries
         await self.refresh()
         if unread := {entry.slot for entry in self.entries if not entry.slot.card}:
             await asyncio.to_thread(_read_cards, unread)
+        self._last_listed = time.monotonic()
         return self.entries
 
     async def refresh(self) -> None:
@@ -93,7 +101,7 @@ class Catalogue:
 
 def _read_cards(slots: Set[Slot]) -> None:
     for slot in slots:
-        with contextlib.suppress(ForerunError, OSError):  # a request for it gets the error
+        with contextlib.suppress(Exception):  # a request for it gets the error
             slot.card = slot.read_card()
 
 

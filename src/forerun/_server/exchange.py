@@ -91,10 +91,12 @@ class Exchanges:
                 LOG.info("%s", exchange.line(scope, time.perf_counter() - began))
 
 
+def is_poll(scope: Scope) -> bool:
+    """The page asks for the models every few seconds, for as long as it is open."""
+    return scope["path"] == "/v1/models" and "referer" in Headers(scope=scope)
+
+
 def _is_routine(scope: Scope) -> bool:
     """Monitors and the page ask for these all the time."""
     path: str = scope["path"]
-    is_the_pages_poll = path == "/v1/models" and "referer" in Headers(scope=scope)
-    return (
-        is_the_pages_poll or path in ("/health", "/metrics", "/status") or path.startswith("/page/")
-    )
+    return is_poll(scope) or path in ("/health", "/metrics", "/status") or path.startswith("/page/")

@@ -116,8 +116,9 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._hurried |= bool(self._service.starting)  # its requests have only waited
-        if self._service.requests:
-            self._on_draining(len(self._service.requests))
+        waiting = sum(len(slot.waiting) for slot in self._service.residency.slots)
+        if not self._service.starting and (requests := len(self._service.requests) + waiting):
+            self._on_draining(requests)
         deadline = asyncio.create_task(self._end_in_time())
         await super().shutdown(sockets)
         deadline.cancel()

@@ -115,7 +115,7 @@ def _stamp(source: str) -> Stamp | None:
 def _runnable(entry: ModelEntry) -> ModelEntry | None:
     try:
         entry.slot.card = entry.slot.read_card()
-    except (ForerunError, OSError) as error:
+    except Exception as error:  # whatever is wrong with one file, the others are served
         LOG.warning("note: %s", one_line(f"{entry.name} is not offered: {error}"))
         return None
     return entry

@@ -19,7 +19,7 @@ from forerun._server.errors import ApiError
 from forerun._server.exchange import LOG, exchange_of
 from forerun._server.protocol import Framing, PreparedRequest
 from forerun._server.served import ServedModel
-from forerun._server.service import Service
+from forerun._server.service import Service, shutting_down
 from forerun._server.wire import json_response
 
 # Each write takes a core from the model, so updates that come faster than this share one write.
@@ -69,7 +69,7 @@ class Reply(Response, Generic[Body]):
         if answer in done:
             answer.result()
         elif left not in done:
-            raise ApiError("the server is shutting down; try again later", status=503)
+            raise shutting_down()
         elif not self._ended:
             self._abandoned("the client left")
 

@@ -26,6 +26,7 @@ State = Literal["unloaded", "waiting", "loading", "loaded"]
 
 LOADING_THREAD = "forerun-load"
 _MODEL_BYTES = 64 << 20  # besides its weights and cache: its tokenizer, and a pass's buffers
+_GRACE_SECONDS = 0.5  # an idle model stays at least this long: the next request may be on its way
 
 
 class Lease:
@@ -59,7 +60,8 @@ class Slot:
     @property
     def seconds_left(self) -> float:
         """Until it is unloaded, if nobody asks for it meanwhile."""
-        return self.keep_seconds - (0 if self.users else time.monotonic() - self.last_used)
+        idle = 0 if self.users else time.monotonic() - self.last_used
+        return max(self.keep_seconds, _GRACE_SECONDS) - idle
 
     @property
     def memory_bytes(self) -> int:
@@ -104,6 +106,7 @@ class Residency:
     def dismiss(self, slot: Slot) -> None:
         """Unloads a model as soon as it is idle."""
         slot.keep_seconds = 0
+        slot.last_used -= _GRACE_SECONDS
         self._changed.set()
 
     @property
@@ -189,9 +192,8 @@ class Residency:
             await on_own_thread(lambda: work(slot))
         except Exception as error:
             if isinstance(error, OutOfMemory | MemoryError) and self.loaded:
-                self._most_models = len(
-                    self.loaded
-                )  # such as on a GPU, whose memory is not counted
+                # Such as on a GPU, whose memory is not counted.
+                self._most_models = len(self.loaded)
                 return True
             if not isinstance(error, ForerunError | OSError | MemoryError):
                 LOG.exception("loading %s failed", slot.name)
@@ -217,7 +219,10 @@ class Residency:
     async def _unload(self, slot: Slot, why: str) -> None:
         assert slot.model
         close, slot.model, slot.leaving = slot.model.close, None, False
-        await asyncio.to_thread(close)
+        try:
+            await asyncio.to_thread(close)
+        except Exception:  # this task has to go on, or no model would ever be loaded again
+            LOG.exception("closing %s failed", slot.name)
         del close
         gc.collect()  # or its tokenizer and cache could stay while the next model is loaded
         LOG.info("Unloaded %s %s", slot.name, why)
@@ -231,8 +236,10 @@ async def on_own_thread(work: Callable[[], T]) -> T:
     def run() -> None:
         try:
             result.set_result(work())
-        except BaseException as error:
+        except Exception as error:
             result.set_exception(error)
+        except BaseException as error:  # such as a panic in Rust, which would end whoever waits
+            result.set_exception(ModelError(repr(error)))
 
     threading.Thread(target=run, name=LOADING_THREAD, daemon=True).start()
     return await asyncio.wrap_future(result)

@@ -3,24 +3,24 @@
 import asyncio
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
 from forerun._api.model import runtime_of
-from forerun._errors import ForerunError
 from forerun._formats.source import local_path
 from forerun._server import limits
 from forerun._server.arrival import Arrival, off_the_loop
 from forerun._server.bodies import Body, parse_body, read_body
-from forerun._server.catalogue import Catalogue
+from forerun._server.catalogue import Catalogue, ModelEntry
 from forerun._server.errors import ApiError
-from forerun._server.exchange import exchange_of
+from forerun._server.exchange import LOG, exchange_of, one_line
 from forerun._server.metrics import Metrics
 from forerun._server.protocol import Dialect, PreparedRequest
 from forerun._server.residency import Residency
@@ -29,6 +29,8 @@ from forerun._server.unknown_fields import unknown_fields
 from forerun._server.wire import json_response
 
 T = TypeVar("T")
+
+_PATH = re.compile(r"(?<![\w:/])/\S")  # also after ~ or a dot, but not in owner/model or a URL
 
 
 class Service:
@@ -100,14 +102,17 @@ class Service:
         exchange, entry = exchange_of(scope), await self.catalogue.find(name)
         exchange.model = entry.name
         lease = exchange.holdings.enter_context(self.residency.lease(entry.slot, keep_seconds))
+        late: asyncio.Future[Any] = asyncio.create_task(self.out_of_time.wait())
         try:
-            return entry.served(await lease.model)
-        except ForerunError as error:
-            cause = str(error)
-            if path := local_path(entry.source):  # which is not for clients
-                cause = cause.replace(str(path.absolute()), entry.name)
-            message = f"{entry.name} cannot be loaded: {cause}"
-            raise ApiError(message, status=503, code="model_not_loaded") from None
+            await asyncio.wait([lease.model, late], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            late.cancel()
+            lease.model.cancel()  # unless it is done
+        if lease.model.cancelled():
+            raise shutting_down()
+        if error := lease.model.exception():
+            raise _not_loaded(entry, str(error))
+        return entry.served(lease.model.result())
 
     @contextlib.contextmanager
     def running(self, request: PreparedRequest) -> Iterator[None]:
@@ -138,6 +143,7 @@ class Service:
     def record_error(self, scope: Scope, error: ApiError) -> None:
         self.metrics.count_error(error.status)
         exchange_of(scope).error = str(error)[:1000]
+        error.__traceback__ = None  # its frames would keep the body until the collector runs
 
     def _load(self) -> tuple[int, int]:
         """How many answers are running, and how many are waiting, for a pass or for a model."""
@@ -177,6 +183,20 @@ class Service:
             yield hold
         finally:
             self._held_bytes -= held
+
+
+def shutting_down() -> ApiError:
+    return ApiError("the server is shutting down; try again later", status=503)
+
+
+def _not_loaded(entry: ModelEntry, cause: str) -> ApiError:
+    """Paths are not for clients."""
+    path = local_path(entry.source)
+    shown = cause.replace(str(path.absolute()), entry.name) if path else cause
+    if _PATH.search(shown):
+        LOG.warning("%s", one_line(f"{entry.name} cannot be loaded: {cause}"))
+        shown = "the server's log has the cause"
+    return ApiError(f"{entry.name} cannot be loaded: {shown}", status=503, code="model_not_loaded")
 
 
 def _busy(problem: str) -> ApiError:

@@ -11,6 +11,7 @@ from forerun._server.abilities import abilities
 from forerun._server.catalogue import ModelEntry
 from forerun._server.description import takes
 from forerun._server.errors import ApiError
+from forerun._server.exchange import is_poll
 from forerun._server.fields import Object, declared_settings
 from forerun._server.openai.chat import PreparedChat
 from forerun._server.openai.completions import PreparedCompletion
@@ -26,6 +27,8 @@ from forerun._server.replies import Reply
 from forerun._server.served import ServedModel
 from forerun._server.service import Service
 from forerun._server.wire import json_response
+
+_POLL_SECONDS = 30.0  # how late the page may learn of a download; its polls should cost nothing
 
 
 def routes(service: Service) -> APIRouter:
@@ -104,9 +107,10 @@ def _add_models(router: APIRouter, service: Service) -> None:
         return names | {"created_at": created, "lifecycle": "active"}
 
     @router.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
         """The models, of which the first is the default."""
-        cards = list(map(card, await service.catalogue.listed()))
+        max_age = _POLL_SECONDS if is_poll(request.scope) else 0
+        cards = list(map(card, await service.catalogue.listed(max_age)))
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     @router.get("/v1/models/{name:path}")
