@@ -7,6 +7,8 @@ from support.server import CHAT, COMPLETIONS, error_of, serving
 from support.tiny import user
 
 import forerun
+from forerun._server.openai.generation import settings_of
+from forerun._server.openai.schemas import ChatRequest
 
 HELLO = {"messages": user("Hello"), "max_tokens": 12, "seed": 3, "ignore_eos": True}
 
@@ -51,12 +53,26 @@ def test_the_defaults_of_llama_cpp_and_vllm_change_nothing_and_need_no_note(site
     assert answer(site, **llama_cpp) == answer(site, **vllm) == (answer(site)[0], None)
 
 
+def test_what_sillytavern_and_opencode_send_is_taken(site):
+    tavern = {"max_new_tokens": 12, "num_predict": 12, "adaptive_target": -0.01, "grammar": ""}
+    assert answer(site, **tavern) == answer(site, promptCacheKey="session") == answer(site)
+
+
+def test_llama_cpps_budgets_bound_the_thought():
+    def budget(**fields):
+        return settings_of(ChatRequest(**HELLO, **fields)).get("max_reasoning_tokens")
+
+    assert budget(thinking_budget_tokens=0) == 0 and budget(reasoning_budget_tokens=-1) is None
+    assert budget(reasoning_budget_tokens=5, max_reasoning_tokens=9) == 5
+
+
 def test_other_spellings_are_honoured(site, tiny):
     settings = {"max_tokens": 12, "seed": 3, "ignore_eos": True}
     penalised = tiny.generate(user("Hello"), repetition_penalty=9.0, **settings).text
     assert answer(site, repeat_penalty=9.0, repeat_last_n=-1)[0] == penalised != answer(site)[0]
     assert answer(site, repeat_penalty=9.0, repeat_last_n=0) == answer(site)
-    assert answer(site, n_predict=5) == answer(site, max_tokens=5) != answer(site)
+    for name in ("n_predict", "num_predict", "max_new_tokens"):
+        assert answer(site, **{name: 5}) == answer(site, max_tokens=5) != answer(site)
 
 
 def test_llama_cpps_place_for_a_schema_is_honoured(site):

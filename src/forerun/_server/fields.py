@@ -116,7 +116,7 @@ class SamplingFields(RequestBody):
     ignore_eos: bool | None = None
     json_schema: Object | None = None
     regex: str | None = None
-    grammar: str | None = None
+    grammar: Annotated[str, AfterValidator(lambda g: g or None)] | None = None  # as in llama.cpp
     speculate: Speculate | None = None
     lookahead: _Lookahead | None = None
     accumulate_tokens: int | None = None

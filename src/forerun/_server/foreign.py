@@ -30,6 +30,7 @@ LACKING = {
     **_all("response_format format text options stop_sequences", remedy=_ELSEWHERE),
     **_all("input_prefix input_suffix previous_response_id conversation", remedy=_ELSEWHERE),
     **_all("reasoning thinking think enable_thinking", remedy=_ELSEWHERE),
+    **_all("reasoning_budget_tokens thinking_token_budget", -1, remedy=_ELSEWHERE),
     **_all("max_output_tokens max_completion_tokens max_new_tokens", remedy=_ELSEWHERE),
     **_all("n_predict num_predict reasoning_budget thinking_budget_tokens", -1, remedy=_ELSEWHERE),
     **_all("logprobs top_logprobs n_probs prompt_logprobs echo", False, remedy=_ELSEWHERE),
@@ -43,7 +44,8 @@ LACKING = {
     **_all("typical_p typ_p tfs_z tfs length_penalty", 1),
     **_all("mirostat dry_multiplier xtc_probability dynatemp_range top_a smoothing_factor", 0),
     **_all("epsilon_cutoff eta_cutoff no_repeat_ngram_size min_tokens n_indent", 0),
-    **_all("top_n_sigma adaptive_target t_max_predict_ms", -1, 0),
+    **_all("top_n_sigma t_max_predict_ms", -1, 0),
+    **_all("adaptive_target", -1, -0.01, 0),  # SillyTavern's "off" is -0.01
     **_all("use_beam_search include_stop_str_in_output grammar_lazy post_sampling_probs", False),
     **_all("stop_token_ids bad_words allowed_token_ids logits_processors grammar_triggers"),
     **_all("truncate_prompt_tokens documents lora"),
@@ -56,6 +58,7 @@ HARMLESS = frozenset(
         # Caching and scheduling, which never change an answer here.
         *("cache_prompt", "n_cache_reuse", "id_slot", "n_keep", "n_discard", "num_keep"),
         *("timings_per_token", "backend_sampling"),
+        "promptCacheKey",  # opencode's setCacheKey sends it
         # These only tune a sampler that is refused unless it is off.
         *("mirostat_tau", "mirostat_eta", "xtc_threshold", "dynatemp_exponent", "adaptive_decay"),
         *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),

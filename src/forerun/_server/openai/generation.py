@@ -27,6 +27,9 @@ FRAMING = Framing(
     error=lambda error: server_sent_event(to_json(error_body(error))),
 )
 _IMPOSSIBLE = -9999.0  # stands for minus infinity, which JSON lacks
+# The names that clients have for two settings.
+_MOST_TOKENS = ("max_tokens", "max_completion_tokens", "n_predict", "num_predict", "max_new_tokens")
+_THOUGHT_TOKENS = ("max_reasoning_tokens", "reasoning_budget_tokens", "thinking_budget_tokens")
 
 
 class PreparedChoices(PreparedRequest):
@@ -156,14 +159,20 @@ def settings_of(body: GenerationRequest) -> Object:
     """What a request sets. Each route reads `logprobs` itself."""
     given = declared_settings(body, type(body)) | body.sampling()
     given.pop("logprobs", None)
-    names = ("max_tokens", "max_completion_tokens", "n_predict")
-    if bounds := [bound for name in names if (bound := getattr(body, name, None)) is not None]:
+    if bounds := _values(body, _MOST_TOKENS):
         given["max_tokens"] = min(bounds, key=lambda n: math.inf if n == UNLIMITED else n)
+    if budgets := [budget for budget in _values(body, _THOUGHT_TOKENS) if budget != UNLIMITED]:
+        given["max_reasoning_tokens"] = min(budgets)
     if format := body.response_format:
         if (schema := format.as_schema()) is not None and "json_schema" in given:
             raise ApiError("give response_format or json_schema, not both", "response_format")
         given.setdefault("json_schema", schema)
     return given
+
+
+def _values(body: GenerationRequest, names: Sequence[str]) -> list[int]:
+    declared = [name for name in names if name in type(body).model_fields]
+    return [value for name in declared if (value := getattr(body, name)) is not None]
 
 
 def finite(logprob: float) -> float:

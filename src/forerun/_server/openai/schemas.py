@@ -33,6 +33,7 @@ def _refusal_as_text(part: object) -> object:
 
 
 _Legacy = Annotated[None, refused("use tools and tool_choice")]
+_Budget = Annotated[int, Field(ge=-1)]
 
 
 # A chat may have very many of these two, and a dict costs a small part of what a model does.
@@ -104,6 +105,8 @@ class StreamOptions(RequestBody):
 class GenerationRequest(ModelRequest, SamplingFields, ProgressField):
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
     n_predict: MostTokens | None = Field(None, description="Another name for max_tokens.")
+    num_predict: MostTokens | None = Field(None, description="Likewise.")
+    max_new_tokens: MostTokens | None = Field(None, description="Likewise.")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -141,6 +144,10 @@ class ChatRequest(GenerationRequest, TemplateFields, ThoughtFields):
     top_logprobs: TopLogprobs | None = None
     parallel_tool_calls: bool | None = None
     modalities: List[Literal["text"]] | None = None
+    reasoning_budget_tokens: _Budget | None = Field(
+        None, description="llama.cpp's name for max_reasoning_tokens."
+    )
+    thinking_budget_tokens: _Budget | None = Field(None, description="Likewise.")
 
     # These concern billing, records and caching at OpenAI, and never change an answer.
     metadata: Object | None = None
@@ -159,6 +166,11 @@ class ChatRequest(GenerationRequest, TemplateFields, ThoughtFields):
     suffix: Annotated[None, refused("a chat has no middle to fill in; use /v1/completions")] = None
     verbosity: Annotated[None, refused("leave it out", "medium")] = None
     web_search_options: Unsupported = None
+
+    lacking = foreign.LACKING | dict.fromkeys(
+        ("reasoning", "thinking", "think", "enable_thinking"),
+        foreign.Lacking(remedy='use reasoning_effort, which may be "none"'),
+    )
 
     model_config = ConfigDict(
         json_schema_extra={
