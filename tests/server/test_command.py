@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ import torch
 import transformers
 from support.command import assert_one_line_error, forerun_command
 from support.engine import wait_until
-from support.server import COMPLETIONS, error_of, serve_command
+from support.infill import infill_folder
+from support.server import CHAT, COMPLETIONS, error_of, serve_command
 from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model, user
 
 from forerun import ForerunError
@@ -107,19 +109,31 @@ def test_leaving_loopback_without_a_key_warns(monkeypatch, capsys, flags, place,
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(tiny_folder, tmp_path):
+def test_schemathesis_finds_no_server_error(tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
-    with serve_command(tiny_folder, "--context", 64) as site:
-        command = [Path(sys.executable).with_name("schemathesis"), "run"]
-        command += [f"{site.url}/openapi.json", "--checks", f"{checks},response_schema_conformance"]
+    (tmp_path / "model").mkdir()
+    folder = infill_folder(tmp_path / "model")
+    with ThreadPoolExecutor(1) as pool, serve_command(folder, "--context", 128) as site:
+        log = pool.submit(site.process.stderr.read)
+        description = site.http.get("/openapi.json").json()
+        # It may be left out after an earlier response, and then most cases would lack it.
+        description["components"]["schemas"]["ResponsesRequest"]["required"] = ["input"]
+        (tmp_path / "openapi.json").write_text(json.dumps(description))
+        command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]
+        command += ["--url", site.url, "--checks", f"{checks},response_schema_conformance"]
         command += ["--max-examples", "30", "--seed", "1", "--phases", "examples,coverage,fuzzing"]
         done = subprocess.run(
             command, cwd=tmp_path, env=os.environ | DIRECT, capture_output=True, timeout=400
         )
         assert done.returncode == 0, done.stdout.decode()
-        assert site.metric("forerun_errors_total", status="400") > 100
-        assert site.metric("forerun_generated_tokens_total") > 100
         assert site.metric("forerun_errors_total", status="500") == 0
+        site.process.terminate()
+        said = log.result()
+    assert "Traceback" not in said
+    routes = [CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"]
+    for route in (*routes, "/infill", "/v1/messages/count_tokens", "/api/show", "/tokenize"):
+        counts = [said.count(f"POST {route} {status}") for status in (200, 400)]
+        assert min(counts) >= 10, (route, counts)
 
 
 @pytest.mark.slow
