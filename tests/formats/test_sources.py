@@ -279,6 +279,11 @@ def test_a_modelfile_is_applied_or_named(ggufs, store, run):
         )
         notes = mario.info.notes
         assert not plain.info.notes
+        its, own = (
+            [{"role": "system", "content": s}, *user("Hi")] for s in (layers["system"], "No")
+        )
+        assert mario.tokenizer.encode_chat(user("Hi")) == plain.tokenizer.encode_chat(its)
+        assert mario.tokenizer.encode_chat(own) == plain.tokenizer.encode_chat(own)
     said = "\n".join(notes)
     for words in ("You are Mario.", "Go template", "num_ctx 64, mirostat 2, top_p 7", "pictures"):
         assert words in said

@@ -29,7 +29,9 @@ def open_model(
     """The config, the weights and the tokenizer, as they all were at one moment."""
     with files.together():
         checkpoint = open_checkpoint(path, options.context, files)
-        return checkpoint, open_vocabulary(checkpoint.files, options, files)
+        vocabulary = open_vocabulary(checkpoint.files, options, files)
+    vocabulary.default_system = checkpoint.system
+    return checkpoint, vocabulary
 
 
 def open_checkpoint(path: Path, context: int | None, files: ModelFiles) -> Checkpoint:

@@ -23,7 +23,8 @@ class Checkpoint:
     sampling: dict[str, Any]  # the generation settings that its makers chose
     suppressed: frozenset[int]  # tokens that its makers do not let it write
     tensors: Mapping[str, StoredTensor]  # all that its files have
-    notes: tuple[str, ...] = ()  # for the user: what its files say that is not applied
+    notes: tuple[str, ...] = ()  # for the user: about what its files say
+    system: str | None = None  # its own system text, for a chat that has none
 
 
 class OnlyAHead(ModelError):

@@ -56,7 +56,9 @@ def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoin
     ends = _control_tokens(file, sampling.get("stop", ()))
     if stops := tuple(stop for stop in sampling.pop("stop", ()) if stop not in ends):
         sampling["stop"] = stops
-    notes = _layer_notes(manifest, "tokenizer.chat_template" in file.metadata, files)
+    texts = [read_text(blob, files) for blob in manifest.layers.get("system", ())]
+    system = texts[-1] if texts and texts[-1].strip() else None
+    notes = _layer_notes(manifest, "tokenizer.chat_template" in file.metadata, system)
     if unused:
         notes.append(f"these parameters of ollama's are not applied: {', '.join(unused)}")
     return dataclasses.replace(
@@ -64,6 +66,7 @@ def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoin
         end_tokens=checkpoint.end_tokens.union(ends.values()),
         sampling=checkpoint.sampling | sampling,
         notes=(*checkpoint.notes, *notes),
+        system=system,
     )
 
 
@@ -88,15 +91,11 @@ def _control_tokens(file: GgufFile, texts: tuple[str, ...]) -> dict[str, int]:
     return {token: id for id, (token, type) in pairs if type == _CONTROL and token in texts}
 
 
-def _layer_notes(manifest: Manifest, has_template: bool, files: ModelFiles) -> list[str]:
+def _layer_notes(manifest: Manifest, has_template: bool, system: str | None) -> list[str]:
     notes, layers = [], manifest.layers
-    for blob in layers.get("system", ()):
-        if text := " ".join(read_text(blob, files).split()):
-            start = textwrap.shorten(text, 80, placeholder=" ...")
-            notes.append(
-                f"ollama's system text for it is not applied ({start!r}); give it as a system "
-                "message"
-            )
+    if system:
+        start = textwrap.shorten(system, 80, placeholder=" ...")
+        notes.append(f"a chat with no system message gets ollama's for this model ({start!r})")
     if not has_template:
         notes.append(
             "its file has no chat template, and ollama's own is not applied; a chat needs the "

@@ -86,6 +86,8 @@ def chat_prompt(
     from forerun._text.template import unread  # Jinja is slow to import
 
     checked = checked_chat(messages, room, tools)
+    if vocabulary.default_system and checked[0]["role"] not in ("system", "developer"):
+        checked = [{"role": "system", "content": vocabulary.default_system}, *checked]
     variables = KEYWORDS.check("chat_template_kwargs", keywords)
     offered = [] if tools is None else TOOLS.check("tools", tools)
     source = chat_template(vocabulary, with_tools=bool(offered))

@@ -66,6 +66,7 @@ class Vocabulary:
         self.named_tokens = named_tokens  # such as bos_token, for the chat template
         self.end_tokens = end_tokens
         self.templates = templates  # by name; "default" is the usual one
+        self.default_system: str | None = None  # the model's own, if it is not in its template
         self._bytes: dict[int, bytes] = {}
         # A random string that no input will contain. It marks placeholders in rendered text.
         self._nonce = "Z" + secrets.token_hex(12)
