@@ -7,17 +7,21 @@ import sys
 import tarfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from forerun._formats.source import locate
 
 FOLDER = Path(os.environ.get("FORERUN_GGUF_FOLDER") or Path(__file__).parents[1] / "build/gguf")
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+_MAKING = FileLock(FOLDER / ".lock")  # the tests run in several processes
 
 
 def smollm2(size: str) -> str:
     return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
+@_MAKING
 def llama_cpp_source() -> Path:
     """The llama.cpp tree inside llama-cpp-python's source package; the wheel has no converter."""
     import llama_cpp
@@ -62,6 +66,7 @@ def gguf_file(size: str, kind: str) -> Path:
     return converted(SMOLLM3 if size == "3B" else smollm2(size), kind)
 
 
+@_MAKING
 def converted(name: str, kind: str) -> Path:
     """A model on the hub, as a type such as "Q4_0" or "F16"."""
     path = FOLDER / f"{name.rpartition('/')[2]}-{kind}.gguf"

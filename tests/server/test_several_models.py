@@ -1,6 +1,7 @@
 """Models that are loaded when asked for, and unloaded when idle or in the way."""
 
 import contextlib
+import dataclasses
 import gc
 import json
 import random
@@ -254,6 +255,18 @@ def test_a_refused_body_is_freed_without_the_collector(start):
         for body in bodies * 4:
             assert site.http.post(COMPLETIONS, content=body).status_code in (400, 404)
         assert tracemalloc.get_traced_memory()[0] < 3 * 2**20
+
+
+def test_nothing_is_unloaded_for_a_model_that_can_never_fit(start):
+    def refuse():
+        raise forerun.ModelError("it needs more memory")
+
+    site = start(memory=ROOM_FOR_TWO)
+    ask(site, "a")
+    slot, site.before["b"] = site.slots["b"], refuse
+    slot.card = dataclasses.replace(slot.read_card(), weight_bytes=2**50)
+    error_of(site.http.post(COMPLETIONS, json=ASK | {"model": "b"}), 503)
+    assert states(site) == {"a": "loaded"}
 
 
 def test_a_load_that_runs_out_of_memory_is_tried_again_with_fewer_models(start):

@@ -30,12 +30,13 @@ class ModelEntry:
     aliases: Set[str] = frozenset()  # in lower case
 
     def served(self, model: Model) -> ServedModel:
+        runtime = runtime_of(model)
         return ServedModel(
             name=self.name,
-            runtime=runtime_of(model),
+            runtime=runtime,
             tokenizer=model.tokenizer,
             defaults=self.defaults,
-            system=self.system,
+            system=runtime.vocabulary.default_system if self.system is None else self.system,
         )
 
 

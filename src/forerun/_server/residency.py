@@ -19,6 +19,7 @@ from forerun._api.card import ModelCard
 from forerun._api.model import Model, runtime_of
 from forerun._errors import ForerunError, ModelError, OutOfMemory, SettingError
 from forerun._ledger import LEDGER
+from forerun._machine import usable_memory
 from forerun._server.exchange import LOG
 
 T = TypeVar("T")
@@ -65,10 +66,12 @@ class Slot:
 
     @property
     def memory_bytes(self) -> int:
-        """Its weights, and as much of its cache as has been used."""
+        """Its weights and as much of its cache as has been used, and its draft model's."""
         if not (model := self.model):
             return 0
-        return LEDGER.bytes_of(model.info.source) or model.info.weight_bytes
+        draft = runtime_of(model).options.draft_model
+        own = LEDGER.bytes_of(model.info.source) or model.info.weight_bytes
+        return own + (LEDGER.bytes_of(draft) if draft else 0)
 
     @property
     def stopped(self) -> bool:
@@ -79,6 +82,7 @@ class Residency:
     def __init__(self, memory_bytes: int, keep_seconds: float) -> None:
         self.memory_bytes, self.keep_seconds = memory_bytes, keep_seconds
         self.slots: set[Slot] = set()  # that have ever been asked for
+        self._machine_bytes = usable_memory()
         self._changed = asyncio.Event()
         self._most_models = math.inf  # set while a load that ran out of memory is tried again
 
@@ -159,6 +163,8 @@ class Residency:
         """The models that have to go: idle ones before busy ones, the least recently used first."""
         staying = sorted(self.loaded, key=lambda s: (bool(s.users), not s.leaving, s.last_used))
         needed = wanted.card.weight_bytes + _MODEL_BYTES if wanted and wanted.card else 0
+        if needed > self._machine_bytes:  # its load will be refused, so nothing need go for it
+            needed = 0
         surplus: list[Slot] = []
         # Caches grow, so there may be too much although no model is wanted. Then one may stay.
         while len(staying) > (not wanted) and (wanted or not staying[0].users):

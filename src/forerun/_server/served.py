@@ -22,7 +22,7 @@ class ServedModel:
     runtime: Runtime
     tokenizer: Tokenizer
     defaults: Mapping[str, Any]  # settings from the server's flags and the preset
-    system: str | None = None  # the preset's, for a chat that has none
+    system: str | None = None  # the preset's or the model's, for a chat that has none
 
     def settings(self, given: Mapping[str, Any], messages: Messages | None) -> Object:
         """The defaults, overridden by a request's settings. `messages` is None for a raw prompt.

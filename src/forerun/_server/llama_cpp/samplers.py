@@ -23,8 +23,6 @@ def sampling_settings(body: InfillRequest, notes: list[str]) -> Object:
     given = body.sampling()
     if given.get("seed") in _FRESH_SEEDS:
         del given["seed"]
-    if given.get("grammar") == "":
-        del given["grammar"]
     if given.get("temperature", 0) < 0:
         given["temperature"] = 0.0
     if body.samplers is None or body.n_predict == 0:

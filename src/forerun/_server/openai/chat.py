@@ -5,7 +5,8 @@ import functools
 from forerun._results import Chunk, Logprob, Result
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
-from forerun._server.openai.generation import PreparedChoices, finite, settings_of
+from forerun._server.logprobs import finite
+from forerun._server.openai.generation import PreparedChoices, settings_of
 from forerun._server.openai.schemas import ChatRequest, for_template
 from forerun._server.served import ServedModel
 from forerun._text.chat import with_instruction

@@ -9,7 +9,8 @@ from forerun._results import Chunk, Logprob, Result, Stats
 from forerun._server import limits
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
-from forerun._server.openai.generation import PreparedChoices, finite, settings_of, usage_of
+from forerun._server.logprobs import finite
+from forerun._server.openai.generation import PreparedChoices, settings_of, usage_of
 from forerun._server.openai.schemas import CompletionRequest
 from forerun._server.served import ServedModel
 from forerun._settings.generation import check_settings

@@ -14,6 +14,7 @@ from forerun._results import Chunk, Result, Stats
 from forerun._server import limits
 from forerun._server.errors import ApiError
 from forerun._server.fields import UNLIMITED, Object, declared_settings
+from forerun._server.logprobs import held_tokens
 from forerun._server.openai.errors import error_body
 from forerun._server.openai.schemas import GenerationRequest
 from forerun._server.progress import ProgressReports
@@ -26,7 +27,6 @@ FRAMING = Framing(
     keep_alive=lambda: ": keep-alive\n\n",
     error=lambda error: server_sent_event(to_json(error_body(error))),
 )
-_IMPOSSIBLE = -9999.0  # stands for minus infinity, which JSON lacks
 # The names that clients have for two settings.
 _MOST_TOKENS = ("max_tokens", "max_completion_tokens", "n_predict", "num_predict", "max_new_tokens")
 _THOUGHT_TOKENS = ("max_reasoning_tokens", "reasoning_budget_tokens", "thinking_budget_tokens")
@@ -65,18 +65,16 @@ class PreparedChoices(PreparedRequest):
         Unless it is streamed, an answer holds all its logprobs until it ends, so they are limited.
         """
         runtime, note = self.model.runtime, None
-        if (top := settings.get("logprobs")) is not None and not self._streams:
-            share = limits.LOGPROBS // (self.answers * (1 + top))
-            if share < min(settings.get("max_tokens") or math.inf, runtime.room.tokens):
-                limit = f"an answer that is not streamed holds at most {limits.LOGPROBS:,} logprobs"
-                if asked not in (None, UNLIMITED) and self.answers > 1:
-                    raise ApiError(
-                        f"{limit}, which is {share:,} tokens for each of these {self.answers} "
-                        "choices; lower max_tokens, n or the top logprobs, or set stream",
-                        "max_tokens",
-                    )
-                settings = settings | {"max_tokens": share}
-                note = f"{limit}, so each choice ends by {share:,} tokens"
+        if not self._streams and (share := held_tokens(self.model, settings, self.answers)):
+            limit = f"an answer that is not streamed holds at most {limits.LOGPROBS:,} logprobs"
+            if asked not in (None, UNLIMITED) and self.answers > 1:
+                raise ApiError(
+                    f"{limit}, which is {share:,} tokens for each of these {self.answers} "
+                    "choices; lower max_tokens, n or the top logprobs, or set stream",
+                    "max_tokens",
+                )
+            settings = settings | {"max_tokens": share}
+            note = f"{limit}, so each choice ends by {share:,} tokens"
         self.generation = runtime.generation(prompts, settings, n=self.n, called=called)
         self.generation.notes += filter(None, [note])
 
@@ -173,7 +171,3 @@ def settings_of(body: GenerationRequest) -> Object:
 def _values(body: GenerationRequest, names: Sequence[str]) -> list[int]:
     declared = [name for name in names if name in type(body).model_fields]
     return [value for name in declared if (value := getattr(body, name)) is not None]
-
-
-def finite(logprob: float) -> float:
-    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
