@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_M_ARENA_MAX = -8
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -26,6 +27,24 @@ def usable_memory(root: Path = _ROOT) -> int:
         texts = _read(group / "memory.max"), _read(group / "memory.limit_in_bytes")
         limits += [int(text) for text in texts if text.isdigit()]
     return min(limits)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps much of what is freed until it is told not to."""
+    _ask_glibc("malloc_trim", 0)
+
+
+def share_one_heap() -> None:
+    """Or glibc gives each thread a heap, whose freed end it keeps. Call it before threads start."""
+    _ask_glibc("mallopt", _M_ARENA_MAX, 1)
+
+
+def _ask_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        if function := getattr(ctypes.CDLL(None), name, None):  # musl has neither
+            function(*arguments)
 
 
 def _physical_cores(root: Path, allowed: set[int]) -> int:

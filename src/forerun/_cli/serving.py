@@ -14,6 +14,7 @@ from typing import Any
 from forerun import Model, ModelError
 from forerun._api.model import runtime_of
 from forerun._cli.report import counted, describe
+from forerun._machine import share_one_heap
 from forerun._server import limits
 from forerun._server.catalogue import Catalogue, ModelEntry
 from forerun._server.dialects import DIALECTS
@@ -40,6 +41,7 @@ class Serving:
     open_page: bool
 
     def run(self, bound: socket.socket, access: Access) -> int:
+        share_one_heap()  # so that an unloaded model's memory can go back to the system
         self._offering = offering = Offering([*self.asked, *self.presets], self._loaded)
         discover = self.others and functools.partial(offering.discover, *self.others)
         residency = Residency(self.memory_bytes, self.keep_seconds)

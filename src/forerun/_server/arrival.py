@@ -26,12 +26,12 @@ class Arrival(Generic[Body]):
     parsed: Callable[[], Body] | None  # None once it is prepared, to free the body
     served: Callable[[], Awaitable[ServedModel]]  # loads the model if need be, and holds it
     place: contextlib.ExitStack  # in the queue of bodies
-    threads: Executor
+    threads: Callable[[], Executor]
 
     async def read(self, work: Callable[[Body], T]) -> T:
         """Calls `work` with the body, on a thread. No model is loaded."""
         assert self.parsed
-        return await off_the_loop(self.threads, self.schema, _composed(work, self.parsed))
+        return await off_the_loop(self.threads(), self.schema, _composed(work, self.parsed))
 
     async def prepare(self, model: ServedModel, work: Callable[[ServedModel, Body, float], T]) -> T:
         """The body's last use."""

@@ -19,7 +19,7 @@ from forerun._api.card import ModelCard
 from forerun._api.model import Model, runtime_of
 from forerun._errors import ForerunError, ModelError, OutOfMemory, SettingError
 from forerun._ledger import LEDGER
-from forerun._machine import usable_memory
+from forerun._machine import release_freed_memory, usable_memory
 from forerun._server.exchange import LOG
 
 T = TypeVar("T")
@@ -82,6 +82,7 @@ class Residency:
     def __init__(self, memory_bytes: int, keep_seconds: float) -> None:
         self.memory_bytes, self.keep_seconds = memory_bytes, keep_seconds
         self.slots: set[Slot] = set()  # that have ever been asked for
+        self.on_unloaded: Callable[[], object] = lambda: None
         self._machine_bytes = usable_memory()
         self._changed = asyncio.Event()
         self._most_models = math.inf  # set while a load that ran out of memory is tried again
@@ -230,7 +231,9 @@ class Residency:
         except Exception:  # this task has to go on, or no model would ever be loaded again
             LOG.exception("closing %s failed", slot.name)
         del close
+        self.on_unloaded()
         gc.collect()  # or its tokenizer and cache could stay while the next model is loaded
+        release_freed_memory()
         LOG.info("Unloaded %s %s", slot.name, why)
 
 

@@ -53,8 +53,8 @@ class Service:
         self.requests: set[PreparedRequest] = set()
         self._preparing = 0
         self._held_bytes = 0
-        # Not asyncio's own threads, where a finished answer could wait behind a slow grammar.
-        self._preparers = ThreadPoolExecutor(4, "forerun-prepare")
+        self._renew_preparers()
+        residency.on_unloaded = self._renew_preparers
 
     async def receive(self, request: Request, schema: type[Body]) -> Arrival[Body]:
         """Reads and checks a body."""
@@ -82,7 +82,7 @@ class Service:
             parsed=parse,
             served=functools.partial(self.served, request.scope, name, keep_seconds),
             place=place,
-            threads=self._preparers,
+            threads=lambda: self._preparers,
         )
 
     async def prepare(
@@ -144,6 +144,14 @@ class Service:
         self.metrics.count_error(error.status)
         exchange_of(scope).error = str(error)[:1000]
         error.__traceback__ = None  # its frames would keep the body until the collector runs
+
+    def _renew_preparers(self) -> None:
+        """Not asyncio's own threads, where a finished answer could wait behind a slow grammar.
+
+        A thread keeps a cache of words for every tokenizer that it ever ran. The old threads end
+        once their work is done.
+        """
+        self._preparers = ThreadPoolExecutor(4, "forerun-prepare")
 
     def _load(self) -> tuple[int, int]:
         """How many answers are running, and how many are waiting, for a pass or for a model."""

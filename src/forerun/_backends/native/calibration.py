@@ -6,7 +6,6 @@ run one operation at a time, so that only one projection's inputs are held at on
 
 import functools
 import hashlib
-import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from forerun._backends.native.weights import (
 from forerun._backends.protocol import Sample, Sampling, Span
 from forerun._errors import ModelError
 from forerun._formats.tensors import stored_bytes
+from forerun._machine import release_freed_memory
 from forerun._models.caches import CacheGroup
 from forerun._models.forward import forward
 from forerun._models.network import Network
@@ -152,15 +152,6 @@ class Calibration:
         return texts
 
 
-def _release_freed_memory() -> None:
-    """glibc neither reuses nor returns each fit's aligned buffers, so they would pile up."""
-    if sys.platform == "linux":
-        import ctypes
-
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # musl has none
-            trim(0)
-
-
 class _Fitter(Recorder):
     """Before each projection joins the plan, runs the plan that far and fits that matrix."""
 
@@ -230,7 +221,7 @@ class _Fitter(Recorder):
             if self._positive_scales or not is_exact(linear.weight, _native.Format.q4):
                 self.packed[linear.weight] = self._round(quantizer, linear.weight)
         del quantizer
-        _release_freed_memory()
+        release_freed_memory()  # glibc would not reuse a fit's aligned buffers
         self._done(1)
 
     def _round(self, quantizer: _native.GptqQuantizer, weight: Weight) -> bytearray:
