@@ -2,6 +2,8 @@
 PYTHON ?= python3
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
+# A file's tests share servers and models, so each file stays in one process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 CPP := $(NATIVE) $(shell find tests/native -name '*.cpp' -o -name '*.h')
 INSTALL_EDITABLE := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet \
@@ -14,10 +16,10 @@ run: .venv/.forerun
 	$(BIN)/forerun generate "$(PROMPT)"
 
 test: .venv/.forerun .venv/.group-test
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: .venv/.forerun .venv/.extras .venv/.group-slow agents
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Codex and opencode, for the slow tests, which skip them on a machine without npm.
 agents: $(if $(shell command -v npm),build/agents/.installed)
