@@ -194,7 +194,8 @@ def test_no_code_outside_a_family_compares_its_name():
         for file in ("from_gguf.py", "to_gguf.py")
         for kind in ("llama", "gpt2", "gemma4")
     }
-    assert found == kinds | {("split_rules.py", "qwen2"), ("split_rules.py", "lfm2")}
+    kinds |= {("ollama_form.py", "gpt2"), ("split_rules.py", "qwen2"), ("split_rules.py", "lfm2")}
+    assert found == kinds | {("local_models.py", "gpt2")}  # and so has a repository on the hub
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from forerun._models.config import Config
 from forerun._models.model_config import ModelConfig
+from forerun._models.ollama_form import OllamaForm
 
 # Role -> name, with {} for the layer and * for the number of an expert or a shard. Roles with the
 # same name are stacked in one fused tensor.
@@ -119,6 +120,7 @@ class GgufForm:
     # Whether a marker in a SentencePiece vocabulary swallows the white space after it. GGUF has
     # no key for that.
     marker_strips_space: Callable[[str], bool] = lambda marker: False
+    ollama: OllamaForm = OllamaForm()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from forerun._models.blocks.mlp import MlpConfig
 from forerun._models.config import Config
 from forerun._models.family import HF_TENSORS, Family, GgufForm, GgufHeader, HfForm
 from forerun._models.model_config import ModelConfig, all_but_every
+from forerun._models.ollama_form import OllamaForm, OllamaHeader
 from forerun._models.rope import RopeConfig
 
 _FULL_EVERY = 2
@@ -27,6 +28,19 @@ DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
+# For ollama's files, which have none. There is no system role: such a message opens the first turn.
+_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% set opening = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' %}"
+    "{% for message in messages[1 if opening else 0:] %}"
+    "{% if message.role != ('user' if loop.index is odd else 'assistant') %}"
+    "{{ raise_exception('the user and the assistant have to take turns') }}"
+    "{% endif %}"
+    "{{ '<start_of_turn>' + ('user' if loop.index is odd else 'model') + '\\n' }}"
+    "{{ (opening if loop.first else '') + message.content | trim + '<end_of_turn>\\n' }}"
+    "{% endfor %}"
+    "{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}"
+)
 
 
 def hf_blocks(config: Config, rope: RopeConfig) -> tuple[AttentionConfig, MlpConfig]:
@@ -79,6 +93,12 @@ def _write_gguf(model: ModelConfig) -> dict[str, Any]:
 
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 
+
+def mend_ollamas(header: OllamaHeader) -> None:
+    header.general.setdefault("tokenizer.ggml.add_space_prefix", False)
+    header.general.setdefault("tokenizer.chat_template", _TEMPLATE)
+
+
 FAMILY = Family(
     "gemma2",
     HfForm(
@@ -96,6 +116,7 @@ FAMILY = Family(
     ),
     GgufForm(
         architecture="gemma2",
+        ollama=OllamaForm(mend=mend_ollamas),
         read=_read_gguf,
         write=_write_gguf,
         features={"head_dim"},

@@ -10,6 +10,7 @@ from forerun._models.families import gemma2
 from forerun._models.family import Family, GgufForm, GgufHeader
 from forerun._models.hf_keys import FULL, SLIDING
 from forerun._models.model_config import ModelConfig, all_but_every
+from forerun._models.ollama_form import OllamaForm, OllamaHeader
 from forerun._models.rope import RopeConfig
 
 _FULL_EVERY = 6
@@ -70,6 +71,23 @@ def _write_gguf(model: ModelConfig) -> dict[str, Any]:
     }
 
 
+def _mend_ollamas(header: OllamaHeader) -> None:
+    gemma2.mend_ollamas(header)
+    own = header.own
+    own.setdefault("attention.layer_norm_rms_epsilon", 1e-6)
+    own.setdefault("rope.freq_base", 1e6)
+    if own.get("block_count") == 26:  # the 1B was given Gemma 2's cap by mistake
+        own.pop("final_logit_softcapping", None)
+    # The 4B, the 12B and the 27B stretch their rope, which the files leave out.
+    is_long = own.get("block_count") in (34, 48, 62) or own.get("context_length") == 131072
+    if is_long and own.get("rope.scaling.type") != "yarn":
+        own |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    if embedding := header.tensors.get("token_embd.weight"):  # it has no row for the picture token
+        for key in (f"tokenizer.ggml.{each}" for each in ("tokens", "scores", "token_type")):
+            if isinstance(header.general.get(key), list):
+                header.general[key] = header.general[key][: embedding.shape[0]]
+
+
 FAMILY = Family(
     "gemma3",
     replace(
@@ -82,6 +100,7 @@ FAMILY = Family(
     ),
     GgufForm(
         architecture="gemma3",
+        ollama=OllamaForm(mend=_mend_ollamas),
         read=_read_gguf,
         write=_write_gguf,
         features={"untied_head", "head_dim"},

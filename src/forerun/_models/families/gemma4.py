@@ -23,6 +23,7 @@ from forerun._models.families import gemma2
 from forerun._models.family import GGUF_TENSORS, Family, GgufForm, GgufHeader, HfForm
 from forerun._models.hf_keys import FULL, SLIDING
 from forerun._models.model_config import ModelConfig, all_but_every
+from forerun._models.ollama_form import OllamaForm, OllamaHeader
 from forerun._models.rope import USUAL_BASE, RopeConfig, read_base
 
 # What the files of its draft heads call themselves.
@@ -154,6 +155,10 @@ def _read_gguf(header: GgufHeader) -> ModelConfig:
     return _assemble(config, model, attentions, mlps, experts, "attention.shared_kv_layers", size)
 
 
+def _mend_ollamas(header: OllamaHeader) -> None:
+    header.rename(".ffn_gate_inp.per_expert_scale", ".ffn_down_exps.scale")
+
+
 FAMILY = Family(
     "gemma4",
     HfForm(
@@ -190,6 +195,7 @@ FAMILY = Family(
     ),
     GgufForm(
         architecture="gemma4",
+        ollama=OllamaForm(mend=_mend_ollamas),
         read=_read_gguf,
         tensors=GGUF_TENSORS
         | {

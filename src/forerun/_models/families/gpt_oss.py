@@ -6,6 +6,7 @@ from forerun._models import gguf_keys, hf_keys
 from forerun._models.config import Config
 from forerun._models.family import GGUF_TENSORS, HF_TENSORS, Family, GgufForm, GgufHeader, HfForm
 from forerun._models.model_config import ModelConfig, all_but_every
+from forerun._models.ollama_form import OllamaForm, OllamaHeader
 from forerun._models.ops import Clamp
 
 _FULL_EVERY = 2
@@ -37,6 +38,16 @@ def _read_gguf(header: GgufHeader) -> ModelConfig:
     return gguf_keys.dense_model(header, attention, experts, full_every=_FULL_EVERY)
 
 
+def _mend_ollamas(header: OllamaHeader) -> None:
+    if header.columns(".ffn_gate_up_exps.weight"):  # their rows alternate, unlike any other file's
+        raise header.refuse("the experts in their first layout")
+    header.own.setdefault("rope.scaling.type", "yarn")
+    header.own.setdefault("rope.scaling.original_context_length", 4096)
+    header.general["tokenizer.ggml.pre"] = "gpt-4o"
+    header.rename(".attn_out.", ".attn_output.")
+    header.rename(".ffn_norm.", ".post_attention_norm.")
+
+
 FAMILY = Family(
     "gpt_oss",
     HfForm(
@@ -59,6 +70,7 @@ FAMILY = Family(
     ),
     GgufForm(
         architecture="gpt-oss",
+        ollama=OllamaForm(architecture="gptoss", mend=_mend_ollamas),
         read=_read_gguf,
         # The published config says so, and older files have no key for it.
         defaults={"rope.scaling.yarn_truncate": False},

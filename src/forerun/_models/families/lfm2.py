@@ -7,6 +7,7 @@ from forerun._models.blocks.short_conv import PROJECTIONS, ShortConvConfig
 from forerun._models.config import Config
 from forerun._models.family import GGUF_TENSORS, HF_TENSORS, Family, GgufForm, GgufHeader, HfForm
 from forerun._models.model_config import ModelConfig, with_mixers
+from forerun._models.ollama_form import OllamaForm, OllamaHeader
 
 FEED_FORWARD = "layers.{}.feed_forward."
 
@@ -62,6 +63,12 @@ DEFAULTS = {
     "conv_L_cache": 3,
 }
 
+
+def _mend_ollamas(header: OllamaHeader) -> None:
+    if size := header.columns(".ffn_down.weight"):  # the key has the size before its adjustment
+        header.own["feed_forward_length"] = size
+
+
 FAMILY = Family(
     "lfm2",
     HfForm(
@@ -92,6 +99,7 @@ FAMILY = Family(
     ),
     GgufForm(
         architecture="lfm2",
+        ollama=OllamaForm(split_rule="lfm2", mend=_mend_ollamas),
         read=read_gguf,
         tensors=GGUF_TENSORS
         | dict.fromkeys(PROJECTIONS, "blk.{}.shortconv.in_proj")

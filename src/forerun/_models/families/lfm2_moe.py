@@ -8,6 +8,7 @@ from forerun._models.families import lfm2
 from forerun._models.families.lfm2 import FEED_FORWARD
 from forerun._models.family import Family, GgufHeader
 from forerun._models.model_config import ModelConfig, with_feed_forward
+from forerun._models.ollama_form import OllamaForm
 
 
 def _read_hf(config: Config) -> ModelConfig:
@@ -54,5 +55,10 @@ FAMILY = Family(
         },
         other_tensors=(hf_keys.stacked_experts(FEED_FORWARD + "experts"),),
     ),
-    replace(lfm2.FAMILY.gguf, architecture="lfm2moe", read=_read_gguf),
+    replace(
+        lfm2.FAMILY.gguf,
+        architecture="lfm2moe",
+        ollama=OllamaForm(split_rule="lfm2"),
+        read=_read_gguf,
+    ),
 )

@@ -12,6 +12,7 @@ from forerun._models.config import Config
 from forerun._models.families import llama
 from forerun._models.family import Family, GgufHeader, HfForm
 from forerun._models.model_config import ModelConfig
+from forerun._models.ollama_form import OllamaForm
 from forerun._models.ops import Temperature
 
 _ROPE = {
@@ -66,6 +67,7 @@ FAMILY = Family(
     replace(
         llama.FAMILY.gguf,
         architecture="mistral3",
+        ollama=OllamaForm(split_rule="tekken"),
         read=_read_gguf,
         write=_write_gguf,
         features={"untied_head", "head_dim"},

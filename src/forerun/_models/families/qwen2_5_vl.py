@@ -5,6 +5,7 @@ from dataclasses import replace
 from forerun._models import gguf_keys
 from forerun._models.families import qwen2
 from forerun._models.family import Family
+from forerun._models.ollama_form import OllamaForm
 
 FAMILY = Family(
     "qwen2_5_vl",
@@ -19,5 +20,10 @@ FAMILY = Family(
             "rope_theta": 1e6,
         },
     ),
-    replace(qwen2.FAMILY.gguf, architecture="qwen2vl", write=gguf_keys.write_sections),
+    replace(
+        qwen2.FAMILY.gguf,
+        architecture="qwen2vl",
+        ollama=OllamaForm(architecture="qwen25vl", split_rule="qwen2"),
+        write=gguf_keys.write_sections,
+    ),
 )

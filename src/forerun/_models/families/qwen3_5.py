@@ -9,6 +9,7 @@ from forerun._models.blocks.delta_rule import DeltaRuleConfig
 from forerun._models.config import Config
 from forerun._models.family import GGUF_TENSORS, HF_TENSORS, Family, GgufForm, GgufHeader, HfForm
 from forerun._models.model_config import ModelConfig, all_but_every, with_mixers
+from forerun._models.ollama_form import OllamaForm, OllamaHeader
 
 _LINEAR = "linear_attention"
 _FULL_EVERY = 4
@@ -70,6 +71,18 @@ def read_gguf(header: GgufHeader, feed_forward: BlockConfig) -> ModelConfig:
     return with_mixers(model, [delta_rule if flag else None for flag in gguf_recurrent(header)])
 
 
+def _mend_ollamas(header: OllamaHeader) -> None:
+    own = header.own
+    has_groups = own.get("ssm.group_count") != own.get("ssm.time_step_rank")
+    if has_groups and not own.get("ssm.v_head_reordered", True):
+        raise header.refuse("the delta rule's heads in their first order")
+    heads = own.get("attention.head_count_kv")
+    if isinstance(heads, list) and any(heads):  # 0 in a layer with the delta rule
+        own["attention.head_count_kv"] = [count for count in heads if count]
+        own.setdefault("attention.recurrent_layers", [not count for count in heads])
+    header.rename(".ssm_dt$", ".ssm_dt.bias")
+
+
 FAMILY = Family(
     "qwen3_5",
     HfForm(
@@ -103,6 +116,7 @@ FAMILY = Family(
     ),
     GgufForm(
         architecture="qwen35",
+        ollama=OllamaForm(split_rule="qwen35", mend=_mend_ollamas),
         read=lambda header: read_gguf(header, gguf_keys.mlp(header)),
         tensors=GGUF_TENSORS
         | {

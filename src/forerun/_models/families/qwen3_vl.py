@@ -5,6 +5,7 @@ from dataclasses import replace
 from forerun._models import gguf_keys
 from forerun._models.families import qwen3
 from forerun._models.family import Family
+from forerun._models.ollama_form import OllamaForm
 
 FAMILY = Family(
     "qwen3_vl",
@@ -13,5 +14,10 @@ FAMILY = Family(
         model_types=("qwen3_vl_text", "qwen3_vl"),
         defaults={**qwen3.FAMILY.hf.defaults, "max_position_embeddings": 128000, "rope_theta": 5e5},
     ),
-    replace(qwen3.FAMILY.gguf, architecture="qwen3vl", write=gguf_keys.write_sections),
+    replace(
+        qwen3.FAMILY.gguf,
+        architecture="qwen3vl",
+        ollama=OllamaForm(split_rule="qwen2"),
+        write=gguf_keys.write_sections,
+    ),
 )

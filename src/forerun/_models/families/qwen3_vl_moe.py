@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from forerun._models.families import qwen3_moe
 from forerun._models.family import Family
+from forerun._models.ollama_form import OllamaForm
 
 FAMILY = Family(
     "qwen3_vl_moe",
@@ -20,5 +21,7 @@ FAMILY = Family(
             "num_experts_per_tok": 4,
         },
     ),
-    replace(qwen3_moe.FAMILY.gguf, architecture="qwen3vlmoe"),
+    replace(
+        qwen3_moe.FAMILY.gguf, architecture="qwen3vlmoe", ollama=OllamaForm(split_rule="qwen2")
+    ),
 )
