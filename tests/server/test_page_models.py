@@ -27,7 +27,7 @@ import forerun
 from forerun._api.card import model_card
 from forerun._server import limits
 from forerun._server.catalogue import ModelEntry
-from forerun._server.residency import Slot
+from forerun._server.residency import Instance
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +62,9 @@ class Unloaded:
                 raise forerun.ModelError("it is not downloaded yet")
             return model_card(source, {})
 
-        self.entry = ModelEntry(name=name, slot=Slot(name, counted_load, read_card), source=name)
+        self.entry = ModelEntry(
+            name=name, instance=Instance(name, counted_load, read_card), source=name
+        )
 
 
 @pytest.fixture
@@ -157,7 +159,7 @@ def test_only_a_message_loads_a_model_and_the_page_says_so_meanwhile(page, loud)
     expect(page.locator("#model-state")).to_have_text("Not loaded")
     other = another_tab(page)
     expect(picker(other)).to_have_value("acme/loud")
-    assert (loud.loads, loud.entry.slot.state) == (0, "unloaded")
+    assert (loud.loads, loud.entry.instance.state) == (0, "unloaded")
 
     loud.may_load.clear()
     send(page, "two")

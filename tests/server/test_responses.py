@@ -476,8 +476,8 @@ def slow_to_load(site, monkeypatch):
     """A server whose model loads once `loads` is set."""
     monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 0.01)
     entry, loads = entry_of(site.model), threading.Event()
-    entry.slot.model = None
-    entry.slot.load = lambda: loads.wait(60) and forerun.load(site.model.info.source, threads=1)
+    entry.instance.model = None
+    entry.instance.load = lambda: loads.wait(60) and forerun.load(site.model.info.source, threads=1)
     with serving_entries([entry]) as slow:
         slow.loads = loads
         yield slow

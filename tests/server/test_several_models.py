@@ -23,7 +23,7 @@ from forerun._errors import OutOfMemory
 from forerun._server import limits, residency
 from forerun._server.catalogue import ModelEntry
 from forerun._server.offering import public_names
-from forerun._server.residency import Slot
+from forerun._server.residency import Instance
 
 ROOM_FOR_ONE, ROOM_FOR_TWO = 100 << 20, 170 << 20  # each tiny model counts as about 64 MiB
 ASK = {"prompt": "Once", "seed": 1, "max_tokens": 8, "ignore_eos": True}
@@ -64,13 +64,15 @@ def start(folders):
                 return model
 
             source = str(folders[name])
-            slot = Slot(name, load, lambda: model_card(source, {}))
-            return ModelEntry(name=name, slot=slot, source=source, aliases={f"{name}1", "any"})
+            instance = Instance(name, load, lambda: model_card(source, {}))
+            return ModelEntry(
+                name=name, instance=instance, source=source, aliases={f"{name}1", "any"}
+            )
 
         entries = list(map(entry, folders))
         site = stack.enter_context(serving_entries(entries, **limits))
         site.loads, site.before, site.models = loads, before, models
-        site.slots = {entry.name: entry.slot for entry in entries}
+        site.instances = {entry.name: entry.instance for entry in entries}
         return site
 
     with contextlib.ExitStack() as stack:
@@ -95,7 +97,7 @@ def held(site, name):
     """Loads a model, and holds its passes until the event is set."""
     ask(site, name)
     go = threading.Event()
-    return go, watch_steps(site.slots[name].model, lambda spans: go.wait(30))
+    return go, watch_steps(site.instances[name].model, lambda spans: go.wait(30))
 
 
 def test_a_name_gets_its_model_which_is_loaded_only_then(start, alone, folders):
@@ -123,8 +125,8 @@ def test_the_least_recently_used_makes_room_and_is_freed(start):
 def test_an_idle_model_goes_but_never_in_the_middle_of_an_answer(start, alone):
     site = start(keep=600)
     go, steps = held(site, "a")
-    site.service.residency.keep_seconds = site.slots["a"].keep_seconds = 0.01
-    site.slots["a"].last_used += 600  # so that it lasts until the request is there
+    site.service.residency.keep_seconds = site.instances["a"].keep_seconds = 0.01
+    site.instances["a"].last_used += 600  # so that it lasts until the request is there
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(ask, site, "a")
         wait_until(lambda: steps)
@@ -142,7 +144,7 @@ def test_a_busy_model_cannot_keep_another_out(start, alone):
         answers = [pool.submit(ask, site, "a")]
         wait_until(lambda: steps)
         answers.append(pool.submit(ask, site, "b"))
-        wait_until(lambda: site.slots["a"].leaving)
+        wait_until(lambda: site.instances["a"].leaving)
         answers.append(pool.submit(ask, site, "a"))
         wait_until(lambda: site.metric("forerun_waiting_answers") == 2)
         assert states(site) == {"a": "loaded", "b": "waiting"}
@@ -158,8 +160,8 @@ def test_nothing_is_unloaded_for_a_client_that_has_left(start):
         running = pool.submit(ask, site, "a")
         wait_until(lambda: steps)
         with site.send(COMPLETIONS, ASK | {"model": "b"}):
-            wait_until(lambda: site.slots["a"].leaving)
-        wait_until(lambda: not site.slots["a"].leaving)
+            wait_until(lambda: site.instances["a"].leaving)
+        wait_until(lambda: not site.instances["a"].leaving)
         go.set()
         assert running.result() == ask(site, "a")
     assert site.loads == ["a"]
@@ -216,7 +218,7 @@ def test_a_panic_in_a_load_or_a_failure_to_close_stops_nothing_else(start, monke
     site.before["b"] = lambda: fail(BaseException)  # as Rust's libraries raise
     error_of(site.http.post(COMPLETIONS, json=ASK | {"model": "b"}), 503)
     ask(site, "a")
-    monkeypatch.setattr(site.slots["a"].model, "close", lambda: fail(OSError))
+    monkeypatch.setattr(site.instances["a"].model, "close", lambda: fail(OSError))
     assert ask(site, "c")
 
 
@@ -263,8 +265,8 @@ def test_nothing_is_unloaded_for_a_model_that_can_never_fit(start):
 
     site = start(memory=ROOM_FOR_TWO)
     ask(site, "a")
-    slot, site.before["b"] = site.slots["b"], refuse
-    slot.card = dataclasses.replace(slot.read_card(), weight_bytes=2**50)
+    instance, site.before["b"] = site.instances["b"], refuse
+    instance.card = dataclasses.replace(instance.read_card(), weight_bytes=2**50)
     error_of(site.http.post(COMPLETIONS, json=ASK | {"model": "b"}), 503)
     assert states(site) == {"a": "loaded"}
 
@@ -284,7 +286,7 @@ def test_a_load_that_runs_out_of_memory_is_tried_again_with_fewer_models(start):
 def test_a_model_whose_engine_has_stopped_is_loaded_again(start):
     site = start()
     text = ask(site, "a")
-    site.slots["a"].model.close()
+    site.instances["a"].model.close()
     assert site.http.get("/health").status_code == 503
     assert ask(site, "a") == text and site.http.get("/health").status_code == 200
 

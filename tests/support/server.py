@@ -21,7 +21,7 @@ from forerun._server.catalogue import Catalogue, ModelEntry
 from forerun._server.dialects import DIALECTS
 from forerun._server.listening import Address, Server, url_of
 from forerun._server.offering import public_names
-from forerun._server.residency import Residency, Slot
+from forerun._server.residency import Instance, Residency
 from forerun._server.service import Service
 from support.command import FORERUN
 
@@ -97,9 +97,9 @@ def entry_of(model, name=None, **fields):
     def again():
         raise ModelError("the test has closed it")
 
-    slot = Slot(name, again, lambda: model_card(source, {}))
-    slot.model = model
-    return ModelEntry(name=name, slot=slot, source=source, **fields)
+    instance = Instance(name, again, lambda: model_card(source, {}))
+    instance.model = model
+    return ModelEntry(name=name, instance=instance, source=source, **fields)
 
 
 def serving(model, key=None, dialects=DIALECTS, **defaults):
@@ -112,8 +112,8 @@ def serving_entries(
     entries, key=None, dialects=DIALECTS, *, memory=2**50, keep=math.inf, port=0, **access
 ):
     address, ready = Address.resolve("127.0.0.1", port), threading.Event()
-    model, residency = entries[0].slot.model, Residency(memory, keep)
-    residency.slots.update(entry.slot for entry in entries)
+    model, residency = entries[0].instance.model, Residency(memory, keep)
+    residency.instances.update(entry.instance for entry in entries)
     service = Service(Catalogue(entries), residency, dialects)
 
     async def start():

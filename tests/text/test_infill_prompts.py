@@ -69,6 +69,7 @@ def test_a_gguf_may_name_marks_of_its_own(tmp_path):
     assert infill_ends(vocabulary) == set(map(tokenizer.token_to_id, "PSMXRF"))
 
 
+@pytest.mark.slow
 def test_code_llama_gets_the_tokens_that_transformers_gives(tmp_path):
     model = json.loads(real_vocabulary("llama-spm").tokenizer.to_str())["model"]
     merges = [tuple(pair) for pair in model["merges"]]
@@ -102,6 +103,7 @@ def test_marks_that_only_the_models_files_name(tmp_path):
     assert vocabulary.decode(ids) == "<f>x.py\nC\n<f>filename\n<p>A<s>B<m>"
 
 
+@pytest.mark.slow
 def test_other_files_without_a_mark_for_them():
     vocabulary = real_vocabulary("refact")
     ids = infill_ids(vocabulary, "A", "B", ROOM, [OtherFile("x.py", "C")])
@@ -190,10 +192,12 @@ def test_line_limits_in_pieces_of_any_size(text, limits, expected, size):
         (None, QWEN_MARKS[:2], ""),
         (BrokenTemplate("<think> is unreadable"), [], ""),
         (CHATML, ["<think>", "</think>"], "tools"),
-        ("Qwen3-Coder", ["<think>", *QWEN_MARKS], "tools insert"),
-        ("Qwen3.5-4B", QWEN_MARKS, "tools thinking insert"),
-        ("google-gemma-4-31B-it", [], "tools thinking"),
-        ("openai-gpt-oss-120b", [], "tools thinking"),
+        pytest.param(
+            "Qwen3-Coder", ["<think>", *QWEN_MARKS], "tools insert", marks=pytest.mark.slow
+        ),
+        pytest.param("Qwen3.5-4B", QWEN_MARKS, "tools thinking insert", marks=pytest.mark.slow),
+        pytest.param("google-gemma-4-31B-it", [], "tools thinking", marks=pytest.mark.slow),
+        pytest.param("openai-gpt-oss-120b", [], "tools thinking", marks=pytest.mark.slow),
     ],
 )
 def test_capabilities(tmp_path, template, marks, expected):

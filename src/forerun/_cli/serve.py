@@ -16,7 +16,7 @@ from forerun._settings.fields import whole
 from forerun._settings.options import DEFAULT_MODEL, parse_bytes
 
 if TYPE_CHECKING:
-    from forerun._server.offering import Offer
+    from forerun._server.offering import ModelSpec
 
 KEY_VARIABLE = "FORERUN_API_KEY"
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     from forerun._cli.serving import Serving  # FastAPI is slow to import
     from forerun._server.listening import Address
 
-    asked, presets = _offers(arguments, options, settings)
+    asked, presets = _specs(arguments, options, settings)
     address = Address.resolve(arguments.host, port)
     if address.exposed and not key:
         say(
@@ -111,11 +111,11 @@ def run(arguments: argparse.Namespace) -> int:
         return serving.run(bound, address.access(key, arguments.allow_host, arguments.allow_origin))
 
 
-def _offers(
+def _specs(
     arguments: argparse.Namespace, options: dict[str, Any], settings: dict[str, Any]
-) -> tuple[list["Offer"], list["Offer"]]:
+) -> tuple[list["ModelSpec"], list["ModelSpec"]]:
     """The models that were asked for, and the other presets."""
-    from forerun._server.offering import Offer
+    from forerun._server.offering import ModelSpec
 
     config = read_config()
     default = config.model or (None if arguments.all else DEFAULT_MODEL)
@@ -128,14 +128,14 @@ def _offers(
         )
     shared = {name: value for name, value in options.items() if name not in own}
 
-    def offer(name: str) -> Offer:
+    def spec(name: str) -> ModelSpec:
         if not (preset := config.presets.get(name)):
-            return Offer(source=name, options=options, settings=settings)
+            return ModelSpec(source=name, options=options, settings=settings)
         if unfit := [setting for setting in _PER_REQUEST if setting in preset.settings]:
             say(f"note: the preset {name} is served without {unfit[0]}, which only a request sets")
         its = {k: v for k, v in preset.settings.items() if k not in _PER_REQUEST}
         # Flags override a preset that the same command names, and only fill the gaps of others.
-        return Offer(
+        return ModelSpec(
             name=name,
             source=preset.source,
             system=preset.system,
@@ -143,7 +143,7 @@ def _offers(
             settings=its | settings if name in names else settings | its,
         )
 
-    return [offer(name) for name in names], [offer(n) for n in config.presets if n not in names]
+    return [spec(name) for name in names], [spec(n) for n in config.presets if n not in names]
 
 
 def api_key(arguments: argparse.Namespace) -> str | None:

@@ -22,7 +22,7 @@ from forerun._server.exchange import LOG, one_line
 from forerun._server.guard import Access
 from forerun._server.listening import Server, url_of
 from forerun._server.log import logging_to_stderr
-from forerun._server.offering import Offer, Offering
+from forerun._server.offering import ModelSpec, Offering
 from forerun._server.residency import LOADING_THREAD, Residency, on_own_thread
 from forerun._server.service import Service
 
@@ -31,8 +31,8 @@ _PATIENCE_SECONDS = 1.0  # a start that takes longer says what it is doing
 
 @dataclasses.dataclass(kw_only=True)
 class Serving:
-    asked: list[Offer]  # the first is the default
-    presets: list[Offer]  # those that were not asked for
+    asked: list[ModelSpec]  # the first is the default
+    presets: list[ModelSpec]  # those that were not asked for
     # The options and settings of all other models on this machine, if they are to be served.
     others: tuple[Mapping[str, Any], Mapping[str, Any]] | None
     memory_bytes: int
@@ -67,7 +67,7 @@ class Serving:
         slow = asyncio.get_running_loop().call_later(
             _PATIENCE_SECONDS, lambda: _say(f"Port {port} is open; {service.starting}")
         )
-        presets = {offer.name for offer in self.presets}
+        presets = {spec.name for spec in self.presets}
         asked = [entry for entry in self._offering.named if entry.name not in presets]
         if len(asked) == 1 and not self.others:
             service.starting = f"loading {asked[0].name}"
@@ -90,8 +90,8 @@ class Serving:
             threading.Thread(target=_open_page, args=[url], daemon=True).start()
 
     async def _load_now(self, entry: ModelEntry) -> str:
-        self._offering.may_download.add(entry.slot)
-        with self._service.residency.lease(entry.slot, first=True) as lease:
+        self._offering.may_download.add(entry.instance)
+        with self._service.residency.lease(entry.instance, first=True) as lease:
             self._service.residency.start()
             model = await lease.model
         self._offering.may_download.clear()

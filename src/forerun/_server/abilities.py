@@ -11,9 +11,9 @@ from forerun._settings.generation import Speculate
 
 def abilities(entry: ModelEntry) -> Object:
     """Of a model that is not loaded, only what its headers show is known; the rest is None."""
-    model, card = entry.slot.model, entry.slot.card
+    model, card = entry.instance.model, entry.instance.card
     facts: Object = {
-        "status": entry.slot.state,
+        "status": entry.instance.state,
         "max_model_len": card and card.context,
         "max_total_tokens": card and min(card.context, card.cache_tokens),
         "default_max_tokens": entry.defaults.get("max_tokens"),

@@ -11,7 +11,7 @@ from typing import Any
 from forerun._api.model import Model, runtime_of
 from forerun._formats.local_models import matching_sources
 from forerun._server.errors import ApiError
-from forerun._server.residency import Slot
+from forerun._server.residency import Instance
 from forerun._server.served import ServedModel
 
 _NAMES_SHOWN = 20
@@ -19,10 +19,10 @@ _NAMES_SHOWN = 20
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ModelEntry:
-    """Presets that differ only in their system text and settings share a slot."""
+    """Presets that differ only in their system text and settings share an instance."""
 
     name: str
-    slot: Slot
+    instance: Instance
     source: str
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # settings
@@ -51,14 +51,14 @@ class Catalogue:
         self._last_listed = -math.inf
 
     async def listed(self, max_age: float = 0) -> list[ModelEntry]:
-        """Every entry. Its slot has a card, unless the model is still to be downloaded.
+        """Every entry. Its instance has a card, unless the model is still to be downloaded.
 
         The disk is left alone if it was looked at in the last `max_age` seconds.
         """
         if time.monotonic() - self._last_listed < max_age:
             return self.entries
         await self.refresh()
-        if unread := {entry.slot for entry in self.entries if not entry.slot.card}:
+        if unread := {entry.instance for entry in self.entries if not entry.instance.card}:
             await asyncio.to_thread(_read_cards, unread)
         self._last_listed = time.monotonic()
         return self.entries
@@ -100,10 +100,10 @@ class Catalogue:
         return [entry for entry in found if entry.source in best] or found
 
 
-def _read_cards(slots: Set[Slot]) -> None:
-    for slot in slots:
+def _read_cards(instances: Set[Instance]) -> None:
+    for instance in instances:
         with contextlib.suppress(Exception):  # a request for it gets the error
-            slot.card = slot.read_card()
+            instance.card = instance.read_card()
 
 
 def _names(entries: Sequence[ModelEntry]) -> str:

@@ -116,7 +116,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._hurried |= bool(self._service.starting)  # its requests have only waited
-        waiting = sum(len(slot.waiting) for slot in self._service.residency.slots)
+        waiting = sum(len(instance.waiting) for instance in self._service.residency.instances)
         if not self._service.starting and (requests := len(self._service.requests) + waiting):
             self._on_draining(requests)
         deadline = asyncio.create_task(self._end_in_time())

@@ -18,12 +18,12 @@ from forerun._formats.source import local_path, locate_offline, offline
 from forerun._progress import wanted
 from forerun._server.catalogue import ModelEntry
 from forerun._server.exchange import LOG, one_line
-from forerun._server.residency import Slot
-from forerun._settings.options import resolve_options
+from forerun._server.residency import Instance
+from forerun._settings.options import DEFAULT_MODEL, resolve_options
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Offer:
+class ModelSpec:
     """A model to serve. Only a preset has a name of its own."""
 
     source: str
@@ -34,21 +34,21 @@ class Offer:
 
 
 class Offering:
-    def __init__(self, offers: Sequence[Offer], on_loaded: Callable[[str, Model], None]) -> None:
+    def __init__(self, specs: Sequence[ModelSpec], on_loaded: Callable[[str, Model], None]) -> None:
         self._on_loaded = on_loaded
-        self._slots: dict[tuple[str, str], Slot] = {}  # by source and options
+        self._instances: dict[tuple[str, str], Instance] = {}  # by source and options
         self._found: dict[tuple[str, Stamp | None], ModelEntry | None] = {}  # None: it cannot run
-        self.may_download: set[Slot] = set()  # only while the server starts
-        sources = list(dict.fromkeys(offer.source for offer in offers if not offer.name))
+        self.may_download: set[Instance] = set()  # only while the server starts
+        sources = list(dict.fromkeys(spec.source for spec in specs if not spec.name))
         names = dict(zip(sources, public_names(sources), strict=True))
-        entries = [self._entry(offer, offer.name or names[offer.source]) for offer in offers]
+        entries = [self._entry(spec, spec.name or names[spec.source]) for spec in specs]
         self.named = list({entry.name: entry for entry in entries}.values())
 
     def fetch(self, entry: ModelEntry) -> None:
         """Downloads a model if need be, and raises if it cannot run."""
         options = resolve_options(entry.options)
         fetch_model(entry.source, dataclasses.replace(options, progress=wanted(options.progress)))
-        entry.slot.card = entry.slot.read_card()
+        entry.instance.card = entry.instance.read_card()
 
     def discover(self, options: Mapping[str, Any], settings: Mapping[str, Any]) -> list[ModelEntry]:
         """The models on this machine that can run, but for those that were named."""
@@ -56,41 +56,42 @@ class Offering:
         taken = {_stamp(entry.source) for entry in self.named if entry.aliases}
         found = [(m.source, stamp_at(m.path)) for m in local_models() if m.source not in names]
         found = [(source, stamp) for source, stamp in found if stamp not in taken]
+        found.sort(key=lambda each: each[0] != DEFAULT_MODEL)  # the first may be the default
         for source, stamp in found:
             if (source, stamp) not in self._found:
-                offer = Offer(source=source, options=options, settings=settings)
-                self._found[source, stamp] = _runnable(self._entry(offer, source))
+                spec = ModelSpec(source=source, options=options, settings=settings)
+                self._found[source, stamp] = _runnable(self._entry(spec, source))
         return [entry for key in found if (entry := self._found[key])]
 
-    def _entry(self, offer: Offer, name: str) -> ModelEntry:
-        key = offer.source, repr(resolve_options(offer.options))
-        if key not in self._slots:
-            self._slots[key] = Slot(
+    def _entry(self, spec: ModelSpec, name: str) -> ModelEntry:
+        key = spec.source, repr(resolve_options(spec.options))
+        if key not in self._instances:
+            self._instances[key] = Instance(
                 name,
-                lambda: self._load(name, offer, self._slots[key]),
-                lambda: model_card(offer.source, offer.options),
+                lambda: self._load(name, spec, self._instances[key]),
+                lambda: model_card(spec.source, spec.options),
             )
-        aliases = short_names(offer.source) | short_names(_full(offer.source))
+        aliases = short_names(spec.source) | short_names(_full(spec.source))
         return ModelEntry(
             name=name,
-            slot=self._slots[key],
-            source=offer.source,
-            options=offer.options,
-            defaults=offer.settings,
-            system=offer.system,
-            aliases=frozenset(() if offer.name else {name.lower(), *aliases}),
+            instance=self._instances[key],
+            source=spec.source,
+            options=spec.options,
+            defaults=spec.settings,
+            system=spec.system,
+            aliases=frozenset(() if spec.name else {name.lower(), *aliases}),
         )
 
-    def _load(self, name: str, offer: Offer, slot: Slot) -> Model:
-        if slot in self.may_download:
-            model = load(offer.source, **offer.options)
+    def _load(self, name: str, spec: ModelSpec, instance: Instance) -> Model:
+        if instance in self.may_download:
+            model = load(spec.source, **spec.options)
         else:
             LOG.info("Loading %s", one_line(name))
             with offline():
-                model = load(offer.source, **offer.options)
+                model = load(spec.source, **spec.options)
         try:  # defaults that do not suit this model should fail now, not in every request
             for_chats = dict.fromkeys([*CHAT_SETTINGS, "tools", "tool_choice"])
-            runtime_of(model).generation([[0]], {**offer.settings, **for_chats})
+            runtime_of(model).generation([[0]], {**spec.settings, **for_chats})
         except SettingError:
             model.close()
             raise
@@ -114,7 +115,7 @@ def _stamp(source: str) -> Stamp | None:
 
 def _runnable(entry: ModelEntry) -> ModelEntry | None:
     try:
-        entry.slot.card = entry.slot.read_card()
+        entry.instance.card = entry.instance.read_card()
     except Exception as error:  # whatever is wrong with one file, the others are served
         LOG.warning("note: %s", one_line(f"{entry.name} is not offered: {error}"))
         return None

@@ -36,7 +36,7 @@ class Lease:
         self.since = since
 
 
-class Slot:
+class Instance:
     """One source with one set of options, loaded or not."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Slot:
 class Residency:
     def __init__(self, memory_bytes: int, keep_seconds: float) -> None:
         self.memory_bytes, self.keep_seconds = memory_bytes, keep_seconds
-        self.slots: set[Slot] = set()  # that have ever been asked for
+        self.instances: set[Instance] = set()  # that have ever been asked for
         self.on_unloaded: Callable[[], object] = lambda: None
         self._machine_bytes = usable_memory()
         self._changed = asyncio.Event()
@@ -89,34 +89,34 @@ class Residency:
 
     @contextlib.contextmanager
     def lease(
-        self, slot: Slot, keep_seconds: float | None = None, *, first: bool = False
+        self, instance: Instance, keep_seconds: float | None = None, *, first: bool = False
     ) -> Iterator[Lease]:
         lease = Lease(-math.inf if first else time.monotonic())
-        self.slots.add(slot)
-        slot.waiting.add(lease)
+        self.instances.add(instance)
+        instance.waiting.add(lease)
         if keep_seconds is not None:
-            slot.keep_seconds = keep_seconds
-        elif not slot.model or slot.keep_seconds < self.keep_seconds:
-            slot.keep_seconds = self.keep_seconds
-        self._grant(slot)
+            instance.keep_seconds = keep_seconds
+        elif not instance.model or instance.keep_seconds < self.keep_seconds:
+            instance.keep_seconds = self.keep_seconds
+        self._grant(instance)
         self._changed.set()
         try:
             yield lease
         finally:
-            slot.waiting.discard(lease)
-            slot.users.discard(lease)
-            slot.last_used = time.monotonic()
+            instance.waiting.discard(lease)
+            instance.users.discard(lease)
+            instance.last_used = time.monotonic()
             self._changed.set()
 
-    def dismiss(self, slot: Slot) -> None:
+    def dismiss(self, instance: Instance) -> None:
         """Unloads a model as soon as it is idle."""
-        slot.keep_seconds = 0
-        slot.last_used -= _GRACE_SECONDS
+        instance.keep_seconds = 0
+        instance.last_used -= _GRACE_SECONDS
         self._changed.set()
 
     @property
-    def loaded(self) -> list[Slot]:
-        return [slot for slot in self.slots if slot.model]
+    def loaded(self) -> list[Instance]:
+        return [instance for instance in self.instances if instance.model]
 
     @property
     def used_bytes(self) -> int:
@@ -138,35 +138,39 @@ class Residency:
                         await self._changed.wait()
 
     def close(self) -> None:
-        for slot in self.loaded:
-            assert slot.model
-            slot.model.close()
+        for instance in self.loaded:
+            assert instance.model
+            instance.model.close()
 
     async def _step(self) -> bool:
         """Loads or unloads one model, if there is anything to do now."""
-        absent = [slot for slot in self.slots if slot.waiting and not slot.model]
-        wanted = min(absent, key=lambda slot: min(w.since for w in slot.waiting), default=None)
+        absent = [
+            instance for instance in self.instances if instance.waiting and not instance.model
+        ]
+        wanted = min(
+            absent, key=lambda instance: min(w.since for w in instance.waiting), default=None
+        )
         if wanted and not wanted.card and self.loaded:
             return await self._attempt(wanted, self._read_card)
         if not wanted:
             self._most_models = math.inf
         surplus = self._surplus(wanted)
-        for slot in self.loaded:
-            slot.leaving = slot in surplus
-            self._grant(slot)
-        for slot in self.loaded:
-            if not slot.users and (why := self._reason_to_go(slot)):
-                await self._unload(slot, why)
+        for instance in self.loaded:
+            instance.leaving = instance in surplus
+            self._grant(instance)
+        for instance in self.loaded:
+            if not instance.users and (why := self._reason_to_go(instance)):
+                await self._unload(instance, why)
                 return True
         return bool(wanted and not surplus and await self._attempt(wanted, self._load))
 
-    def _surplus(self, wanted: Slot | None) -> list[Slot]:
+    def _surplus(self, wanted: Instance | None) -> list[Instance]:
         """The models that have to go: idle ones before busy ones, the least recently used first."""
         staying = sorted(self.loaded, key=lambda s: (bool(s.users), not s.leaving, s.last_used))
         needed = wanted.card.weight_bytes + _MODEL_BYTES if wanted and wanted.card else 0
         if needed > self._machine_bytes:  # its load will be refused, so nothing need go for it
             needed = 0
-        surplus: list[Slot] = []
+        surplus: list[Instance] = []
         # Caches grow, so there may be too much although no model is wanted. Then one may stay.
         while len(staying) > (not wanted) and (wanted or not staying[0].users):
             fits = self._bytes_of(staying) + needed <= self.memory_bytes
@@ -175,66 +179,66 @@ class Residency:
             surplus.append(staying.pop(0))
         return surplus
 
-    def _bytes_of(self, slots: list[Slot]) -> int:
-        return sum(slot.memory_bytes + _MODEL_BYTES for slot in slots)
+    def _bytes_of(self, instances: list[Instance]) -> int:
+        return sum(instance.memory_bytes + _MODEL_BYTES for instance in instances)
 
-    def _reason_to_go(self, slot: Slot) -> str | None:
-        if slot.leaving:
+    def _reason_to_go(self, instance: Instance) -> str | None:
+        if instance.leaving:
             return "to make room"
-        if slot.stopped and slot.waiting:
+        if instance.stopped and instance.waiting:
             return "after its engine stopped"
-        return "as it was idle" if slot.seconds_left <= 0 else None
+        return "as it was idle" if instance.seconds_left <= 0 else None
 
-    def _grant(self, slot: Slot) -> None:
-        if slot.model and not slot.leaving and not slot.stopped:
-            for lease in slot.waiting:
+    def _grant(self, instance: Instance) -> None:
+        if instance.model and not instance.leaving and not instance.stopped:
+            for lease in instance.waiting:
                 if not lease.model.done():
-                    lease.model.set_result(slot.model)
-            slot.users.update(slot.waiting)
-            slot.waiting.clear()
+                    lease.model.set_result(instance.model)
+            instance.users.update(instance.waiting)
+            instance.waiting.clear()
 
-    async def _attempt(self, slot: Slot, work: Callable[[Slot], None]) -> bool:
-        slot.loading = True
+    async def _attempt(self, instance: Instance, work: Callable[[Instance], None]) -> bool:
+        instance.loading = True
         try:
-            await on_own_thread(lambda: work(slot))
+            await on_own_thread(lambda: work(instance))
         except Exception as error:
             if isinstance(error, OutOfMemory | MemoryError) and self.loaded:
                 # Such as on a GPU, whose memory is not counted.
                 self._most_models = len(self.loaded)
                 return True
             if not isinstance(error, ForerunError | OSError | MemoryError):
-                LOG.exception("loading %s failed", slot.name)
+                LOG.exception("loading %s failed", instance.name)
             # Bare, since its traceback holds whatever had been loaded.
             kind = SettingError if isinstance(error, SettingError) else ModelError
-            for lease in slot.waiting:
+            for lease in instance.waiting:
                 if not lease.model.done():
                     lease.model.set_exception(kind(str(error) or "out of memory"))
-            slot.waiting.clear()
+            instance.waiting.clear()
         finally:
-            slot.loading = False
-        self._most_models, slot.last_used = math.inf, time.monotonic()
-        self._grant(slot)
+            instance.loading = False
+        self._most_models, instance.last_used = math.inf, time.monotonic()
+        self._grant(instance)
         return True
 
-    def _read_card(self, slot: Slot) -> None:
-        slot.card = slot.read_card()
+    def _read_card(self, instance: Instance) -> None:
+        instance.card = instance.read_card()
 
-    def _load(self, slot: Slot) -> None:
-        slot.leaving = False
-        slot.model = slot.load()
+    def _load(self, instance: Instance) -> None:
+        instance.leaving = False
+        instance.model = instance.load()
 
-    async def _unload(self, slot: Slot, why: str) -> None:
-        assert slot.model
-        close, slot.model, slot.leaving = slot.model.close, None, False
+    async def _unload(self, instance: Instance, why: str) -> None:
+        assert instance.model
+        close, instance.model, instance.leaving = instance.model.close, None, False
         try:
             await asyncio.to_thread(close)
         except Exception:  # this task has to go on, or no model would ever be loaded again
-            LOG.exception("closing %s failed", slot.name)
+            LOG.exception("closing %s failed", instance.name)
         del close
         self.on_unloaded()
         gc.collect()  # or its tokenizer and cache could stay while the next model is loaded
         release_freed_memory()
-        LOG.info("Unloaded %s %s", slot.name, why)
+        LOG.info("Unloaded %s %s", instance.name, why)
 
 
 async def on_own_thread(work: Callable[[], T]) -> T:

@@ -101,7 +101,7 @@ class Service:
         """The model of this name, which then stays loaded until the response has ended."""
         exchange, entry = exchange_of(scope), await self.catalogue.find(name)
         exchange.model = entry.name
-        lease = exchange.holdings.enter_context(self.residency.lease(entry.slot, keep_seconds))
+        lease = exchange.holdings.enter_context(self.residency.lease(entry.instance, keep_seconds))
         late: asyncio.Future[Any] = asyncio.create_task(self.out_of_time.wait())
         try:
             await asyncio.wait([lease.model, late], return_when=asyncio.FIRST_COMPLETED)
@@ -155,9 +155,13 @@ class Service:
 
     def _load(self) -> tuple[int, int]:
         """How many answers are running, and how many are waiting, for a pass or for a model."""
-        slots = list(self.residency.slots)
-        loads = [runtime_of(model).engine.load() for slot in slots if (model := slot.model)]
-        waiting = sum(load[1] for load in loads) + sum(len(slot.waiting) for slot in slots)
+        instances = list(self.residency.instances)
+        loads = [
+            runtime_of(model).engine.load() for instance in instances if (model := instance.model)
+        ]
+        waiting = sum(load[1] for load in loads) + sum(
+            len(instance.waiting) for instance in instances
+        )
         return sum(load[0] for load in loads), waiting
 
     @contextlib.contextmanager

@@ -27,7 +27,7 @@ def routes(service: Service) -> APIRouter:
             body = service.dialect_at("/health").error_body(error)
             retry = {"Retry-After": str(limits.RETRY_SECONDS)}
             return json_response({"status": "loading", **body}, error.status, retry)
-        if any(slot.stopped for slot in residency.loaded):
+        if any(instance.stopped for instance in residency.loaded):
             raise ApiError("a model has stopped; the server's log has the cause", status=503)
         return json_response({"status": "ok"})
 
@@ -35,7 +35,9 @@ def routes(service: Service) -> APIRouter:
     async def status() -> Response:
         """The models that are loaded or on their way, and what they are doing."""
         active = {
-            e.slot: e for e in reversed(service.catalogue.entries) if e.slot.state != "unloaded"
+            e.instance: e
+            for e in reversed(service.catalogue.entries)
+            if e.instance.state != "unloaded"
         }
         return json_response(
             {
@@ -57,16 +59,16 @@ def routes(service: Service) -> APIRouter:
 
 
 def _activity(entry: ModelEntry) -> Object:
-    slot, model = entry.slot, entry.slot.model
+    instance, model = entry.instance, entry.instance.model
     running, waiting = runtime_of(model).engine.load() if model else (0, 0)
-    expires = model and math.isfinite(slot.seconds_left)
+    expires = model and math.isfinite(instance.seconds_left)
     return {
         "name": entry.name,
-        "state": slot.state,
-        "memory_bytes": slot.memory_bytes,
+        "state": instance.state,
+        "memory_bytes": instance.memory_bytes,
         "device": model and model.info.device,
         "context": model and model.info.context,
         "running": running,
-        "waiting": waiting + len(slot.waiting),
-        "unloads_in_seconds": max(0, round(slot.seconds_left)) if expires else None,
+        "waiting": waiting + len(instance.waiting),
+        "unloads_in_seconds": max(0, round(instance.seconds_left)) if expires else None,
     }

@@ -9,14 +9,14 @@ from forerun._api.model import runtime_of
 from forerun._server.catalogue import ModelEntry
 from forerun._server.fields import Object
 from forerun._server.ollama.lines import timestamp
-from forerun._server.residency import Slot
+from forerun._server.residency import Instance
 
 _FOR_EVER = timedelta(days=100 * 365)
 
 
 def tags(entries: Sequence[ModelEntry]) -> list[Object]:
     def row(entry: ModelEntry, name: str) -> Object:
-        size = entry.slot.card.file_bytes if entry.slot.card else 0
+        size = entry.instance.card.file_bytes if entry.instance.card else 0
         return _summary(entry, name) | {"modified_at": modified_at(entry), "size": size}
 
     return list(map(row, entries, _names(entries)))
@@ -24,14 +24,14 @@ def tags(entries: Sequence[ModelEntry]) -> list[Object]:
 
 def running(entries: Sequence[ModelEntry]) -> list[Object]:
     """Names that share their weights are one model, under the first of them."""
-    rows: dict[Slot, Object] = {}
+    rows: dict[Instance, Object] = {}
     for entry, name in zip(entries, _names(entries), strict=True):
-        slot = entry.slot
-        if (model := slot.model) and slot not in rows:
-            left = timedelta(seconds=min(slot.seconds_left, _FOR_EVER.total_seconds()))
-            rows[slot] = _summary(entry, name) | {
-                "size": slot.memory_bytes,
-                "size_vram": 0 if model.info.device == "cpu" else slot.memory_bytes,
+        instance = entry.instance
+        if (model := instance.model) and instance not in rows:
+            left = timedelta(seconds=min(instance.seconds_left, _FOR_EVER.total_seconds()))
+            rows[instance] = _summary(entry, name) | {
+                "size": instance.memory_bytes,
+                "size_vram": 0 if model.info.device == "cpu" else instance.memory_bytes,
                 "expires_at": timestamp(datetime.now(UTC) + left),
                 "context_length": runtime_of(model).room.tokens,
             }
@@ -40,7 +40,7 @@ def running(entries: Sequence[ModelEntry]) -> list[Object]:
 
 def details(entry: ModelEntry) -> Object:
     """They are blank for a model that is still to be downloaded."""
-    if not (card := entry.slot.card):
+    if not (card := entry.instance.card):
         blank = ("parent_model", "format", "family", "parameter_size", "quantization_level")
         return dict.fromkeys(blank, "") | {"families": []}
     other_format = card.path.suffix[1:] if card.path.suffix in (".onnx", ".pte") else "safetensors"
@@ -56,7 +56,7 @@ def details(entry: ModelEntry) -> Object:
 
 
 def modified_at(entry: ModelEntry) -> str:
-    card = entry.slot.card
+    card = entry.instance.card
     return timestamp(datetime.fromtimestamp(card.modified if card else 0, UTC))
 
 

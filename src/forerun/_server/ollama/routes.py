@@ -49,7 +49,7 @@ def _add_generation(router: APIRouter, service: Service) -> None:
         entry = await service.catalogue.find(arrival.name)
         if not arrival.streams and await arrival.read(_only_unloads):
             exchange_of(request.scope).model = entry.name
-            service.residency.dismiss(entry.slot)
+            service.residency.dismiss(entry.instance)
             return json_response(lines.envelope(entry.name, layout({}), "unload"))
         return Reply(service, arrival, prepare, lines.framing(entry.name, layout))
 
@@ -83,7 +83,7 @@ def _add_models(router: APIRouter, service: Service) -> None:
     @router.get("/api/ps")
     async def ollama_ps() -> Response:
         """The models that are loaded."""
-        if not all(slot.card for slot in service.residency.loaded):
+        if not all(instance.card for instance in service.residency.loaded):
             await catalogue.listed()
         return json_response({"models": listing.running(catalogue.entries)})
 

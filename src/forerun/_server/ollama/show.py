@@ -16,7 +16,7 @@ from forerun._server.errors import ApiError
 from forerun._server.exchange import LOG, one_line
 from forerun._server.fields import Object
 from forerun._server.ollama.listing import details, modified_at
-from forerun._server.residency import Slot
+from forerun._server.residency import Instance
 from forerun._settings.options import resolve_options
 from forerun._text.capabilities import text_capabilities
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
@@ -42,13 +42,13 @@ class Descriptions:
     """Used only from the event loop."""
 
     def __init__(self) -> None:
-        self._facts: dict[Slot, _Facts] = {}
+        self._facts: dict[Instance, _Facts] = {}
         self._reading = asyncio.Lock()  # editors ask about all models at once
 
     async def of(self, entry: ModelEntry) -> Object:
-        slot = entry.slot
+        instance = entry.instance
         try:
-            slot.card = card = slot.card or await asyncio.to_thread(slot.read_card)
+            instance.card = card = instance.card or await asyncio.to_thread(instance.read_card)
             facts = await self._facts_of(entry)
         except (ForerunError, OSError) as error:  # which may name a path
             LOG.warning("%s", one_line(f"{entry.name} cannot be read: {error}"))
@@ -76,16 +76,16 @@ class Descriptions:
         }
 
     async def _facts_of(self, entry: ModelEntry) -> _Facts:
-        slot = entry.slot
-        if slot.model:
-            runtime = runtime_of(slot.model)
+        instance = entry.instance
+        if instance.model:
+            runtime = runtime_of(instance.model)
             template = _template(runtime.vocabulary)
-            self._facts[slot] = _Facts(template, runtime.info.capabilities, runtime.defaults)
-        elif slot not in self._facts:
+            self._facts[instance] = _Facts(template, runtime.info.capabilities, runtime.defaults)
+        elif instance not in self._facts:
             async with self._reading:
-                if slot not in self._facts:
-                    self._facts[slot] = await asyncio.to_thread(_read, entry)
-        return self._facts[slot]
+                if instance not in self._facts:
+                    self._facts[instance] = await asyncio.to_thread(_read, entry)
+        return self._facts[instance]
 
 
 def _read(entry: ModelEntry) -> _Facts:
