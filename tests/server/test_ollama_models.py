@@ -14,7 +14,7 @@ from support.stores import pull
 from support.tiny import CHATML, byte_tokenizer, edit_json, user
 
 import forerun
-from forerun._server.offering import Offer, Offering
+from forerun._server.offering import ModelSpec, Offering
 
 NAMES = ["tiny:latest", "pirate:latest", "small:1b", "absent/model:latest"]
 
@@ -29,10 +29,12 @@ def site(tmp_path, monkeypatch, tiny_folder, tiny_reference):
     options, loads = {"threads": 1, "context": 128}, []
     settings = {"temperature": 1.5, "stop": ("a\n", "b"), "max_tokens": 4}
     offers = [
-        Offer(source=str(folder), options=options, settings={}),
-        Offer(source=str(folder), options=options, settings=settings, name="pirate", system="Arr."),
-        Offer(source="ollama:small:1b", options=options, settings={}),
-        Offer(source="absent/model", options=options, settings={}),
+        ModelSpec(source=str(folder), options=options, settings={}),
+        ModelSpec(
+            source=str(folder), options=options, settings=settings, name="pirate", system="Arr."
+        ),
+        ModelSpec(source="ollama:small:1b", options=options, settings={}),
+        ModelSpec(source="absent/model", options=options, settings={}),
     ]
     entries = Offering(offers, lambda name, model: loads.append(name)).named
     with serving_entries(entries) as site, client_of(site) as site.client:
@@ -112,8 +114,8 @@ def test_an_empty_request_loads_or_unloads(site):
 
 
 def test_a_name_in_ollamas_store_keeps_its_prefix_if_another_model_has_it(site):
-    offers = [Offer(source="ollama:small:1b", options={}, settings={})]
-    offers.append(Offer(source=str(site.folder), options={}, settings={}, name="small:1b"))
+    offers = [ModelSpec(source="ollama:small:1b", options={}, settings={})]
+    offers.append(ModelSpec(source=str(site.folder), options={}, settings={}, name="small:1b"))
     with serving_entries(Offering(offers, print).named) as own, client_of(own) as client:
         names = [model.model for model in client.list().models]
         assert names == ["ollama:small:1b", "small:1b"]
