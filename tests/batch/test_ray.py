@@ -130,6 +130,12 @@ def job(tiny_folder, tmp_path, monkeypatch):
         yield "in", "out", "-m", "model", "--max-tokens=24", "--ignore-eos", "--seed=1"
 
 
+@pytest.fixture
+def long_job(job):
+    """Records come in order, so one worker must not get through it while the other starts."""
+    return tuple(word.replace("--max-tokens=24", "--max-tokens=240") for word in job)
+
+
 def assert_as_without_ray(capfd, job):
     assert batch_here(capfd, "in", "local", *job[2:]).returncode == 0
     assert len(records(Path("out"))) == 403
@@ -163,8 +169,10 @@ def kill_all(pids):
 
 
 @real_ray
-def test_a_killed_worker_changes_nothing(job, capfd):
-    with running(*job, "--ray", "--workers=2", "--no-progress", stdout=subprocess.PIPE) as process:
+def test_a_killed_worker_changes_nothing(long_job, capfd):
+    with running(
+        *long_job, "--ray", "--workers=2", "--no-progress", stdout=subprocess.PIPE
+    ) as process:
         wait_for_lines(Path("out"), 1, process)
         commands, workers = descendants(process.pid).values(), workers_of(process)
         kill_all(workers)
@@ -174,7 +182,7 @@ def test_a_killed_worker_changes_nothing(job, capfd):
         said = process.stderr.read().splitlines()
         assert (process.wait(), process.stdout.read(), len(said)) == (0, "", 3), said
     assert "2 workers" in said[0] and "401 answers and 2 errors" in said[1]
-    assert_as_without_ray(capfd, job)
+    assert_as_without_ray(capfd, long_job)
 
 
 @real_ray

@@ -30,7 +30,7 @@ from forerun._server.wire import json_response
 
 T = TypeVar("T")
 
-_PATH = re.compile(r"(?<![\w:/])/\S")  # also after ~ or a dot, but not in owner/model or a URL
+_PATH = re.compile(r"(?<![\w:/<])/\S")  # also after ~ or a dot; not in owner/model, a URL or a tag
 
 
 class Service:
