@@ -54,7 +54,7 @@ class PreparedSaying(PreparedRequest):
     def __init__(self, model, body, called):
         super().__init__(model)
         settings = {"max_tokens": body.most, "speculate": "off"}
-        self.generation = model.complete(body.words, settings, called)
+        self.generation = model.runtime.generation([body.words], settings, called=called)
 
     def whole(self, outputs):
         return {"said": result_of(outputs[0]).text}

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from forerun._api.heads import Heads, asked_head
+from forerun._api.heads import Heads
 from forerun._api.opening import open_checkpoint, require_vocabulary
 from forerun._backends.choose import choose_device
 from forerun._backends.native.backend import plan_capabilities
 from forerun._backends.protocol import Capabilities
 from forerun._formats.gguf import GgufFile
 from forerun._formats.handles import ModelFiles, stamp_at
-from forerun._formats.source import is_program, local_path, locate_offline, weights_beside
+from forerun._formats.source import is_program, locate_offline, offline, weights_beside
 from forerun._machine import usable_cores, usable_memory
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.network import Network
@@ -49,7 +49,7 @@ def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
     Whether it fits in memory is left to the caller.
     """
     chosen, path = resolve_options(options), locate_offline(source)
-    with ModelFiles() as files:
+    with offline(), ModelFiles() as files:
         draft_bytes = 0
         if chosen.draft_model:
             draft = open_checkpoint(locate_offline(chosen.draft_model), None, files)
@@ -59,8 +59,6 @@ def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
         checkpoint = open_checkpoint(path, chosen.context, files)
         if not chosen.tokenizer:
             require_vocabulary(checkpoint, files)
-        if (head := asked_head(chosen)) and not local_path(head):
-            chosen = dataclasses.replace(chosen, draft_head=str(locate_offline(head)))
         plan, _ = Heads(checkpoint, None, chosen, files).attempt(lambda each: _plan(each, chosen))
     own, info, held = checkpoint.files, checkpoint.network.info, checkpoint.network.files
     return ModelCard(

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import queue
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from forerun._engine.engine import Engine
@@ -157,14 +157,15 @@ class RequestHandle:
                 timer.cancel()
         return self._drain()
 
-    def stream(self) -> Iterator[Update]:
-        """Each update as soon as it comes. A failure is raised."""
-        while not self.exhausted:
-            for update in self.take(eager=True):
+    def stream(self, *, eager: bool = True, taken: Sequence[Update] = ()) -> Iterator[Update]:
+        """Each update as `take` gives it, after those `taken` already. A failure is raised."""
+        while taken or not self.exhausted:
+            for update in taken or self.take(eager=eager):
                 if self.cancelled:
                     return
                 raise_if_failed(update.events)
                 yield update
+            taken = ()
 
     def collect(self) -> Iterator[list[Event]]:
         """All the events of each output, in the outputs' order. It sleeps until one ends."""

@@ -29,7 +29,7 @@ from forerun._batch.state import fingerprint
 from forerun._extras import diverted_stderr
 from forerun._formats.local_models import full_source
 from forerun._formats.source import local_path
-from forerun._settings.options import NO_HEAD
+from forerun._settings.options import NO_HEAD, SOURCE_OPTIONS
 
 _BLOCK_REQUESTS = 16
 _DATASET_REQUESTS = 16384  # for each worker, so that loading the model again costs little
@@ -97,7 +97,7 @@ def answer_on_ray(
         counter = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Starts)
         starts: Any = counter.remote(most_starts)
     options: dict[str, Any] = recipe.options | {"threads": split.threads, "progress": False}
-    sources = {"tokenizer", "draft_model", "draft_head"} & {*options}
+    sources = options.keys() & SOURCE_OPTIONS
     options |= {key: _absolute(options[key]) for key in sources if options[key] != NO_HEAD}
     recipe = dataclasses.replace(recipe, model=_absolute(recipe.model), options=options)
     # A block ends only with its slowest request, so extra blocks are needed to keep a batch full.

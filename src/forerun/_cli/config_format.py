@@ -16,7 +16,7 @@ from forerun._cli.flags import names_a_file, parse_value, suggestion
 from forerun._cli.inputs import read_text_file
 from forerun._settings.fields import SOURCE, Kind
 from forerun._settings.generation import GenerationSettings
-from forerun._settings.options import NO_HEAD, LoadOptions, resolve_options
+from forerun._settings.options import NO_HEAD, SOURCE_OPTIONS, LoadOptions, resolve_options
 
 Key = tuple[str, ...]  # from the top of the file
 
@@ -65,7 +65,7 @@ def _config(table: dict[str, Any], folder: Path) -> Config:
     presets = {name: _preset(name, value, folder) for name, value in tables.items()}
     for preset in presets.values():
         named: dict[Key, str] = {("source",): preset.source}
-        named |= {("options", name): preset.options[name] for name in _sources(preset.options)}
+        named |= {("options", k): v for k, v in preset.options.items() if k in SOURCE_OPTIONS}
         for key, source in named.items():
             if (other := presets.get(source)) and other.source != source:
                 raise SettingError(
@@ -131,10 +131,6 @@ def _anchored(source: str, folder: Path) -> str:
         return source
     is_path = os.path.lexists(folder / source) or _SURELY_A_PATH.fullmatch(source)
     return str(folder / source) if is_path else source
-
-
-def _sources(options: dict[str, Any]) -> list[str]:
-    return [name for name in options if _KINDS["options"][name].metavar == SOURCE.metavar]
 
 
 def _table(value: object, key: Key) -> dict[str, Any]:

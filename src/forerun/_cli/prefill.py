@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from forerun._api.handle import RequestHandle, Update
-from forerun._events import PrefillProgress, raise_if_failed
+from forerun._events import PrefillProgress
 from forerun._progress import late_bar
 
 
@@ -24,14 +24,4 @@ def updates_after_prefill(
                         show(event.done, event.total)
                     else:
                         first.append(update)
-    return _updates(handle, first, eager)
-
-
-def _updates(handle: RequestHandle, updates: list[Update], eager: bool) -> Iterator[Update]:
-    while updates or not handle.exhausted:
-        for update in updates or handle.take(eager=eager):
-            if handle.cancelled:
-                return
-            raise_if_failed(update.events)
-            yield update
-        updates = []
+    return handle.stream(eager=eager, taken=first)

@@ -13,7 +13,7 @@ from forerun._cli.terminal import say
 from forerun._machine import usable_memory
 from forerun._settings.durations import parse_duration
 from forerun._settings.fields import whole
-from forerun._settings.options import DEFAULT_MODEL, parse_bytes
+from forerun._settings.options import DEFAULT_MODEL, NO_HEAD, SOURCE_OPTIONS, parse_bytes
 
 if TYPE_CHECKING:
     from forerun._server.offering import ModelSpec
@@ -22,7 +22,6 @@ KEY_VARIABLE = "FORERUN_API_KEY"
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 # They change the layout of an answer, so only the client that reads it may ask for them.
 _PER_REQUEST = ("logprobs", "tools", "tool_choice", "parallel_tool_calls", "suffix")
-_OF_ONE_MODEL = ("tokenizer", "draft_model", "draft_head")
 _KEEP_SECONDS = 300.0  # with several models
 _MEMORY_SHARE = 0.8  # the rest is for the system and other programs
 _HOST = re.compile(
@@ -120,7 +119,7 @@ def _specs(
     config = read_config()
     default = config.model or (None if arguments.all else DEFAULT_MODEL)
     names = list(dict.fromkeys(arguments.model or filter(None, [default])))
-    own = [name for name in _OF_ONE_MODEL if options.get(name) not in (None, "none")]
+    own = [name for name in SOURCE_OPTIONS if options.get(name) not in (None, NO_HEAD)]
     if own and (arguments.all or len(names) > 1):
         raise SettingError(
             f"--{own[0].replace('_', '-')} suits only one model; to serve it beside others, put it "

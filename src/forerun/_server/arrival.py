@@ -22,6 +22,7 @@ class Arrival(Generic[Body]):
     schema: type[Body]
     name: str | None  # of the model that it asks for
     streams: bool
+    keep_seconds: float | None
     called: float  # a reading of time.perf_counter()
     parsed: Callable[[], Body] | None  # None once it is prepared, to free the body
     served: Callable[[], Awaitable[ServedModel]]  # loads the model if need be, and holds it

@@ -103,7 +103,7 @@ class Catalogue:
 def _read_cards(instances: Set[Instance]) -> None:
     for instance in instances:
         with contextlib.suppress(Exception):  # a request for it gets the error
-            instance.card = instance.read_card()
+            instance.read_card()
 
 
 def _names(entries: Sequence[ModelEntry]) -> str:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 Object = dict[str, Any]
 List = Annotated[list[T], Field(fail_fast=True)]  # only the first wrong item gets an error
 UNLIMITED = -1  # as the most tokens, in llama.cpp and Ollama
+NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 class RequestBody(BaseModel):
@@ -128,10 +129,12 @@ class SamplingFields(RequestBody):
         if other is not None and given.setdefault("repetition_penalty", other) != other:
             message = "repeat_penalty and repetition_penalty differ; give one of them"
             raise ApiError(message, "repeat_penalty")
-        off = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
         if self.repeat_last_n == 0:
-            given |= off
-        elif self.repeat_last_n not in (None, UNLIMITED) and off | given != given | off:
+            given |= NO_PENALTIES
+        elif (
+            self.repeat_last_n not in (None, UNLIMITED)
+            and NO_PENALTIES | given != given | NO_PENALTIES
+        ):
             message = "repeat_last_n is not supported: a penalty looks at all tokens; give -1"
             raise ApiError(message, "repeat_last_n")
         return given

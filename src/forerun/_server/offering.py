@@ -48,7 +48,7 @@ class Offering:
         """Downloads a model if need be, and raises if it cannot run."""
         options = resolve_options(entry.options)
         fetch_model(entry.source, dataclasses.replace(options, progress=wanted(options.progress)))
-        entry.instance.card = entry.instance.read_card()
+        entry.instance.read_card()
 
     def discover(self, options: Mapping[str, Any], settings: Mapping[str, Any]) -> list[ModelEntry]:
         """The models on this machine that can run, but for those that were named."""
@@ -115,7 +115,7 @@ def _stamp(source: str) -> Stamp | None:
 
 def _runnable(entry: ModelEntry) -> ModelEntry | None:
     try:
-        entry.instance.card = entry.instance.read_card()
+        entry.instance.read_card()
     except Exception as error:  # whatever is wrong with one file, the others are served
         LOG.warning("note: %s", one_line(f"{entry.name} is not offered: {error}"))
         return None

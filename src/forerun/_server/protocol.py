@@ -14,6 +14,7 @@ from forerun._results import Logprob
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object, RequestBody
 from forerun._server.served import ServedModel
+from forerun._server.wire import server_sent_event, to_json
 
 if TYPE_CHECKING:
     from forerun._server.service import Service
@@ -40,6 +41,15 @@ class Framing:
     media_type: str
     keep_alive: Callable[[], str]  # gives text that clients skip
     error: Callable[[ApiError], str]  # what a stream ends with if it fails after it has begun
+
+
+def event_framing(error_body: Callable[[ApiError], Object]) -> Framing:
+    """For server-sent events that have no names, and whose clients skip comments."""
+    return Framing(
+        media_type="text/event-stream",
+        keep_alive=lambda: ": keep-alive\n\n",
+        error=lambda error: server_sent_event(to_json(error_body(error))),
+    )
 
 
 class PreparedRequest(ABC):
@@ -76,10 +86,6 @@ class PreparedRequest(ABC):
         """What a stream ends with, once every output has ended."""
         return ""
 
-    def keep_alive_frames(self) -> str | None:
-        """After the opening frames, something to use in place of the `Framing`'s."""
-        return None
-
     def error_frames(self, error: ApiError) -> str | None:
-        """Likewise, for the error that ends a stream."""
+        """After the opening frames, something to use in place of the `Framing`'s error."""
         return None

@@ -139,8 +139,7 @@ class Reply(Response, Generic[Body]):
                     await asyncio.sleep(wait)
                     continue
                 await self._begin_stream()
-                own = self._streaming and self._streaming.keep_alive_frames()
-                await self._write(own or self._framing.keep_alive())
+                await self._write(self._framing.keep_alive())
 
     async def _score(self, request: PreparedRequest) -> None:
         request.scores = [logprobs_of(events) for events in await self._collect(request.scoring)]

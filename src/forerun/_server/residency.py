@@ -42,7 +42,7 @@ class Instance:
     def __init__(
         self, name: str, load: Callable[[], Model], read_card: Callable[[], ModelCard]
     ) -> None:
-        self.name, self.load, self.read_card = name, load, read_card
+        self.name, self.load, self._read_card = name, load, read_card
         self.card: ModelCard | None = None  # once it has been read
         self.model: Model | None = None
         self.users: set[Lease] = set()
@@ -51,6 +51,11 @@ class Instance:
         self.leaving = False  # it takes no new users
         self.last_used = 0.0
         self.keep_seconds = math.inf
+
+    def read_card(self) -> ModelCard:
+        """Reads it anew, and keeps it. That is slow, so it is for another thread."""
+        self.card = self._read_card()
+        return self.card
 
     @property
     def state(self) -> State:
@@ -151,7 +156,7 @@ class Residency:
             absent, key=lambda instance: min(w.since for w in instance.waiting), default=None
         )
         if wanted and not wanted.card and self.loaded:
-            return await self._attempt(wanted, self._read_card)
+            return await self._attempt(wanted, Instance.read_card)
         if not wanted:
             self._most_models = math.inf
         surplus = self._surplus(wanted)
@@ -197,7 +202,7 @@ class Residency:
             instance.users.update(instance.waiting)
             instance.waiting.clear()
 
-    async def _attempt(self, instance: Instance, work: Callable[[Instance], None]) -> bool:
+    async def _attempt(self, instance: Instance, work: Callable[[Instance], object]) -> bool:
         instance.loading = True
         try:
             await on_own_thread(lambda: work(instance))
@@ -220,11 +225,7 @@ class Residency:
         self._grant(instance)
         return True
 
-    def _read_card(self, instance: Instance) -> None:
-        instance.card = instance.read_card()
-
     def _load(self, instance: Instance) -> None:
-        instance.leaving = False
         instance.model = instance.load()
 
     async def _unload(self, instance: Instance, why: str) -> None:

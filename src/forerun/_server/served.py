@@ -53,12 +53,6 @@ class ServedModel:
         settings = self.settings(given, messages)
         return self.runtime.generation([self.with_system(messages)], settings, called=called)
 
-    def complete(
-        self, prompt: str | list[int], given: Mapping[str, Any], called: float
-    ) -> RequestHandle:
-        """One continuation of a raw prompt, not yet started."""
-        return self.runtime.generation([prompt], self.settings(given, None), called=called)
-
     def chat_ids(self, messages: Messages, given: Mapping[str, Any]) -> list[int]:
         """The prompt of `chat`. Clients count one to see how much to drop, so it need not fit."""
         room = dataclasses.replace(self.runtime.room, counted=limits.COUNTED)

@@ -78,6 +78,7 @@ class Service:
             schema=schema,
             name=name,
             streams=streams,
+            keep_seconds=keep_seconds,
             called=called,
             parsed=parse,
             served=functools.partial(self.served, request.scope, name, keep_seconds),

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Literal, TypedDict
 
 from forerun._errors import SettingError
@@ -124,6 +124,12 @@ class LoadOptions:
     @property
     def most_sequences(self) -> int:
         return self.max_batch or _USUAL_BATCH
+
+
+# The options that name a companion of one model, such as its tokenizer.
+SOURCE_OPTIONS = [
+    field.name for field in fields(LoadOptions) if field.metadata["kind"].metavar == SOURCE.metavar
+]
 
 
 def resolve_options(given: Mapping[str, object]) -> LoadOptions:

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +13,7 @@ from forerun._cli.config import Config, Preset
 from forerun._cli.flags import options_from, settings_from
 from forerun._cli.presets import with_model
 from forerun._cli.report import describe
-from forerun._settings.fields import SOURCE
-from forerun._settings.options import NO_HEAD, LoadOptions
-
-# The options that name a companion of one model, such as its tokenizer.
-_COMPANIONS = [
-    field.name
-    for field in dataclasses.fields(LoadOptions)
-    if field.metadata["kind"].metavar == SOURCE.metavar
-]
+from forerun._settings.options import NO_HEAD, SOURCE_OPTIONS
 
 
 class ChatModel:
@@ -77,7 +68,7 @@ class ChatModel:
     def switch(self, name: str, config: Config) -> None:
         flags, preset = copy.copy(self._flags), config.presets.get(name)
         if (preset.source if preset else name) != self._first:
-            for option in _COMPANIONS:
+            for option in SOURCE_OPTIONS:
                 if getattr(flags, option, None) not in (None, NO_HEAD):
                     setattr(flags, option, None)
                     note(f"--{option.replace('_', '-')} stays with {self._first}.")

@@ -14,7 +14,7 @@ from forerun._server.llama_cpp.samplers import sampling_settings
 from forerun._server.llama_cpp.schemas import InfillRequest
 from forerun._server.notes import Notes
 from forerun._server.progress import ProgressReports
-from forerun._server.protocol import Framing, PreparedRequest
+from forerun._server.protocol import PreparedRequest, event_framing
 from forerun._server.served import ServedModel
 from forerun._server.warming import without_answer
 from forerun._server.wire import server_sent_event, to_json
@@ -22,11 +22,7 @@ from forerun._settings.structure import without_lone_surrogates as mended
 from forerun._text.infill import InfillIds, OtherFile, infill_ids, required_format
 from forerun._text.line_limits import LineLimits
 
-FRAMING = Framing(
-    media_type="text/event-stream",
-    keep_alive=lambda: ": keep-alive\n\n",
-    error=lambda error: server_sent_event(to_json(error_body(error))),
-)
+FRAMING = event_framing(error_body)
 _UNNAMED_FILE = "tmp"  # as in llama.cpp
 _CHUNK_FIELDS = {"text", "filename", "time"}  # editors keep the last for themselves
 

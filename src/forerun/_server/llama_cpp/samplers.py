@@ -1,11 +1,11 @@
 """Reads llama.cpp's sampling fields, and its list of the samplers to use, as settings."""
 
-from forerun._server.fields import Object
+from forerun._server.fields import NO_PENALTIES, Object
 from forerun._server.llama_cpp.schemas import InfillRequest
 
 # In the order in which they apply here, with the settings that turn each off.
 _OFF: dict[str, Object] = {
-    "penalties": {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0},
+    "penalties": NO_PENALTIES,
     "temperature": {"temperature": 1.0},
     "top_k": {"top_k": 0},
     "top_p": {"top_p": 1.0},

@@ -96,9 +96,6 @@ class PreparedAnswer(PreparedRequest):
             frames += line(self._last(self._layout({}), end))
         return frames
 
-    def keep_alive_frames(self) -> str:
-        return line(envelope(self.model.name, self._layout({})))
-
     def _last(self, fields: Object, end: End) -> Object:
         reason = "length" if end.finish_reason == "length" else "stop"
         return envelope(self.model.name, fields, reason) | self.ending(end)

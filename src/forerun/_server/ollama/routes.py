@@ -47,7 +47,7 @@ def _add_generation(router: APIRouter, service: Service) -> None:
     ) -> Response:
         arrival = await service.receive(request, schema)
         entry = await service.catalogue.find(arrival.name)
-        if not arrival.streams and await arrival.read(_only_unloads):
+        if arrival.keep_seconds == 0 and await arrival.read(lambda body: body.is_empty):
             exchange_of(request.scope).model = entry.name
             service.residency.dismiss(entry.instance)
             return json_response(lines.envelope(entry.name, layout({}), "unload"))
@@ -65,10 +65,6 @@ def _add_generation(router: APIRouter, service: Service) -> None:
     async def ollama_generate(request: Request) -> Response:
         """Answers or continues a prompt, as Ollama's route does."""
         return await answer(request, OllamaGenerateRequest, PreparedGeneration, lines.as_response)
-
-
-def _only_unloads(body: AnswerRequest) -> bool:
-    return body.is_empty and body.keep_seconds == 0
 
 
 def _add_models(router: APIRouter, service: Service) -> None:

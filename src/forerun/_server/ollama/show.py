@@ -1,7 +1,6 @@
 """/api/show. It needs a model's vocabulary, which is read without loading the model."""
 
 import asyncio
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from forerun._api.model import runtime_of
 from forerun._api.opening import open_model, open_vocabulary
 from forerun._errors import ForerunError
 from forerun._formats.handles import ModelFiles
-from forerun._formats.source import is_program, locate_offline
+from forerun._formats.source import is_program, locate_offline, offline
 from forerun._server.catalogue import ModelEntry
 from forerun._server.errors import ApiError
 from forerun._server.exchange import LOG, one_line
@@ -48,7 +47,7 @@ class Descriptions:
     async def of(self, entry: ModelEntry) -> Object:
         instance = entry.instance
         try:
-            instance.card = card = instance.card or await asyncio.to_thread(instance.read_card)
+            card = instance.card or await asyncio.to_thread(instance.read_card)
             facts = await self._facts_of(entry)
         except (ForerunError, OSError) as error:  # which may name a path
             LOG.warning("%s", one_line(f"{entry.name} cannot be read: {error}"))
@@ -90,10 +89,7 @@ class Descriptions:
 
 def _read(entry: ModelEntry) -> _Facts:
     options, path = resolve_options(entry.options), locate_offline(entry.source)
-    if options.tokenizer:
-        here = locate_offline(options.tokenizer, weights=False)
-        options = dataclasses.replace(options, tokenizer=str(here))
-    with ModelFiles() as files:
+    with offline(), ModelFiles() as files:
         if is_program(path):
             vocabulary, sampling = open_vocabulary(path, options, files), {}
         else:

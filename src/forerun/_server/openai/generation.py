@@ -18,15 +18,11 @@ from forerun._server.logprobs import held_tokens
 from forerun._server.openai.errors import error_body
 from forerun._server.openai.schemas import GenerationRequest
 from forerun._server.progress import ProgressReports
-from forerun._server.protocol import Framing, PreparedRequest
+from forerun._server.protocol import PreparedRequest, event_framing
 from forerun._server.served import ServedModel
 from forerun._server.wire import server_sent_event, to_json
 
-FRAMING = Framing(
-    media_type="text/event-stream",
-    keep_alive=lambda: ": keep-alive\n\n",
-    error=lambda error: server_sent_event(to_json(error_body(error))),
-)
+FRAMING = event_framing(error_body)
 # The names that clients have for two settings.
 _MOST_TOKENS = ("max_tokens", "max_completion_tokens", "n_predict", "num_predict", "max_new_tokens")
 _THOUGHT_TOKENS = ("max_reasoning_tokens", "reasoning_budget_tokens", "thinking_budget_tokens")
