@@ -86,6 +86,11 @@ class Attend : public Op {
     return cache_.paged(row.table(attention_.group), row.slot);
   }
 
+  int bound_of(const Row& row) const {
+    const int ahead = attention_.ahead;
+    return ahead >= 0 && row.bound - row.slot - 1 > ahead ? row.slot + 1 + ahead : row.bound;
+  }
+
   size_t tile_floats() const { return kMaxQueries * partial_floats(head_dim_); }
 
   // A negative row is not rotated.
@@ -185,7 +190,7 @@ class Attend : public Op {
         for (; end < lesser(queries, first + kMaxQueries) && row(end).span == row(first).span;
              ++end) {
           nearest = lesser(nearest, cache_.first_seen(row(end).slot));
-          furthest = greater(furthest, row(end).bound + row(end).path_length - 1);
+          furthest = greater(furthest, bound_of(row(end)) + row(end).path_length - 1);
         }
         const int from = nearest / kSegment;
         tiles_.push_back(
@@ -203,7 +208,7 @@ class Attend : public Op {
         context.query_blocks.data() + first_block(context, tile.kv_head, tile.first_query);
     for (int q = 0; q < tile.queries; ++q) {
       row = &context.rows.all[row_of(context, (tile.first_query + q) / gqa_)];
-      queries[q] = {head_of(queries_, tile, q), cache_.first_seen(row->slot), row->bound,
+      queries[q] = {head_of(queries_, tile, q), cache_.first_seen(row->slot), bound_of(*row),
                     context.rows.paths.data() + row->path_start, row->path_length};
       queries[q].blocks = blocks + q * cache_.query_blocks();
       if (attention_.selection) queries[q].chosen = chosen_[(tile.first_query + q) / gqa_];
@@ -278,12 +283,27 @@ class Attend : public Op {
 
 }  // namespace
 
+Rotary::Rotary(std::vector<float> frequencies_in, float magnitude, int shift,
+               std::vector<int> axes_in, int parts)
+    : frequencies(std::move(frequencies_in)),
+      magnitude(magnitude),
+      shift(shift),
+      axes(std::move(axes_in)),
+      parts(parts) {
+  require(-4096 <= shift && shift <= 0, "bad shift");
+  require(parts > 0 && frequencies.size() % parts == 0, "bad number of parts");
+  require(axes.empty() || axes.size() == frequencies.size(), "each frequency needs an axis");
+  for (int axis : axes) require(0 <= axis && axis <= 2, "no such axis");
+}
+
 void Rotary::run(Context& context) {
   const size_t pairs = frequencies.size();
   float* out = grow(table, context.rows.all.size() * 2 * pairs);
   for (const Row& row : context.rows.all) {
     for (size_t i = 0; i < pairs; ++i) {
-      const float angle = float(row.position + shift) * frequencies[i];  // in float, as in training
+      const int offset = axes.empty() || !axes[i] ? 0 : row.offsets[axes[i] - 1];
+      // In float, as in training.
+      const float angle = float(row.position + shift + offset) * frequencies[i];
       out[i] = std::cos(angle) * magnitude;
       out[pairs + i] = std::sin(angle) * magnitude;
     }
@@ -292,14 +312,16 @@ void Rotary::run(Context& context) {
 }
 
 void Rotary::turn(float* head, int row) const {
-  const size_t pairs = frequencies.size();
-  const float *cosines = table.data() + row * 2 * pairs, *sines = cosines + pairs;
-  float* __restrict first = head;
-  float* __restrict second = head + pairs;
-  for (size_t i = 0; i < pairs; ++i) {
-    const float a = first[i], b = second[i];
-    first[i] = a * cosines[i] - b * sines[i];
-    second[i] = b * cosines[i] + a * sines[i];
+  const size_t all = frequencies.size(), pairs = all / parts;
+  for (size_t done = 0; done < all; done += pairs) {
+    const float *cosines = table.data() + row * 2 * all + done, *sines = cosines + all;
+    float* __restrict first = head + 2 * done;
+    float* __restrict second = first + pairs;
+    for (size_t i = 0; i < pairs; ++i) {
+      const float a = first[i], b = second[i];
+      first[i] = a * cosines[i] - b * sines[i];
+      second[i] = b * cosines[i] + a * sines[i];
+    }
   }
 }
 

@@ -46,7 +46,8 @@ void DraftHead::lay_out(const std::vector<HeadRow>& rows, std::vector<Span>& spa
                 int(row.sampler->hidden_state.size()) == input_.width,
             "the sampler has no hidden state for this head");
     require(-1 <= row.parent && row.parent < earlier, "no such parent");
-    require(0 < row.slot && row.slot < kMostPositions, "position out of range");
+    require(0 < row.slot && row.slot < kMostPositions && -row.slot <= row.shift && row.shift <= 0,
+            "position out of range");
     const auto is_token = [&](int token) { return 0 <= token && token < vocab_size; };
     require(is_token(row.token) && is_token(row.previous_token) &&
                 std::ranges::all_of(row.extra_tokens, is_token),
@@ -65,8 +66,8 @@ void DraftHead::lay_out(const std::vector<HeadRow>& rows, std::vector<Span>& spa
       out.paths[path_start + step] = at;
     }
     const int slot = row.slot + (has_cache_ ? depth : 0);
-    out.all.push_back({&spans[i], row.token, slot, slot, node, row.slot, path_start, path_length,
-                       -1, row.previous_token});
+    out.all.push_back({&spans[i], row.token, slot + row.shift, slot, node, row.slot, path_start,
+                       path_length, -1, row.previous_token});
   }
   out.scratch_slots = has_cache_ ? int(nodes_.size()) : 0;
 }

@@ -12,6 +12,7 @@ struct HeadRow {
   int token, previous_token;
   int parent;  // an earlier row, or -1
   std::vector<int> extra_tokens;
+  int shift = 0;  // from its slot to its position
 };
 
 // How a head's result becomes logits.

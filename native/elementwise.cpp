@@ -55,6 +55,13 @@ std::unique_ptr<Op> scale_op(Tensor& tensor, float factor) {
   });
 }
 
+std::unique_ptr<Op> clamp_op(Tensor& tensor, float low, float high) {
+  return for_rows_of(tensor, [=, &tensor](Context&, int row) {
+    float* x = tensor.row(row);
+    for (int i = 0; i < tensor.width; ++i) x[i] = lesser(greater(x[i], low), high);
+  });
+}
+
 std::unique_ptr<Op> columns_op(Tensor& input, int start, Tensor& output) {
   const bool narrows = input.rows == RowSet::all && output.rows == RowSet::outputs;
   require((narrows || input.rows == output.rows) && &input != &output && 0 <= start &&

@@ -27,7 +27,7 @@ struct Activations {
   const ActivationBlock* blocks;  // [token][block]
 };
 
-enum class Activation { silu, gelu_tanh, sigmoid, identity };
+enum class Activation { silu, gelu_tanh, sigmoid, identity, gelu, tanh };
 
 // Root-mean-square norm, or layer norm if `centred`. The bias may be null.
 struct NormView {

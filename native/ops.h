@@ -130,6 +130,9 @@ struct Finish {
 std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Matrix> positions,
                              Tensor& output, bool previous = false);
 
+// Replaces each row for which floats were supplied with those from column `start`, or adds them.
+std::unique_ptr<Op> supply_op(int start, Tensor& tensor, bool add);
+
 // Copies the rows of the output's RowSet, which is the input's set or the next smaller one.
 std::unique_ptr<Op> select_rows_op(Tensor& input, Tensor& output);
 
@@ -141,6 +144,7 @@ std::unique_ptr<Op> norm_op(Tensor& input, Norm norm, Tensor& output, bool add, 
 std::unique_ptr<Op> activate_op(Tensor& input, Activation activation, Tensor* factor,
                                 Tensor& output);
 std::unique_ptr<Op> scale_op(Tensor& tensor, float factor);
+std::unique_ptr<Op> clamp_op(Tensor& tensor, float low, float high);
 std::unique_ptr<Op> columns_op(Tensor& input, int start, Tensor& output);
 std::unique_ptr<Op> join_op(std::vector<Tensor*> parts, Tensor& output);
 
@@ -228,18 +232,20 @@ std::unique_ptr<Op> delta_rule_op(const Context& context, DeltaRule rule, Tensor
 
 // Rotation angles for the rows of a step, shared by the layers that use them.
 struct Rotary : Op {
-  Rotary(std::vector<float> frequencies, float magnitude, int shift)
-      : frequencies(std::move(frequencies)), magnitude(magnitude), shift(shift) {}
+  Rotary(std::vector<float> frequencies, float magnitude, int shift, std::vector<int> axes,
+         int parts);
   void run(Context& context) override;
 
   bool fits(int head_dim) const { return int(frequencies.size()) * 2 <= head_dim; }
   // Rotates one head of the row with this index, in place.
   void turn(float* head, int row) const;
 
-  // Dimension i is rotated with dimension i + frequencies.size(). Empty means no rope.
+  // _models/rope.py explains these. No frequencies mean no rope.
   const std::vector<float> frequencies;
   const float magnitude;
-  const int shift;      // added to each position
+  const int shift;  // added to each position
+  const std::vector<int> axes;
+  const int parts;
   Buffer<float> table;  // [row][cosines, sines]
 };
 
@@ -255,6 +261,7 @@ struct Attention {
   // From select_blocks_op, with its block size; or null.
   Tensor* selection = nullptr;
   int block_size = 0;
+  int ahead = -1;  // the most slots after its own that a row sees; negative: all below its bound
 };
 
 // Changes its inputs in place, stores keys and values, and attends. If those two are null, it reads

@@ -17,9 +17,9 @@ Tensor& Plan::add_tensor(int width, RowSet rows) {
   return tensors_.emplace_back(Tensor{width, rows, {}});
 }
 
-Rotary& Plan::add_rotary(std::vector<float> frequencies, float magnitude, int shift) {
-  require(-4096 <= shift && shift <= 0, "bad shift");
-  add(std::make_unique<Rotary>(std::move(frequencies), magnitude, shift));
+Rotary& Plan::add_rotary(std::vector<float> frequencies, float magnitude, int shift,
+                         std::vector<int> axes, int parts) {
+  add(std::make_unique<Rotary>(std::move(frequencies), magnitude, shift, std::move(axes), parts));
   return static_cast<Rotary&>(*ops_.back());
 }
 
@@ -58,13 +58,27 @@ void Plan::make_room() {
   for (Tensor& tensor : tensors_) grow(tensor.data, context_.row_count(tensor) * tensor.stride());
 }
 
-Context& Plan::catch_up(const std::vector<Span>& spans) {
-  require(!context_.states.floats, "a plan with recurrent states cannot catch up");
-  const Team::Turn turn(context_.team);
+void Plan::lay_out(const std::vector<Span>& spans) {
+  require(!context_.states.floats, "a plan with recurrent states can only be run");
   has_results_ = false;
   context_.rows = {};
   for (const Span& span : spans) context_.rows.add(span, INT_MAX, context_.caches);
   make_room();
+}
+
+bool Plan::encode(const std::vector<Span>& spans) {
+  lay_out(spans);
+  const Team::Turn turn(context_.team);
+  for (const auto& op : ops_) {
+    if (interrupted_) return false;
+    op->run(context_);
+  }
+  return true;
+}
+
+Context& Plan::catch_up(const std::vector<Span>& spans) {
+  lay_out(spans);
+  const Team::Turn turn(context_.team);
   while (caught_up_ < ops_.size()) ops_[caught_up_++]->run(context_);
   return context_;
 }

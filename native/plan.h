@@ -15,7 +15,8 @@ class Plan {
 
   // Recording: the plan owns its tensors and operations, and runs the operations in order.
   Tensor& add_tensor(int width, RowSet rows);
-  Rotary& add_rotary(std::vector<float> frequencies, float magnitude, int shift = 0);
+  Rotary& add_rotary(std::vector<float> frequencies, float magnitude, int shift = 0,
+                     std::vector<int> axes = {}, int parts = 1);
   void add(std::unique_ptr<Op> op);
   // `hidden_states` may be null, if no span will want them.
   // `sampled_states` has those of the rows with logits, and is null if nothing wants them.
@@ -28,6 +29,10 @@ class Plan {
   // From any thread: while set, run() gives up at the next operation. With recurrent states,
   // a step that only decodes is finished instead: it is short, and the states would be lost.
   void set_interrupted(bool interrupted) { interrupted_ = interrupted; }
+
+  // For an encoder: runs the operations, and leaves the results in their tensors.
+  // Returns false if it was interrupted.
+  bool encode(const std::vector<Span>& spans);
 
   // For calibration: runs the operations recorded since the last call, on the same spans each time.
   // Tensors then hold what those operations made.
@@ -49,6 +54,7 @@ class Plan {
   std::span<const float> sampled_state(int row);
 
  private:
+  void lay_out(const std::vector<Span>& spans);
   void make_room();
   void sample(const Span& span, Outcome& outcome, SamplerScratch& scratch,
               std::vector<const Row*>& accepted);

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "support.h"
 
 namespace forerun {
@@ -143,7 +145,7 @@ void Pool::work(int thread) {
   }
 }
 
-Team::Team(Pool& pool, int size) : pool_(pool), size_(size) {
+Team::Team(Pool& pool, int size, bool yields) : pool_(pool), size_(size), yields_(yields) {
   require(1 <= size && size <= kMostThreads, "bad number of threads");
   if (size == 1) return;
   const Turn turn(*this);
@@ -179,14 +181,36 @@ void Team::end_turn() {
   pool_.end_turn();
 }
 
-void Team::share(int count, const void* task, Pool::Call call) {
-  require(count <= kMostTasks, "too many tasks");
-  const Turn turn(*this);
+void Team::give_way() {
   if (pool_.others_wait() && std::chrono::steady_clock::now() - turn_began_ > kLongestTurn) {
     end_turn();
     take_turn();
   }
-  pool_.share(size_, count, task, call);
+}
+
+void Team::share(int count, const void* task, Pool::Call call) {
+  require(count <= kMostTasks, "too many tasks");
+  const Turn turn(*this);
+  if (!yields_) {
+    give_way();
+    return pool_.share(size_, count, task, call);
+  }
+  struct Slice {
+    const void* task;
+    Pool::Call call;
+    int first;
+  } slice{task, call, 0};
+  for (int length = 16 * size_; slice.first < count;) {
+    give_way();
+    const auto began = std::chrono::steady_clock::now();
+    length = std::min(length, count - slice.first);
+    pool_.share(size_, length, &slice, [](const void* erased, int index, int thread) {
+      const Slice& part = *static_cast<const Slice*>(erased);
+      part.call(part.task, part.first + index, thread);
+    });
+    slice.first += length;
+    if (std::chrono::steady_clock::now() - began < kLongestTurn / 4) length *= 4;
+  }
 }
 
 }  // namespace forerun

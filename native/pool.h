@@ -62,7 +62,9 @@ class Pool {
 // The calling thread and `size - 1` of the pool's. One caller at a time.
 class Team {
  public:
-  Team(Pool& pool, int size);
+  // A team that `yields` cuts each job into slices of a few milliseconds, and may hand over the
+  // pool between them. It is for jobs that can take far longer than a turn.
+  Team(Pool& pool, int size, bool yields = false);
   ~Team();
   Team(const Team&) = delete;
 
@@ -101,9 +103,11 @@ class Team {
   void take_turn();
   void end_turn();
   void share(int count, const void* task, Pool::Call call);
+  void give_way();
 
   Pool& pool_;
   const int size_;
+  const bool yields_;
   bool has_turn_ = false;
   std::chrono::steady_clock::time_point turn_began_;
 };

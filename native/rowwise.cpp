@@ -45,6 +45,33 @@ struct Embed : Op {
   int Row::* token;
 };
 
+struct Supply : Op {
+  Supply(int start, Tensor& tensor, bool add) : start(start), tensor(tensor), add(add) {
+    require(start >= 0 && (tensor.rows == RowSet::all || tensor.rows == RowSet::outputs),
+            "bad shape for the supplied rows");
+  }
+
+  void run(Context& context) override {
+    bool any = false;
+    for (const Row& row : context.rows.all) {
+      require(row.supplied.empty() || size_t(start) + tensor.width <= row.supplied.size(),
+              "the supplied rows are too narrow");
+      any |= !row.supplied.empty();
+    }
+    context.for_each_row(any ? context.row_count(tensor) : 0, [&](int row, int) {
+      const std::span supplied = context.rows.all[context.index_of(tensor, row)].supplied;
+      if (supplied.empty()) return;
+      const float* __restrict from = supplied.data() + start;
+      float* __restrict x = tensor.row(row);
+      for (int i = 0; i < tensor.width; ++i) x[i] = add ? x[i] + from[i] : from[i];
+    });
+  }
+
+  int start;
+  Tensor& tensor;
+  bool add;
+};
+
 struct SelectRows : Op {
   SelectRows(Tensor& input, Tensor& output) : input(input), output(output) {
     const RowSet wider = output.rows == RowSet::outputs ? RowSet::all : RowSet::outputs;
@@ -105,6 +132,10 @@ struct Normalize : Op {
 std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Matrix> positions,
                              Tensor& output, bool previous) {
   return std::make_unique<Embed>(table, scale, positions, output, previous);
+}
+
+std::unique_ptr<Op> supply_op(int start, Tensor& tensor, bool add) {
+  return std::make_unique<Supply>(start, tensor, add);
 }
 
 std::unique_ptr<Op> select_rows_op(Tensor& input, Tensor& output) {

@@ -1,5 +1,7 @@
 #include "step.h"
 
+#include <algorithm>
+
 #include "support.h"
 
 namespace forerun {
@@ -13,6 +15,15 @@ void check_chain(const Span& span) {
           "each token needs a position");
   for (int position : span.positions) {
     require(0 <= position && position < kMostPositions, "position out of range");
+  }
+  require(span.offsets.empty() || span.offsets.size() == 2 * span.tokens.size(),
+          "each token needs two offsets");
+  for (int offset : span.offsets) {
+    require(-kMostPositions < offset && offset < kMostPositions, "offset out of range");
+  }
+  for (const Supplied& rows : span.supplied) {
+    require(0 <= rows.first && 0 <= rows.count && rows.count <= chain - rows.first,
+            "supplied rows lie outside the chain");
   }
   require(span.bounds.empty() || int(span.bounds.size()) == chain, "each token needs a bound");
   for (int i = 0; i < int(span.bounds.size()); ++i) {
@@ -78,6 +89,13 @@ void Rows::add(const Span& span, int vocab_size, std::span<KvCache* const> cache
     const int position = span.positions.empty() ? slot : span.positions[i];
     const int bound = span.bounds.empty() ? slot + 1 : span.bounds[i];
     add_row({&span, token, position, slot, -1, bound, 0, 0}, true);
+    if (!span.offsets.empty()) std::copy_n(&span.offsets[2 * i], 2, all.back().offsets);
+  }
+  Row* chain = &all[all.size() - span.tokens.size()];
+  for (const Supplied& rows : span.supplied) {
+    for (int i = 0; i < rows.count; ++i) {
+      chain[rows.first + i].supplied = {rows.data + size_t(i) * rows.width, size_t(rows.width)};
+    }
   }
 
   const int first_guess = int(all.size()), guesses = int(span.guesses.size());

@@ -15,6 +15,12 @@ constexpr int kNoPage = -1;  // in a table: a page that a sliding window has lef
 
 enum class Want { nothing, sample, scores, logits, hidden_states };
 
+// Rows of floats for consecutive tokens of a span. They belong to the caller.
+struct Supplied {
+  int first, count, width;
+  const float* data;
+};
+
 // One sequence's rows: a chain of known tokens, and a tree of guesses hanging from its last row.
 // _backends/protocol.py explains the fields.
 struct Span {
@@ -22,7 +28,10 @@ struct Span {
   int start = 0;                         // the slot of the chain's first token
   std::vector<int> tokens;
   std::vector<int> positions, bounds;  // for each token; or empty, for those of plain text
-  int state = -1;                      // the slot of its recurrent state
+  std::vector<int> offsets;            // [token][2]; or empty, for zeros
+  std::vector<Supplied> supplied;
+  int state = -1;    // the slot of its recurrent state
+  int adapter = -1;  // the number of its LoRA adapter
 
   Want want = Want::nothing;
   int read_rows = 0;         // unless it samples: how many of the chain's last rows are wanted
@@ -59,6 +68,8 @@ struct Row {
   int path_length;
   int parent = -1;         // for a guess: the index of the row before it
   int previous_token = 0;  // known only to a draft head
+  int offsets[2] = {};     // from its position to those on a rope's second and third axes
+  std::span<const float> supplied = {};
 
   const int* table(int group) const { return span->tables[group].data(); }
 };

@@ -17,7 +17,8 @@ HeadRow to_row(nb::handle from) {
           number("token"),
           number("previous_token"),
           number("parent"),
-          nb::cast<std::vector<int>>(from.attr("extra_tokens"))};
+          nb::cast<std::vector<int>>(from.attr("extra_tokens")),
+          number("shift")};
 }
 
 }  // namespace

@@ -38,7 +38,15 @@ Span to_span(nb::handle from) {
   span.tokens = to_ints(from.attr("tokens"));
   span.positions = to_ints(from.attr("positions"));
   span.bounds = to_ints(from.attr("bounds"));
+  span.offsets = to_ints(from.attr("offsets"));
+  for (nb::handle pair : from.attr("supplied")) {
+    // Not converted, so the Python span owns the floats.
+    const auto rows = nb::cast<ConstFloatRows>(pair[1], false);
+    span.supplied.push_back(
+        {nb::cast<int>(pair[0]), int(rows.shape(0)), int(rows.shape(1)), rows.data()});
+  }
   span.state = nb::cast<int>(from.attr("state"));
+  span.adapter = nb::cast<int>(from.attr("adapter"));
   const nb::object want = from.attr("want");
   if (want.is_none()) return span;
   const auto kind = nb::cast<std::string>(want.attr("kind"));
@@ -166,6 +174,23 @@ void bind_plan(nb::module_& m) {
              nb::gil_scoped_release release;
              return self.run(spans);
            })
+      .def("encode",
+           [](Plan& self, const nb::list& from) {
+             const std::vector<Span> spans = to_spans(from);
+             nb::gil_scoped_release release;
+             return self.encode(spans);
+           })
+      .def(
+          "copy_rows",
+          [](Plan&, Tensor& tensor, const FloatRows& out) {
+            require(out.shape(1) == size_t(tensor.width) &&
+                        out.shape(0) * tensor.stride() <= tensor.data.size(),
+                    "wrong shape for the rows");
+            for (int row = 0; row < int(out.shape(0)); ++row) {
+              std::copy_n(tensor.row(row), tensor.width, &out(row, 0));
+            }
+          },
+          "tensor"_a, "out"_a.noconvert())
       .def(
           "copy_sampled_state",
           [](Plan& self, int row, const WritableFloats& out) {
@@ -221,7 +246,8 @@ NB_MODULE(_native, m) {
   });
   nb::class_<Pool>(m, "Pool").def(nb::init<>());
   nb::class_<Team>(m, "Team")
-      .def(nb::init<Pool&, int>(), nb::keep_alive<1, 2>(), WithoutGil())
+      .def(nb::init<Pool&, int, bool>(), "pool"_a, "size"_a, "yields"_a = false,
+           nb::keep_alive<1, 2>(), WithoutGil())
       .def_prop_ro("size", &Team::size);
   m.def(
       "read_bandwidth",

@@ -17,6 +17,12 @@ void bind_rowwise(nb::class_<Plan>& plan) {
       "input"_a, "activation"_a, "factor"_a.none(), "output"_a);
   plan.def("scale",
            [](Plan& self, Tensor& tensor, float factor) { self.add(scale_op(tensor, factor)); });
+  plan.def("clamp", [](Plan& self, Tensor& tensor, float low, float high) {
+    self.add(clamp_op(tensor, low, high));
+  });
+  plan.def("supply", [](Plan& self, int start, Tensor& tensor, bool add) {
+    self.add(supply_op(start, tensor, add));
+  });
   plan.def("columns", [](Plan& self, Tensor& input, int start, Tensor& output) {
     self.add(columns_op(input, start, output));
   });
@@ -121,17 +127,17 @@ void bind_attention(nb::class_<Plan>& plan) {
       [](Plan& self, Tensor& queries, Tensor* keys, Tensor* values, Tensor& output, int group,
          int layer, const Rotary& rotary, float scale, float cap, std::optional<Norm> query_norm,
          std::optional<Norm> key_norm, std::optional<Norm> value_norm, const Vector& sinks,
-         std::pair<float, int> temperature, Tensor* selection, int block_size) {
+         std::pair<float, int> temperature, Tensor* selection, int block_size, int ahead) {
         self.add(
             attend_op(self.context(),
                       {group, layer, scale, cap, query_norm, key_norm, value_norm, to_vector(sinks),
-                       temperature.first, temperature.second, selection, block_size},
+                       temperature.first, temperature.second, selection, block_size, ahead},
                       rotary, queries, keys, values, output));
       },
       "queries"_a, "keys"_a.none(), "values"_a.none(), "output"_a, "group"_a, "layer"_a, "rotary"_a,
       "scale"_a, "cap"_a = 0.0f, "query_norm"_a = nb::none(), "key_norm"_a = nb::none(),
       "value_norm"_a = nb::none(), "sinks"_a = nb::none(), "temperature"_a = std::pair(0.0f, 1),
-      "selection"_a = nb::none(), "block_size"_a = 0);
+      "selection"_a = nb::none(), "block_size"_a = 0, "ahead"_a = -1);
   plan.def("select_blocks", [](Plan& self, Tensor& queries, Tensor& keys, Tensor& output, int group,
                                int layer, const Rotary& query_rotary, const Rotary& key_rotary,
                                const Norm& query_norm, const Norm& key_norm, int block_size) {
@@ -148,7 +154,9 @@ void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("sigmoid", Activation::sigmoid)
-      .value("identity", Activation::identity);
+      .value("identity", Activation::identity)
+      .value("gelu", Activation::gelu)
+      .value("tanh", Activation::tanh);
   nb::enum_<RowSet>(m, "RowSet")
       .value("all", RowSet::all)
       .value("outputs", RowSet::outputs)
@@ -173,7 +181,7 @@ void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
 
   plan.def("add_tensor", &Plan::add_tensor, nb::rv_policy::reference_internal);
   plan.def("add_rotary", &Plan::add_rotary, "frequencies"_a, "magnitude"_a, "shift"_a = 0,
-           nb::rv_policy::reference_internal);
+           "axes"_a = std::vector<int>(), "parts"_a = 1, nb::rv_policy::reference_internal);
   plan.def("finish", &Plan::finish, "logits"_a, "hidden_states"_a = nb::none(),
            "sampled_states"_a = nb::none());
   plan.def(

@@ -63,7 +63,32 @@ void normalize(const float* x, const NormView& norm, int count, float* out) {
   }
 }
 
+// max(x, 0) - |x| * Q(|x|), with the normal tail Q of Abramowitz and Stegun's 26.2.17. It is within
+// 3e-7 of the exact GELU.
+FORERUN_INLINE Vec gelu(Vec x) {
+  const Vec size = abs(x), t = splat(1.0f) / fma(size, splat(0.2316419f), splat(1.0f));
+  Vec series = splat(0.5307027145f);  // the coefficients, divided by sqrt(2 pi)
+  series = fma(series, t, splat(-0.7265760135f));
+  series = fma(series, t, splat(0.7107068705f));
+  series = fma(series, t, splat(-0.142248368f));
+  series = fma(series, t, splat(0.127414796f));
+  return max(splat(0.0f), x) - size * t * series * exp(x * x * splat(-0.5f));
+}
+
+FORERUN_INLINE Vec tanh_of_half(Vec x) {
+  const Vec grown = exp(x);
+  return (grown - splat(1.0f)) / (grown + splat(1.0f));
+}
+
 void activate(Activation activation, float* x, const float* factor, int padded) {
+  if (activation == Activation::gelu || activation == Activation::tanh) {
+    for (int i = 0; i < padded; i += kPanel) {
+      const Vec in = load(x + i);
+      const Vec value = activation == Activation::gelu ? gelu(in) : tanh_of_half(in + in);
+      store(x + i, factor ? value * load(factor + i) : value);
+    }
+    return;
+  }
   for (int i = 0; i < padded; i += kPanel) {
     // GELU is x * sigmoid(something) too, since (1 + tanh(y)) / 2 = sigmoid(2 y).
     const Vec in = load(x + i);
@@ -79,8 +104,7 @@ void activate(Activation activation, float* x, const float* factor, int padded) 
 
 void soft_cap(float* x, int padded, float cap) {
   for (int i = 0; i < padded; i += kPanel) {
-    const Vec grown = exp(load(x + i) * splat(2 / cap));
-    store(x + i, (grown - splat(1.0f)) / (grown + splat(1.0f)) * splat(cap));
+    store(x + i, tanh_of_half(load(x + i) * splat(2 / cap)) * splat(cap));
   }
 }
 

@@ -39,6 +39,7 @@ class Stats:
     accepted_tokens: int
     device_syncs: int
     reasoning_tokens: int = 0  # of the generated tokens, those between a thought's tags
+    vision_ms: float = 0.0  # encoding the pictures that were not cached, before the prefill
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""

@@ -30,7 +30,7 @@ _arrival = operator.attrgetter("arrival")
 class Sequence:
     """The scheduler's view of a request. Its work is the tokens that are not yet computed."""
 
-    tokens: list[int]  # the prompt, and the output that the host has read
+    tokens: list[int]  # the prompt's keys, and the output that the host has read
     limit: int  # the most tokens that it may come to
     salt: bytes = b""  # it shares prefixes with the sequences that have the same salt
     read_from: int | None = None  # if set, it samples nothing; rows from here on are read
@@ -42,6 +42,9 @@ class Sequence:
     reused: int | None = None  # positions that came from the cache when it first started
     shared: int = 0  # positions offered to other sequences
     prefill_end: int = 0  # its length when it last started
+    has_pictures: bool = False
+    held_up: bool = False  # it has its pages, but gets no rows until its pictures are encoded
+    whole_runs: tuple[range, ...] = ()  # slots within which no step may end
     cache: SequenceCache = field(init=False)
 
     def __post_init__(self, turn_starts: Iterable[int]) -> None:
@@ -55,8 +58,10 @@ class Sequence:
         read_from: int | None = None,
         turn_starts: Iterable[int] = (),
     ) -> Self:
-        sequence = cls(prompt.tokens[:], limit, prompt.salt, read_from, turn_starts)
-        sequence.cache.hashes = prompt.hashes()
+        sequence = cls(prompt.keys[:], limit, prompt.salt, read_from, turn_starts)
+        sequence.cache.hashes, sequence.has_pictures = prompt.hashes(), bool(prompt.pictures)
+        both_ways = (placed for placed in prompt.pictures if placed.bidirectional)
+        sequence.whole_runs = tuple(run for placed in both_ways for run in placed.runs)
         return sequence
 
     @property
@@ -73,6 +78,14 @@ class Sequence:
         """Rows that give logits have to be run, even if their keys and values are known."""
         known = len(self.tokens)
         return known - 1 if self.read_from is None else min(known, self.read_from)
+
+    @property
+    def least_stop(self) -> int:
+        """The earliest position at which its next step may end."""
+        for run in self.whole_runs:
+            if self.computed in run:
+                return run.stop
+        return self.computed + 1
 
     @property
     def todo(self) -> int:
@@ -157,16 +170,14 @@ class Scheduler:
                 self._share_progress(sequence)
         for sequence in list(self.running):
             own = sequence.cache
-            while (
-                own.tables and sequence.todo and not self.cache.extend(own, sequence.computed + 1)
-            ):
+            while own.tables and sequence.todo and not self.cache.extend(own, sequence.least_stop):
                 if not settled:
                     return []
                 self._preempt(self.running[-1])
 
-        decoding = [s for s in self.running if s.todo == 1 and s.answering]
+        decoding = [s for s in self.running if s.todo == 1 and s.answering and not s.held_up]
         starts = {sequence: sequence.computed for sequence in decoding}
-        prefilling = [s for s in self.running if s.todo and s not in starts]
+        prefilling = [s for s in self.running if s.todo and s not in starts and not s.held_up]
         for sequence in decoding:
             sequence.computed += 1
         if prefilling or (self.waiting and self._has_room):
@@ -206,7 +217,8 @@ class Scheduler:
             elif not own.tables and self._waits(sequence, [lane.sequences[0] for lane in lanes]):
                 continue
             elif own.tables or self._admit(sequence):
-                lanes.append(_Lane([sequence], sequence.todo))
+                if not sequence.held_up:
+                    lanes.append(_Lane([sequence], sequence.todo))
             elif self._disk and self._disk.is_awaited(own):
                 self._on_disk += 1
             else:
@@ -234,7 +246,7 @@ class Scheduler:
             share = (rows + step % sharers) // sharers  # they take turns at a row that is over
             read_share = read_rows // sharers
             for sequence in lane.sequences:
-                if not share:
+                if share <= 0:
                     break
                 if not sequence.cache.tables:
                     if self._waits(sequence, reading):
@@ -242,6 +254,8 @@ class Scheduler:
                     if not self._admit(sequence):
                         break
                     reading.append(sequence)
+                if sequence.held_up:
+                    continue
                 start = sequence.computed
                 read_from = math.inf if sequence.read_from is None else sequence.read_from
                 read_from = max(start, read_from)
@@ -260,8 +274,11 @@ class Scheduler:
         stop = sequence.computed + min(count, sequence.todo)
         stop = min(stop, self.cache.next_stop(sequence.cache) or stop)
         stop = min(stop, self.cache.reach(sequence.cache, stop, len(self.running) - 1))
-        self.cache.extend(sequence.cache, stop)
-        sequence.computed = stop
+        for run in sequence.whole_runs:
+            if max(run.start, sequence.computed) < stop < run.stop:
+                stop = run.start if sequence.computed < run.start else run.stop
+        if self.cache.extend(sequence.cache, stop):
+            sequence.computed = stop
 
     def _work(self, sequence: Sequence, start: int) -> Work:
         samples = sequence.read_from is None and sequence.computed == sequence.length
@@ -303,7 +320,7 @@ class Scheduler:
         if claimed is None:
             return False
         sequence.computed = sequence.shared = claimed
-        sequence.prefill_end = len(sequence.tokens)
+        sequence.prefill_end, sequence.held_up = len(sequence.tokens), sequence.has_pictures
         if sequence.reused is None:
             sequence.reused = claimed
         self._stop_waiting(sequence)
@@ -318,6 +335,8 @@ class Scheduler:
 
     def _waits(self, sequence: Sequence, reading: list[Sequence]) -> bool:
         """Whether another prefill is about to save it a page of work, or all of it."""
+        if sequence.has_pictures:  # plain text does not wait for another's pictures
+            reading = reading + [other for other in self.running if other.held_up]
         commons = ((min(self._common(sequence, o), sequence.reusable), o) for o in reading)
         ahead = max((common for common, other in commons if common > other.shared), default=0)
         if ahead < min(sequence.reusable, self._page):

@@ -6,7 +6,7 @@ import pytest
 from support.engine import watch_steps
 
 import forerun
-from forerun._cache.prompt import SharedPrompt
+from forerun._cache.prompt import SharedPrompt, Sharing
 from forerun._speculate.acceptance import AcceptanceRates
 from forerun._speculate.costs import PassCosts
 from forerun._speculate.lookahead import NgramPool
@@ -38,7 +38,7 @@ def test_a_guess_follows_the_longest_match_in_any_block(seed, monkeypatch):
     monkeypatch.setattr("forerun._speculate.prompt_index._SMALL_BLOCK_TOKENS", 40)
     rng, index = random.Random(seed), PromptIndex(0)
     text = rng.choices(range(2 + seed % 4), k=rng.randint(65, 400))
-    blocks = index.blocks(SharedPrompt(text[:], b"", 32))
+    blocks = index.blocks(SharedPrompt(text[:], Sharing(), 32))
     rates = AcceptanceRates.for_model(NGRAM_RATES)
     drafter = NgramDrafter(rates, blocks, len(text) - OVERLAP, always=True)
     for _ in range(60):
@@ -53,7 +53,7 @@ def test_a_guess_follows_the_longest_match_in_any_block(seed, monkeypatch):
 
 def test_in_a_large_batch_it_looks_seldom_and_still_finds_a_long_match(monkeypatch):
     text, index = random.Random(0).choices(range(1000), k=3000), PromptIndex(0)
-    blocks = index.blocks(SharedPrompt(text[:], b"", 32))
+    blocks = index.blocks(SharedPrompt(text[:], Sharing(), 32))
     index.build(10_000)
     rates = AcceptanceRates.for_model(NGRAM_RATES)
     drafter = NgramDrafter(rates, blocks, len(text) - OVERLAP, always=False)
@@ -94,16 +94,16 @@ def test_no_step_waits_for_a_whole_prompt_to_be_indexed(long_folder, monkeypatch
 
 def test_kept_blocks_are_bounded_and_a_private_prompt_leaves_none():
     index = PromptIndex(kept_tokens=3 * 2048)
-    index.blocks(SharedPrompt([0] * 5000, b"private", 32))
+    index.blocks(SharedPrompt([0] * 5000, Sharing(b"private", True), 32))
     assert not index._blocks
     for number in range(10):
-        index.blocks(SharedPrompt([number] * 5000, b"", 32))
+        index.blocks(SharedPrompt([number] * 5000, Sharing(), 32))
     assert 2 * 2048 < sum(block.size for block in index._blocks.values()) <= 4 * 2048
 
 
 def test_questions_about_one_text_are_all_soon_indexed():
     index, text = PromptIndex(10_000), random.Random(0).choices(range(1000), k=1900)
-    held = [index.blocks(SharedPrompt([*text, *[n] * 20], b"", 32)) for n in range(16)]
+    held = [index.blocks(SharedPrompt([*text, *[n] * 20], Sharing(), 32)) for n in range(16)]
     for _ in range(8):
         index.build(256)
     blocks = {block for blocks in held for _, block in blocks}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from forerun._api.heads import Heads
-from forerun._api.opening import open_checkpoint, require_vocabulary
+from forerun._api.opening import equipped, open_checkpoint, require_vocabulary
 from forerun._backends.choose import choose_device
 from forerun._backends.native.backend import plan_capabilities
 from forerun._backends.protocol import Capabilities
@@ -56,7 +56,7 @@ def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
             draft_bytes = _plan(draft.network, chosen).weight_bytes
         if is_program(path):
             return _of_program(path.absolute(), chosen, draft_bytes, files)
-        checkpoint = open_checkpoint(path, chosen.context, files)
+        checkpoint = equipped(open_checkpoint(path, chosen.context, files), None, chosen, files)
         if not chosen.tokenizer:
             require_vocabulary(checkpoint, files)
         plan, _ = Heads(checkpoint, None, chosen, files).attempt(lambda each: _plan(each, chosen))

@@ -46,6 +46,11 @@ def fetch_model(name: str, options: LoadOptions, check: Check = require_readable
     return paths.get(path, path)
 
 
+def fetch_with_base(name: str, options: LoadOptions, check: Check) -> tuple[Path, LoadOptions]:
+    """Like `fetch_model`. For an adapter, it gives the base model and options with the adapter."""
+    return fetch_model(name, options, check), options
+
+
 def find_sources(name: str, options: LoadOptions, files: HubFiles) -> tuple[Path, LoadOptions]:
     """The model's path, and the options with paths for their sources. Any may be a stand-in."""
     path = files.find(name, head=not options.draft_head)

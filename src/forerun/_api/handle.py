@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from forerun._engine.engine import Engine
-from forerun._engine.jobs import Job
 from forerun._engine.output import Post
+from forerun._engine.task import Task
 from forerun._errors import Note
 from forerun._events import Event, raise_if_failed
 
@@ -66,7 +66,7 @@ class RequestHandle:
         self.notes: list[str] = []  # about anything that was asked for and has no effect
         self.prompts: list[list[int]] = []  # as the model gets them
         self._engine, self._mailbox = engine, _Mailbox()
-        self._jobs: dict[int, Job] = {}  # by output
+        self._jobs: dict[int, Task] = {}  # by output
         self._started = False
         self._ends_taken = 0
 
@@ -74,7 +74,7 @@ class RequestHandle:
         """The function that posts events for the output that will be added next."""
         return functools.partial(self._mailbox.post, self.outputs)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Task) -> None:
         """Adds an output. Its job has to post through `next_post()`."""
         self._jobs[self.outputs] = job
         self._mailbox.unfinished.add(self.outputs)

@@ -3,25 +3,29 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack, cast
 
-from forerun._api.fetching import fetch_model, require_readable
+from forerun._api.adapters import AdapterChoice
+from forerun._api.fetching import fetch_with_base, require_readable
 from forerun._api.forecast import forecast_with_head
 from forerun._api.heads import Heads, asked_head
 from forerun._api.memory import Fit, crowding, enter_in_ledger
 from forerun._api.model import Model
-from forerun._api.opening import open_drafts, open_model, open_vocabulary
+from forerun._api.opening import equipped, open_drafts, open_model, open_vocabulary
 from forerun._api.runtime import Runtime
 from forerun._backends.choose import choose_device, open_backends
+from forerun._backends.native.backend import NativeBackend
 from forerun._backends.protocol import Backend, Capabilities, HeadBackend
 from forerun._engine.engine import Engine
 from forerun._engine.loop import Loop
+from forerun._engine.pictures import PictureEncoder
 from forerun._errors import ModelError, OutOfMemory, SettingError
 from forerun._formats.handles import ModelFiles, Touched, require_one_version
 from forerun._formats.source import is_program
 from forerun._machine import usable_memory
+from forerun._models.adapter import Adapter
 from forerun._models.network import ModelInfo, Network, files_of
 from forerun._progress import wanted
 from forerun._results import Info
@@ -46,6 +50,7 @@ class Parts(NamedTuple):
     backends: list[Backend]  # the model's, then the draft model's
     longest_context: int  # that the context option may ask for
     suppressed: Set[int] = frozenset()
+    adapters: Sequence[Adapter] = ()
 
 
 def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
@@ -57,7 +62,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     began = time.perf_counter()
     name, chosen = SOURCE.check("source", source), resolve_options(options)
     chosen = dataclasses.replace(chosen, progress=wanted(chosen.progress))
-    path = fetch_model(name, chosen, _require_loadable)
+    path, chosen = fetch_with_base(name, chosen, _require_loadable)
     try:
         parts = _parts(name, path, chosen)
     except Touched:
@@ -80,9 +85,9 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     if capabilities.draft_head:
         head = HeadRunner(cast(HeadBackend, backends[0]), capabilities.short_list)
     speculator = Speculator(draft_model, capabilities, head)
-    loop = Loop(
-        backends[0], speculator, model_info.context, chosen.prefill_chunk, chosen.disk_cache_bytes
-    )
+    vision = backends[0].vision if isinstance(backends[0], NativeBackend) else None
+    sizes = model_info.context, chosen.prefill_chunk, chosen.disk_cache_bytes
+    loop = Loop(backends[0], speculator, *sizes, PictureEncoder(*vision) if vision else None)
     if loop.disk:
         capabilities.notes.extend(loop.disk.notes)
     enter_in_ledger(name, capabilities, loop.cache)
@@ -101,6 +106,7 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
             longest_context=parts.longest_context,
             needs_checkpoints=loop.cache.needs_checkpoints,
             lacks=capabilities.lacks,
+            adapters=AdapterChoice(parts.adapters),
             load_ms=1000 * (time.perf_counter() - began),
         )
     )
@@ -113,6 +119,7 @@ def _require_loadable(name: str, path: Path, options: LoadOptions, files: ModelF
         require_readable(name, path, options, files)
         return
     checkpoint, vocabulary = open_model(path, options, files)
+    checkpoint = equipped(checkpoint, vocabulary, options, files)
     drafts = open_drafts(name, vocabulary, options, files)
     heads = Heads(checkpoint, vocabulary, options, files)
     if shortage := forecast_with_head(name, heads, drafts, usable_memory()).shortage:
@@ -127,6 +134,7 @@ def _parts(name: str, path: Path, options: LoadOptions) -> Parts:
 
 def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
     checkpoint, vocabulary = open_model(path, options, files)
+    checkpoint = equipped(checkpoint, vocabulary, options, files)
     network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
     backends, notes = Heads(checkpoint, vocabulary, options, files).attempt(
         lambda headed: _open_backends(name, [headed, *drafts], vocabulary, options)
@@ -135,7 +143,8 @@ def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelF
     end_tokens, sampling = checkpoint.end_tokens, checkpoint.sampling
     longest, info = network.config.contexts[1], network.info
     suppressed = {token for token in checkpoint.suppressed if 0 <= token < info.vocab_size}
-    return Parts(info, vocabulary, end_tokens, sampling, drafts, backends, longest, suppressed)
+    parts = Parts(info, vocabulary, end_tokens, sampling, drafts, backends, longest, suppressed)
+    return parts._replace(adapters=network.adapters)
 
 
 def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
@@ -199,8 +208,9 @@ def _open_backends(
         raise OutOfMemory(f"{error}{fit.instead_of_torch(options)}") from None
     for network in networks:
         require_one_version(network.files)
-        if network.draft_head:
-            require_one_version(files_of(network.draft_head.weights))
+        for part in network.draft_head, network.vision, *network.adapters:
+            if part:
+                require_one_version(files_of(part.weights))
     return backends
 
 

@@ -115,7 +115,12 @@ class Model:
         return results
 
     def score(
-        self, prompt: Prompt, continuation: str | Sequence[int], *, logprobs: int = 0
+        self,
+        prompt: Prompt,
+        continuation: str | Sequence[int],
+        *,
+        logprobs: int = 0,
+        lora: str | None = None,
     ) -> list[Logprob]:
         """Each continuation token's log probability, with the top `logprobs` alternatives.
 
@@ -124,7 +129,7 @@ class Model:
         runtime = self._runtime
         runtime.require("logits", "scoring")
         top = whole(0).check("logprobs", logprobs)
-        ids = runtime.prompt_ids(prompt)
+        ids, pictures = runtime.ids_and_pictures(prompt)
         if isinstance(continuation, str):
             runtime.vocabulary.refuse_if_far_too_long(continuation, runtime.room)
             continuation = runtime.vocabulary.encode_continuation(continuation)
@@ -133,17 +138,19 @@ class Model:
         runtime.require_room(len(ids) + len(targets), to_generate=False)
         if not targets:
             return []
-        with runtime.scoring([ids + targets], len(ids), top) as handle:
+        with runtime.scoring(
+            [ids + targets], len(ids), top, lora=lora, pictures=pictures
+        ) as handle:
             return logprobs_of(next(handle.collect()))
 
-    def logits(self, token_ids: Sequence[int]) -> "NDArray[np.float32]":
+    def logits(self, token_ids: Sequence[int], *, lora: str | None = None) -> "NDArray[np.float32]":
         """Raw logits, of shape (tokens, vocabulary): row i is for the token after token i."""
         import numpy as np
 
         self._runtime.require("logits", "logits")
         ids = self._runtime.fitting_ids(self._runtime.ids_to_run(token_ids))
         logits, row = np.empty((len(ids), self.info.vocabulary), np.float32), 0
-        with self._runtime.logits(ids) as handle:
+        with self._runtime.logits(ids, lora) as handle:
             # Copied as they come, so that the rows are never all in memory twice.
             for event in (event for update in handle.stream() for event in update.events):
                 assert isinstance(event, LogitRows)

@@ -6,6 +6,8 @@ The weights are read later, through the handles that these functions leave in `f
 import dataclasses
 from pathlib import Path
 
+from forerun._api.adapters import with_adapters
+from forerun._api.vision import with_vision
 from forerun._errors import ModelError
 from forerun._formats.gguf import GgufFile, read_gguf_parts
 from forerun._formats.handles import ModelFiles
@@ -32,6 +34,16 @@ def open_model(
         vocabulary = open_vocabulary(checkpoint.files, options, files)
     vocabulary.default_system = checkpoint.system
     return checkpoint, vocabulary
+
+
+def equipped(
+    checkpoint: Checkpoint, vocabulary: Vocabulary | None, options: LoadOptions, files: ModelFiles
+) -> Checkpoint:
+    """With the picture encoder and the adapters that a load gives it."""
+    checkpoint = with_adapters(with_vision(checkpoint, options, files), options, files)
+    if vocabulary:
+        vocabulary.vision = checkpoint.network.vision
+    return checkpoint
 
 
 def open_checkpoint(path: Path, context: int | None, files: ModelFiles) -> Checkpoint:

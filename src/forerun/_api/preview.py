@@ -11,7 +11,7 @@ from forerun._api.fetching import find_sources
 from forerun._api.forecast import forecast_with_head
 from forerun._api.heads import Heads
 from forerun._api.loading import describe, program_parts
-from forerun._api.opening import open_drafts, open_model
+from forerun._api.opening import equipped, open_drafts, open_model
 from forerun._formats.files import shown_bytes
 from forerun._formats.handles import ModelFiles
 from forerun._formats.hub_cache import hub_folder
@@ -72,6 +72,7 @@ def preview(name: str, given: Mapping[str, object]) -> Preview:
 
 def preview_checkpoint(name: str, path: Path, options: LoadOptions, files: HubFiles) -> Preview:
     checkpoint, vocabulary = open_model(path, options, files)
+    checkpoint = equipped(checkpoint, vocabulary, options, files)
     network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
     heads = Heads(checkpoint, vocabulary, options, files)
     found = forecast_with_head(name, heads, drafts, usable_memory())

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
+from forerun._api.adapters import AdapterChoice
 from forerun._api.handle import RequestHandle
 from forerun._backends.protocol import Feature
-from forerun._cache.prompt import SharedPrompt
+from forerun._cache.prompt import PlacedPicture, SharedPrompt
 from forerun._engine.clock import Clock
 from forerun._engine.engine import Engine
 from forerun._engine.jobs import Generation, Scoring, fresh_seed, sampling_for
@@ -57,6 +58,7 @@ class Runtime:
     longest_context: int  # that a load of this model may ask for
     needs_checkpoints: bool  # the cache has to be told where later requests may go on from
     lacks: Mapping[Feature, str]
+    adapters: AdapterChoice
     load_ms: float
 
     @property
@@ -100,7 +102,15 @@ class Runtime:
             self.add_samples(handle, prompt, [settings], n, called, new_stops)
         return handle
 
-    def scoring(self, texts: Sequence[list[int]], first: int, top: int) -> RequestHandle:
+    def scoring(
+        self,
+        texts: Sequence[list[int]],
+        first: int,
+        top: int,
+        *,
+        lora: str | None = None,
+        pictures: Sequence[PlacedPicture] = (),
+    ) -> RequestHandle:
         """A request, not yet started, with an output for each text.
 
         It scores each token from index `first` on, with the `top` likeliest tokens in its place.
@@ -109,15 +119,17 @@ class Runtime:
         for ids in texts:
             if targets := ids[first:]:
                 self.require("logits", "logprobs", setting="logprobs")
-                self._add_scoring(handle, ids[:-1], first - 1, targets, top)
+                self._add_scoring(
+                    handle, self.shared(ids[:-1], lora, pictures), first - 1, targets, top
+                )
             else:
                 handle.add_ended(ScoredTokens([]))
         return handle
 
-    def logits(self, ids: list[int]) -> RequestHandle:
+    def logits(self, ids: list[int], lora: str | None = None) -> RequestHandle:
         """A request, not yet started, whose one output has the logits after each of these ids."""
         handle = RequestHandle(self.engine)
-        self._add_scoring(handle, ids, 0, [], 0)
+        self._add_scoring(handle, self.shared(ids, lora), 0, [], 0)
         return handle
 
     def add_samples(
@@ -155,13 +167,13 @@ class Runtime:
             names = ", ".join(map(ascii, chat.unread))[:200]
             handle.notes.append(f"in chat_template_kwargs, the chat template never reads {names}")
         tokenize_seconds = time.perf_counter() - began
-        shared = self._shared(ids)
+        shared = self.shared(ids, settings.lora, chat.pictures if chat else ())
         handle.prompts.append(ids)
         for sampling, parser in zip(samplings, parsers, strict=True):
             clock = Clock(self.load_ms, called, tokenize_seconds, len(ids))
             ends, post = factory.end_tokens, handle.next_post()
             output = OutputProcessor(self.vocabulary, ends, settings, parser, seed, clock, post)
-            shared = self._shared(ids) if "rewinding" in self.lacks else shared
+            shared = self.shared(ids) if "rewinding" in self.lacks else shared
             handle.add(Generation(shared, limit, starts, settings, sampling, output))
 
     def require(self, feature: Feature, asked: str, *, setting: str | None = None) -> None:
@@ -176,15 +188,20 @@ class Runtime:
         return ids
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
+        return self.ids_and_pictures(prompt)[0]
+
+    def ids_and_pictures(self, prompt: Prompt) -> tuple[list[int], Sequence[PlacedPicture]]:
+        pictures: Sequence[PlacedPicture] = ()
         if _is_chat(prompt):
             messages: Any = prompt
-            ids = encode_chat(self.vocabulary, messages, None, {}, room=self.room)
+            chat = chat_prompt(self.vocabulary, messages, None, {}, room=self.room)
+            ids, pictures = chat.ids, chat.pictures
         elif isinstance(prompt, str):
             self.vocabulary.refuse_if_far_too_long(prompt, self.room)
             ids = self.vocabulary.encode(prompt, True) if prompt else []
         else:
             ids = self.ids_to_run(prompt, "a prompt must be a string, token ids or messages")
-        return self._within_vocabulary(ids)
+        return self._within_vocabulary(ids), pictures
 
     def with_suffix(self, prompt: Prompt, suffix: str | None) -> Prompt:
         """With a suffix, the ids that ask for the text between the two."""
@@ -267,19 +284,28 @@ class Runtime:
         return OutputParserFactory(self.vocabulary, self.info.vocabulary, ends)
 
     def _add_scoring(
-        self, handle: RequestHandle, ids: list[int], first_row: int, targets: list[int], top: int
+        self,
+        handle: RequestHandle,
+        text: SharedPrompt,
+        first_row: int,
+        targets: list[int],
+        top: int,
     ) -> None:
         """With no targets, the output has logits instead of scores."""
-        output = ScoreProcessor(targets, len(ids) - first_row, handle.next_post())
-        handle.add(Scoring(self._shared(ids), first_row, targets, top, output.deliver))
+        output = ScoreProcessor(targets, len(text.tokens) - first_row, handle.next_post())
+        handle.add(Scoring(text, first_row, targets, top, output.deliver))
 
-    def _shared(self, ids: list[int]) -> SharedPrompt:
+    def shared(
+        self, ids: list[int], lora: str | None = None, pictures: Sequence[PlacedPicture] = ()
+    ) -> SharedPrompt:
         """Sequences share cached work only if their salts are equal.
 
         With the prefix cache off, each prompt gets its own salt, which its samples share.
         """
-        shares = self.options.prefix_cache and "rewinding" not in self.lacks
-        return SharedPrompt(ids, b"" if shares else os.urandom(16), self.engine.page_tokens)
+        sharing = self.adapters.sharing(lora)
+        if not self.options.prefix_cache or "rewinding" in self.lacks:
+            sharing = sharing._replace(salt=os.urandom(16), private=True)
+        return SharedPrompt(ids, sharing, self.engine.page_tokens, pictures)
 
     def _settings(self, layers: Sequence[Mapping[str, object]]) -> GenerationSettings:
         for layer in layers:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from forerun._cache.layout import CacheLayout
 from forerun._cache.pool import PageMemory
+from forerun._cache.prompt import NO_ADAPTER
 from forerun._cache.recurrence import NO_STATE
 
 if TYPE_CHECKING:
@@ -137,6 +138,12 @@ class Span:
     # The slot of its recurrent state, which stands at `start`; at 0, the slot's content is ignored.
     # The step takes it past the chain and the accepted guesses, in place.
     state: int = NO_STATE
+    # The rest is for the native backend alone. First, for each token, two numbers: from its
+    # position to those on a multimodal rope's second and third axes.
+    offsets: list[int] | None = None
+    # Floats for some of its rows, such as a picture's: the first token's index, and a row for each.
+    supplied: "Sequence[tuple[int, NDArray[np.float32]]]" = ()
+    adapter: int = NO_ADAPTER
 
     @property
     def sample(self) -> Sample | None:
@@ -180,6 +187,7 @@ class HeadRow:
     previous_token: int
     parent: int  # -1, or the number of a row in an earlier call
     extra_tokens: list[int]  # to be scored too, though they are not on the head's short list
+    shift: int = 0  # from the slot to the position, which a picture may have left behind
 
 
 Guesses = list[tuple[int, float]]  # tokens with their chances in the head's view, the best first

@@ -41,13 +41,15 @@ class CacheLayout(NamedTuple):
         """The most pages that one row can read."""
         return self.pages_for(group.window - 1) + 1 if group.window else MOST_PAGES
 
+    def holds(self, pages: int, rows: int = 1) -> bool:
+        """Whether a sequence of this many pages fits alone, with `rows` of them in one step."""
+        extra = self.pages_for(rows - 1)
+        needs = [(group, min(pages, self.window_pages(group) + extra)) for group in self.groups]
+        size = sum(count * group.page_bytes for group, count in needs)
+        return size <= self.page_budget and all(count <= group.pages for group, count in needs)
+
     @property
     def tokens(self) -> int:
         """The length of the longest sequence that fits, if it has the cache to itself."""
-
-        def is_too_long(pages: int) -> bool:
-            needs = [(group, min(pages, self.window_pages(group))) for group in self.groups]
-            size = sum(count * group.page_bytes for group, count in needs)
-            return size > self.page_budget or any(count > group.pages for group, count in needs)
-
-        return self.page_tokens * bisect.bisect(range(1, MOST_PAGES + 1), False, key=is_too_long)
+        counts = range(1, MOST_PAGES + 1)
+        return self.page_tokens * bisect.bisect(counts, False, key=lambda n: not self.holds(n))

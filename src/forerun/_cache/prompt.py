@@ -1,22 +1,69 @@
 """A prompt in the forms that the engine needs."""
 
 import array
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from forerun._cache.hashes import PageHashes
+from forerun._formats.pictures import Picture
+
+NO_ADAPTER = -1
+_ABOVE_ANY_TOKEN = 1 << 24
+
+
+class PlacedPicture(NamedTuple):
+    picture: Picture
+    runs: tuple[range, ...]  # the slots of its rows, in order
+    grid: tuple[int, int] | None  # as in its layout
+    bidirectional: bool  # a row sees all of its run, which therefore has to be in one step
+
+
+class Sharing(NamedTuple):
+    """Whose cached work a prompt may use."""
+
+    salt: bytes = b""  # that of the prompts with the same salt
+    private: bool = False  # no later prompt will have this salt
+    adapter: int = NO_ADAPTER  # which the salt stands for too
 
 
 class SharedPrompt:
     """What a prompt's samples share. Made on the caller's thread, since that reads every token."""
 
-    def __init__(self, tokens: list[int], salt: bytes, page_tokens: int) -> None:
+    def __init__(
+        self,
+        tokens: list[int],
+        sharing: Sharing,
+        page_tokens: int,
+        pictures: Sequence[PlacedPicture] = (),
+    ) -> None:
         self.tokens = tokens  # never changed
-        self.salt = salt  # it shares cached work with the prompts that have the same salt
+        self.sharing, self.pictures = sharing, pictures
         self.packed = array.array("i", tokens)
-        self._page_tokens, self._hashes = page_tokens, PageHashes(salt)
-        self._hashes.chain(self.packed, page_tokens)
+        self.keys = _keys(tokens, pictures) if pictures else tokens  # the cache goes by these
+        self._page_tokens, self._hashes = page_tokens, PageHashes(sharing.salt)
+        self._hashes.chain(self.keys if pictures else self.packed, page_tokens)
 
-    def hashes(self, page_tokens: int | None = None) -> PageHashes:
-        """For one sequence to extend. An exported program's draft model has other pages than it."""
-        if page_tokens in (None, self._page_tokens):
-            return self._hashes.copy()
-        return PageHashes(self.salt)
+    @property
+    def salt(self) -> bytes:
+        return self.sharing.salt
+
+    def hashes(self) -> PageHashes:
+        """For one sequence to extend."""
+        return self._hashes.copy()
+
+    def draft_hashes(self, page_tokens: int) -> PageHashes:
+        """A draft model sees no pictures, and an exported program's has other pages than it."""
+        is_alike = page_tokens == self._page_tokens and not self.pictures
+        return self.hashes() if is_alike else PageHashes(self.salt)
+
+
+def _keys(tokens: list[int], pictures: Sequence[PlacedPicture]) -> list[int]:
+    """The tokens, with 30 more bits of a picture's digest in place of each of its rows."""
+    keys = tokens[:]
+    for placed in pictures:
+        slots = [slot for run in placed.runs for slot in run]
+        bits = array.array("I", hashlib.shake_128(placed.picture.digest).digest(4 * len(slots)))
+        for slot, number in zip(slots, bits, strict=True):
+            keys[slot] = number >> 1 | _ABOVE_ANY_TOKEN
+    return keys

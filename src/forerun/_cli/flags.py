@@ -89,6 +89,7 @@ def add_model_flags(
 
 def add_setting_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     note = "A sampling setting that is left out comes from the model, if the model has one."
+    without = {*without, "lora"}  # that flag is the option's
     _add_fields(parser.add_argument_group("settings", note), GenerationSettings, without, {})
 
 
@@ -97,7 +98,7 @@ def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    return check_settings(_given(arguments, GenerationSettings))
+    return check_settings(_given(arguments, GenerationSettings) | {"lora": None})
 
 
 def load_model(arguments: argparse.Namespace, **overrides: Any) -> forerun.Model:

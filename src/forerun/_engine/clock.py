@@ -23,11 +23,13 @@ class Clock:
     accepted_tokens: int = 0
     device_syncs: int = 0
     sample_seconds: float = 0.0
+    vision_seconds: float = 0.0
 
-    def start(self, cached_tokens: int, disk_seconds: float = 0.0) -> None:
+    def start(self, cached_tokens: int, disk_seconds: float, vision_seconds: float) -> None:
         """Fetching a prompt from the disk counts as prefill."""
         if self.started is None:
             self.started, self.cached_tokens = time.perf_counter() - disk_seconds, cached_tokens
+            self.vision_seconds = vision_seconds
 
     def count_pass(self, guesses: int, sample_seconds: float) -> None:
         self.passes += 1
@@ -45,12 +47,12 @@ class Clock:
         ended = time.perf_counter() if self.generated_tokens > 1 else self.first_token
         total, ttft = 1000 * (ended - self.called), 1000 * (self.first_token - self.called)
         prefill = 1000 * (self.first_token - (self.started or self.called))
-        tokenize = 1000 * self.tokenize_seconds
+        tokenize, vision = 1000 * self.tokenize_seconds, 1000 * self.vision_seconds
         return Stats(
             load_ms=self.load_ms,
             total_ms=total,
             ttft_ms=ttft,
-            queue_ms=max(0.0, ttft - tokenize - prefill),
+            queue_ms=max(0.0, ttft - tokenize - vision - prefill),
             tokenize_ms=tokenize,
             prefill_ms=prefill,
             decode_ms=total - ttft,
@@ -66,6 +68,7 @@ class Clock:
             accepted_tokens=self.accepted_tokens,
             device_syncs=self.device_syncs,
             reasoning_tokens=reasoning_tokens,
+            vision_ms=vision,
         )
 
 

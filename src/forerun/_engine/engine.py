@@ -5,11 +5,9 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from forerun._backends.protocol import Backend
-from forerun._engine.jobs import Job
-from forerun._engine.loop import Loop
+from forerun._engine.task import Interruptible, Task, TaskLoop
 from forerun._errors import ForerunError
 
 _IDLE_SECONDS = 2.0  # then the thread ends, so that a forgotten model can be collected
@@ -20,19 +18,19 @@ _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 class Engine:
     """Work goes on whether or not anyone is reading, so a slow reader delays no other request."""
 
-    def __init__(self, loop: Loop, backends: Sequence[Backend]) -> None:
-        self._loop: Loop | None = loop
-        self._backends, self._disk = backends, loop.disk
-        self.page_tokens = loop.cache.layout.page_tokens
+    def __init__(self, loop: TaskLoop, backends: Sequence[Interruptible]) -> None:
+        self._loop: TaskLoop | None = loop
+        self._backends, self.page_tokens = backends, loop.page_tokens
+        self._close_loop: Callable[[], None] | None = loop.close
         self._process = os.getpid()
         # New jobs, a job to cancel, or None to close. Safe to put to even from a finalizer.
-        self._inbox: queue.SimpleQueue[list[Job] | Job | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[list[Task] | Task | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # guards starting and ending the thread
         self._thread: threading.Thread | None = None
-        self._stepping: list[Job] = []
+        self._stepping: Sequence[Task] = []
         _engines.add(self)
 
-    def submit(self, jobs: Iterable[Job]) -> None:
+    def submit(self, jobs: Iterable[Task]) -> None:
         """All these jobs enter the scheduler at once, between two steps."""
         self.require_own_process()
         with self._lock:
@@ -51,7 +49,7 @@ class Engine:
         if os.getpid() != self._process:
             raise ForerunError("a model cannot be used after a fork; load it again in the child")
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: Task) -> None:
         """Takes no lock, so that garbage collection may call it."""
         if not job.retired and not job.cancelled:
             job.cancelled = True
@@ -61,7 +59,7 @@ class Engine:
     def load(self) -> tuple[int, int]:
         """How many jobs are running, and how many are waiting."""
         loop = self._loop
-        return (len(loop.scheduler.running), len(loop.scheduler.waiting)) if loop else (0, 0)
+        return loop.load() if loop else (0, 0)
 
     @property
     def closed(self) -> bool:
@@ -76,25 +74,26 @@ class Engine:
         self._interrupt_if_unwanted()
         if thread and thread is not threading.current_thread():
             thread.join()
-        if disk := self._disk:
-            disk.close()
-        self._backends, self._disk = (), None
+        if close_loop := self._close_loop:
+            close_loop()
+        self._backends, self._close_loop = (), None
 
-    def _serve(self, loop: Loop) -> None:
+    def _serve(self, loop: TaskLoop) -> None:
         try:
             while self._take_mail(loop):
                 loop.step(self._announce)
         except BaseException as error:  # a bug in the engine: fail every job, or readers would hang
             with self._lock:
                 self._loop = None
+            unfinished = list(loop.tasks)
             while not self._inbox.empty():
                 if isinstance(jobs := self._inbox.get(), list):
-                    loop.jobs.update((job.sequence, job) for job in jobs)
-            for job in loop.jobs.values():
+                    unfinished += jobs
+            for job in unfinished:
                 job.deliver(ForerunError(f"the engine stopped: {error!r}; load the model again"))
             raise
 
-    def _take_mail(self, loop: Loop) -> bool:
+    def _take_mail(self, loop: TaskLoop) -> bool:
         """Returns once there is work, or False once the thread should end."""
         while not loop.busy or not self._inbox.empty():
             self._stepping = []
@@ -107,18 +106,18 @@ class Engine:
                         return False
                 continue
             if mail is None:
-                for job in list(loop.jobs.values()):
+                for job in list(loop.tasks):
                     loop.retire(job, ForerunError("the model was closed during this request"))
                 return False
             if isinstance(mail, list):
                 for job in mail:
                     if not job.cancelled:  # its cancellation may have arrived first
                         loop.add(job)
-            elif mail.sequence in loop.jobs:
+            else:
                 loop.retire(mail)
         return True
 
-    def _announce(self, jobs: list[Job]) -> None:
+    def _announce(self, jobs: Sequence[Task]) -> None:
         self._stepping = jobs
         for backend in self._backends:
             backend.set_interrupted(False)

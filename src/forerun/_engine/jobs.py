@@ -20,6 +20,8 @@ from forerun._backends.protocol import (
 )
 from forerun._cache.prompt import SharedPrompt
 from forerun._engine.output import OutputProcessor
+from forerun._engine.pictures import PromptPictures
+from forerun._engine.task import Task
 from forerun._errors import ModelError
 from forerun._scheduler import Sequence, Work
 from forerun._settings.generation import GenerationSettings
@@ -28,15 +30,19 @@ from forerun._speculate.protocol import ASK_AGAIN, Budget, Drafter, Proposal
 from forerun._speculate.speculator import Speculator
 
 
-class Job(ABC):
-    """Once submitted, it belongs to the engine's thread."""
+class Job(Task, ABC):
+    """One sequence's work."""
 
-    def __init__(self, sequence: Sequence, deliver: Callable[[Any], None]) -> None:
-        self.sequence = sequence
+    def __init__(
+        self, prompt: SharedPrompt, sequence: Sequence, deliver: Callable[[Any], None]
+    ) -> None:
+        super().__init__(deliver)
+        self.sequence, self.sharing, self.placed = sequence, prompt.sharing, prompt.pictures
         self.prompt_length = len(sequence.tokens)
-        self.deliver = deliver  # takes each result, or an exception; it must not block
-        self.cancelled = False
-        self.retired = False
+        self.pictures: PromptPictures | None = None  # the loop sets it, if there are any
+        self.vision_seconds = 0.0  # for which it has waited for them
+        # As the model reads them. The sequence has keys in place of a picture's tokens.
+        self._tokens = prompt.tokens[:] if prompt.pictures else sequence.tokens
 
     @abstractmethod
     def span(self, work: Work, backend: Backend) -> Span: ...
@@ -49,7 +55,7 @@ class Job(ABC):
     def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
         """Takes an outcome, and returns whether the job is done."""
 
-    def begin(self, speculator: Speculator) -> None:  # noqa: B027 - only answers are guessed
+    def begin(self, speculator: Speculator) -> None:
         """Called before each of its spans is made."""
 
     def propose(self, speculator: Speculator, budget: Budget) -> Proposal | None:
@@ -63,10 +69,16 @@ class Job(ABC):
 
     def _span(self, start: int, tokens: list[int], sample: Sample | None = None) -> Span:
         own = self.sequence.cache
-        return Span(own.tables, start, tokens, sample, state=own.state.slot)
+        span = Span(own.tables, start, tokens, sample, state=own.state.slot)
+        span.adapter = self.sharing.adapter
+        if self.pictures:
+            self.pictures.fill(span)
+        return span
 
-    def close(self) -> None:  # noqa: B027 - most jobs hold nothing
+    def close(self) -> None:
         """Releases the job's resources."""
+        if self.pictures:
+            self.pictures.close()
 
 
 class Scoring(Job):
@@ -83,13 +95,13 @@ class Scoring(Job):
         top_logprobs: int,
         deliver: Callable[[Any], None],
     ) -> None:
-        super().__init__(Sequence.of(text, len(text.tokens), read_from=first_row), deliver)
+        super().__init__(text, Sequence.of(text, len(text.tokens), read_from=first_row), deliver)
         self._targets, self._top_logprobs = targets, top_logprobs
         self._first = first_row
 
     def span(self, work: Work, backend: Backend) -> Span:
         sequence = self.sequence
-        span = self._span(work.start, sequence.tokens[work.start : work.stop])
+        span = self._span(work.start, self._tokens[work.start : work.stop])
         if (start := max(work.start, sequence.read_from or 0)) < work.stop:
             targets = self._targets[start - self._first : work.stop - self._first]
             span.want = (
@@ -119,7 +131,8 @@ class Generation(Job):
         sampling: Sampling,
         output: OutputProcessor,
     ) -> None:
-        super().__init__(Sequence.of(prompt, limit, turn_starts=turn_starts), output.deliver)
+        sequence = Sequence.of(prompt, limit, turn_starts=turn_starts)
+        super().__init__(prompt, sequence, output.deliver)
         self._prompt: SharedPrompt | None = prompt  # until the drafter is made
         self._settings, self._sampling, self._output = settings, sampling, output
         self._sampler: Sampler | None = None
@@ -138,14 +151,15 @@ class Generation(Job):
 
     def span(self, work: Work, backend: Backend) -> Span:
         sequence, self._proposal = self.sequence, None
-        self._output.clock.start(sequence.reused or 0, sequence.cache.disk_seconds)
+        waits = sequence.cache.disk_seconds, self.vision_seconds
+        self._output.clock.start(sequence.reused or 0, *waits)
         if work.start < self.prompt_length == len(sequence.tokens):
             self._output.prefilled(work.start)
-        tokens = sequence.tokens[work.start : work.stop] or [LAST_SAMPLE]
+        tokens = self._tokens[work.start : work.stop] or [LAST_SAMPLE]
         if not work.samples:
             return self._span(work.start, tokens)
         if self._sampler is None:
-            self._sampler = backend.new_sampler(self._sampling, sequence.tokens)
+            self._sampler = backend.new_sampler(self._sampling, self._tokens)
         sample = Sample(self._sampler, top_logprobs=self._settings.logprobs)
         if constraint := self._output.parser.constraint:
             began = time.perf_counter()
@@ -163,7 +177,7 @@ class Generation(Job):
         if self._draft_reads is not None:
             self._output.clock.device_syncs += speculator.reads - self._draft_reads
         self._draft_reads = speculator.reads
-        proposal = self._drafter.propose(sequence.tokens, budget)
+        proposal = self._drafter.propose(self._tokens, budget)
         if proposal is ASK_AGAIN:
             return proposal
         if proposal and len(proposal.draft.tokens) <= budget.room:
@@ -198,6 +212,8 @@ class Generation(Job):
             self._drafter.observe(outcome)
         for i, token in enumerate(outcome.tokens):
             sequence.tokens.append(token)
+            if self.pictures:
+                self._tokens.append(token)
             logprob = outcome.logprobs[i] if outcome.logprobs else None
             guessed, full = i < len(outcome.tokens) - 1, len(sequence.tokens) >= sequence.limit
             if self._output.add(token, logprob, guessed, full):
@@ -205,6 +221,7 @@ class Generation(Job):
         return False
 
     def close(self) -> None:
+        super().close()
         drafter, self._drafter, self._sampler = self._drafter, None, None
         if drafter:
             drafter.close()

@@ -2,21 +2,23 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any, NamedTuple, cast
 
 from forerun._backends.protocol import Backend, Interrupted, Outcome, Sample, Span
 from forerun._cache.manager import CacheManager
 from forerun._cache.pool import PageBytes
 from forerun._engine.jobs import Job
-from forerun._errors import ForerunError, OutOfMemory
+from forerun._engine.pictures import PictureEncoder, PromptPictures
+from forerun._engine.task import Announce, explained
+from forerun._errors import SettingError
 from forerun._scheduler import Scheduler, Sequence, Work
 from forerun._speculate.protocol import ASK_AGAIN, Budget, Proposal
 from forerun._speculate.speculator import Speculator
 
 _MOST_IN_FLIGHT = 256  # steps
 _MOST_UNREAD_PREFILL = 1024  # rows; a new request waits for all that a GPU has been given
-_DISK_WAIT = 0.005  # seconds; then the engine looks for new requests
+_WAIT = 0.005  # seconds, for the disk or a picture; then the engine looks for new requests
 
 
 class _Part(NamedTuple):
@@ -33,11 +35,14 @@ class Loop:
         context: int,
         prefill_chunk: int,
         disk_cache_bytes: int = 0,
+        pictures: PictureEncoder | None = None,
     ) -> None:
         capabilities = backend.capabilities
         self._backend, self._speculator, self._context = backend, speculator, context
         self._most_draft_rows = capabilities.most_draft_rows
         self.cache = CacheManager(capabilities.cache, backend)
+        self.page_tokens, self._pictures = capabilities.cache.page_tokens, pictures
+        self._held_up: dict[Job, float] = {}  # since when
         self.disk = None
         if disk_cache_bytes:
             from forerun._cache.disk.cache import DiskCache
@@ -57,10 +62,17 @@ class Loop:
         self.jobs[job.sequence] = job
         self._salts[job.sequence.salt] += 1
         self.scheduler.add(job.sequence)
+        if job.placed:
+            assert self._pictures
+            job.pictures = PromptPictures(job.placed, self._pictures)
+            rows, layout = max(map(len, job.sequence.whole_runs), default=1), self.cache.layout
+            if not layout.holds(layout.pages_for(job.prompt_length), rows):
+                message = f"the KV cache has no room for a picture's {rows} tokens at once"
+                self.retire(job, SettingError(f"{message}; raise cache_bytes (--cache-bytes)"))
 
     def retire(self, job: Job, error: BaseException | None = None) -> None:
         """Takes a job out, however it ended. Samples still in flight for it will be dropped."""
-        if job.retired:
+        if job.sequence not in self.jobs:
             return
         job.retired = True
         salt = job.sequence.salt
@@ -68,25 +80,42 @@ class Loop:
         if error:
             job.sequence.cache.lose_state()
         self.scheduler.remove(job.sequence)
+        self._held_up.pop(job, None)
         job.close()
         self._salts[salt] -= 1
         if not self._salts[salt]:
             del self._salts[salt]
-            if salt:  # nobody else has this salt, so its cached pages are of no use
+            if job.sharing.private:  # nobody else has this salt, so its cached pages are of no use
                 self.cache.forget(salt)
                 self._speculator.forget(salt)
         if error:
-            job.deliver(_explained(error))
+            job.deliver(explained(error))
 
     @property
     def busy(self) -> bool:
         return bool(self.jobs or self._in_flight or (self.disk and self.disk.is_reading))
 
-    def step(self, announce: Callable[[list[Job]], None]) -> None:
-        """`announce` is called with the jobs whose work is about to run."""
+    @property
+    def tasks(self) -> Collection[Job]:
+        return self.jobs.values()
+
+    def load(self) -> tuple[int, int]:
+        return len(self.scheduler.running), len(self.scheduler.waiting)
+
+    def close(self) -> None:
+        for part in self.disk, self._pictures:
+            if part:
+                part.close()
+
+    def step(self, announce: Announce) -> None:
         works = self.scheduler.schedule(settled=not self._in_flight)
-        if self.disk and not works and not self._in_flight:
-            self.disk.wait(_DISK_WAIT)
+        is_idle = not works and not self._in_flight
+        if self._pictures and self._await_pictures():
+            is_idle = False
+        if is_idle and self._pictures and self._held_up:
+            self._pictures.wait(_WAIT)
+        elif is_idle and self.disk:
+            self.disk.wait(_WAIT)
         jobs = [self.jobs[work.sequence] for work in works]
         announce(jobs)
         try:
@@ -115,6 +144,21 @@ class Loop:
         ):
             self._read()
         self._speculator.catch_up(len(self.scheduler.running), after_prefill=prefill > 0)
+
+    def _await_pictures(self) -> bool:
+        """Lets the jobs whose pictures are ready into the next step. Returns whether any were."""
+        released = False
+        for job in [self.jobs[s] for s in self.scheduler.running if s.held_up]:
+            assert job.pictures
+            began = self._held_up.setdefault(job, now := time.perf_counter())
+            try:
+                if job.pictures.are_ready(job.sequence.computed):
+                    job.sequence.held_up, released = False, True
+                    job.vision_seconds += now - began
+                    del self._held_up[job]
+            except Exception as error:
+                self.retire(job, error)
+        return released
 
     def _prepare(self, jobs: list[Job], works: list[Work]) -> list[_Part]:
         rows = sum(work.stop - work.start for work in works)
@@ -211,15 +255,3 @@ class Loop:
             return
         if done:
             self.retire(job)
-
-
-def _explained(error: BaseException) -> ForerunError:
-    if isinstance(error, ForerunError):
-        return error
-    if isinstance(error, MemoryError):
-        return OutOfMemory(
-            "out of memory; lower prefill_chunk or cache_bytes, or use a smaller model"
-        )
-    explained = ForerunError(f"generation failed: {type(error).__name__}: {error}")
-    explained.__cause__ = error
-    return explained

@@ -1,6 +1,10 @@
 """The forward pass of every family."""
 
+from typing import cast
+
+from forerun._models.blocks.base import Block
 from forerun._models.draft_head import HeadOps
+from forerun._models.encoder import EncoderOps
 from forerun._models.network import Network
 from forerun._models.ops import Ops, Value
 
@@ -12,9 +16,7 @@ def forward(ops: Ops[Value], network: Network) -> Value:
     last_cached = next((block for block in reversed(network.blocks) if block.cache), None)
     if last_cached is None:
         x = ops.select_rows(x)
-    for block in network.blocks:
-        x = block.run(ops, x, select_rows=block is last_cached)
-    return x
+    return _layers(ops, network, x, last_cached)
 
 
 def forward_with_head(ops: HeadOps[Value], network: Network) -> Value:
@@ -22,9 +24,7 @@ def forward_with_head(ops: HeadOps[Value], network: Network) -> Value:
     head = network.draft_head
     if not (head and head.has_cache):
         return forward(ops, network)
-    x = _embedded(ops, network)
-    for block in network.blocks:
-        x = block.run(ops, x, select_rows=False)
+    x = _layers(ops, network, _embedded(ops, network), None)
     head.layers.follow(ops, final_states(ops, network, x))
     return ops.select_rows(x)
 
@@ -40,4 +40,15 @@ def logits(ops: Ops[Value], network: Network, x: Value) -> Value:
 
 
 def _embedded(ops: Ops[Value], network: Network) -> Value:
-    return ops.embed(network.embedding, network.config.embedding_scale, network.positions)
+    x = ops.embed(network.embedding, network.config.embedding_scale, network.positions)
+    return cast(EncoderOps[Value], ops).supply(x, 0, add=False) if network.vision else x
+
+
+def _layers(ops: Ops[Value], network: Network, x: Value, selecting: Block | None) -> Value:
+    for number, layer in enumerate(network.layers, 1):
+        for block in layer:
+            x = block.run(ops, x, select_rows=block is selecting)
+        if network.vision and number <= network.vision.deepstack:
+            start = number * network.config.hidden_size
+            x = cast(EncoderOps[Value], ops).supply(x, start, add=True)
+    return x

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from forerun._errors import ModelError
 from forerun._formats.handles import ModelFile
+from forerun._models.adapter import Adapter
 from forerun._models.blocks.base import Block, Builder, WeightSource
 from forerun._models.caches import CacheGroup, CacheLayer
 from forerun._models.draft_head import DraftHead
 from forerun._models.model_config import ModelConfig
 from forerun._models.ops import Linear, Norm
+from forerun._models.vision.base import Vision
 from forerun._models.weight import Weight
 
 
@@ -40,6 +42,8 @@ class Network:
     weights: tuple[Weight, ...]  # each once, in the order of use
     stacks: tuple[tuple[Linear, ...], ...]  # the projections of each input; a backend may fuse them
     draft_head: DraftHead | None = None
+    vision: Vision | None = None
+    adapters: tuple[Adapter, ...] = ()  # a span chooses one by its place here
 
     @functools.cached_property
     def blocks(self) -> list[Block]:

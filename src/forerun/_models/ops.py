@@ -7,7 +7,7 @@ from forerun._models.caches import CacheLayer, StatePart
 from forerun._models.rope import Rope
 from forerun._models.weight import Weight
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid", "identity"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "identity", "gelu", "tanh"]
 Value = TypeVar("Value")  # a backend's tensor, of shape (rows of the step, some width)
 
 
@@ -41,6 +41,7 @@ class AttentionParams(NamedTuple):
     sinks: Weight | None = None  # for each head, one more score in the softmax, with no value
     temperature: Temperature | None = None
     block_size: int = 0  # with a selection: the slots in each of its blocks
+    ahead: int | None = None  # the most slots after its own that a row sees; None: up to its bound
 
 
 class IndexerParams(NamedTuple):

@@ -16,6 +16,8 @@ class Rope:
 
     frequencies: tuple[float, ...] = ()  # radians per position, each exactly a float32
     magnitude: float = 1.0  # multiplies the cosines and sines
+    axes: tuple[int, ...] = ()  # for each frequency, which of a row's three positions turns it
+    parts: int = 1  # equal runs of the frequencies, each of which rotates its own part of a head
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class RopeConfig:
     original: int = 0  # the length before stretching, for yarn and longrope
     magnitude: float = 1.0
     still_pairs: int = 0  # this many of the slowest pairs do not turn at all
+    axes: tuple[int, ...] = ()  # of a multimodal rope, as in `Rope`
 
     def contexts(self, length: int) -> tuple[int, int]:
         """The usual and the longest context of a model whose file states this length."""
@@ -73,7 +76,7 @@ class RopeConfig:
             for pair, frequency in enumerate(self.plain_frequencies())
         )
         turning = array.array("f", frequencies)[: self.dimensions // 2 - self.still_pairs]
-        return Rope((*turning, *[0.0] * self.still_pairs), self.magnitude)
+        return Rope((*turning, *[0.0] * self.still_pairs), self.magnitude, self.axes)
 
     def _kept(self, pair: int) -> float:
         """The share of a pair's frequency that `factor` leaves alone."""

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# A router is never quantised. A table is too large to load, and is read from its file row by row.
-Use = Literal["plain", "router", "table"]
+# A router is never quantised, and nor is any other weight that has to stay float. A table is too
+# large to load, and is read from its file row by row.
+Use = Literal["plain", "router", "float", "table"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,7 @@ class Settings(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     suffix: str | None
+    lora: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     reasoning_effort: ReasoningEffort | None
@@ -143,6 +144,9 @@ class GenerationSettings:
     )
     suffix: str | None = declare(
         None, Kind("a string", _text), "fill in the middle between a raw prompt and this text"
+    )
+    lora: str | None = declare(
+        None, Kind("a name", _text, metavar="NAME"), "which of the loaded adapters to use"
     )
     chat_template_kwargs: dict[str, Any] | None = declare(
         None, KEYWORDS, "variables for the chat template"

@@ -7,10 +7,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Literal, TypedDict
 
 from forerun._errors import SettingError
-from forerun._settings.fields import SOURCE, SWITCH, checked, declare, one_of, whole
+from forerun._settings.fields import SOURCE, SWITCH, Kind, checked, declare, need, one_of, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-NO_HEAD = "none"  # as the draft_head option
+NO_HEAD = "none"  # as the draft_head or mmproj option
 _USUAL_BATCH = 32  # a larger batch is no faster on a CPU
 
 Source = str | os.PathLike[str]
@@ -38,6 +38,9 @@ class Options(TypedDict, total=False):
     tokenizer: Source | None
     draft_model: Source | None
     draft_head: Source | Literal[False] | None
+    mmproj: Source | Literal[False] | None
+    image_max_tokens: int | None
+    lora: Source | Mapping[str, Source] | None
     progress: bool | None
 
 
@@ -52,6 +55,17 @@ _BYTES = replace(whole(1, 2**46), parse=parse_bytes, metavar="SIZE")
 _DTYPE_NAME = one_of("auto", "float32", "bfloat16", "float16")
 # PyTorch's own dtype objects are taken too: they print as "torch.float32".
 _DTYPE = replace(_DTYPE_NAME, convert=lambda x: _DTYPE_NAME.convert(str(x).removeprefix("torch.")))
+_SOURCE_OR_NONE = replace(SOURCE, convert=lambda x: NO_HEAD if x is False else SOURCE.convert(x))
+
+
+def _adapters(value: object) -> str | dict[str, str]:
+    if not isinstance(value, Mapping):
+        return str(SOURCE.convert(value))
+    need(all(isinstance(name, str) and name.strip() for name in value))
+    return {name: SOURCE.convert(source) for name, source in value.items()}
+
+
+_ADAPTERS = Kind("a source, or a mapping from names to sources", _adapters, str, "[NAME=]SOURCE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,9 +127,23 @@ class LoadOptions:
     )
     draft_head: str | None = declare(
         None,
-        replace(SOURCE, convert=lambda x: NO_HEAD if x is False else SOURCE.convert(x)),
+        _SOURCE_OR_NONE,
         "a head that guesses from the model's hidden state, or none "
         "(default: the model's own, or one that `forerun tune` left)",
+    )
+    mmproj: str | None = declare(
+        None,
+        _SOURCE_OR_NONE,
+        "a GGUF file with the picture encoder, or none to load no such encoder "
+        "(default: the model's own, or the file beside it)",
+    )
+    image_max_tokens: int | None = declare(
+        None,
+        whole(1, 2**16),
+        "scale a picture down to at most this many tokens (default: the model's limit, up to 2048)",
+    )
+    lora: str | dict[str, str] | None = declare(
+        None, _ADAPTERS, "a LoRA adapter for every request; or named ones, for requests to choose"
     )
     progress: bool | None = declare(
         None, SWITCH, "show progress bars while loading (default: on a terminal)"
@@ -159,6 +187,9 @@ def native_only(options: LoadOptions) -> list[str]:
         f'quant="{options.quant}"': options.quant in ("q8", "q4"),
         f'kv_cache="{options.kv_cache}"': options.kv_cache != "f16",
         "disk_cache_bytes": options.disk_cache_bytes > 0,
+        "mmproj": options.mmproj not in (None, NO_HEAD),
+        "image_max_tokens": options.image_max_tokens,
+        "lora": options.lora,
     }
     return [name for name, given in asked.items() if given]
 

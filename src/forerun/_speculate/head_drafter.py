@@ -98,7 +98,9 @@ class HeadDrafter:
         if hint is not None and hint not in self._runner.short_list and hint not in self._extra:
             extra.append(hint)
         before = (node.parent.token, node.parent.row) if node.parent else (self._tokens[-2], -1)
-        return HeadRow(span.sample.sampler, span.tables, span.start, node.token, *before, extra)
+        shift = span.positions[0] - span.start if span.positions else 0
+        place = span.sample.sampler, span.tables, span.start
+        return HeadRow(*place, node.token, *before, extra, shift)
 
     def take(self, guesses: Guesses, number: int) -> bool:
         assert self._next and self._pass

@@ -53,7 +53,7 @@ class ModelDrafter:
         self._unreadable = False  # the text has a token that the draft model lacks
         # The real text, as far as this drafter has seen it. The scheduler samples nothing for it.
         self.sequence = Sequence([], model.context, prompt.salt, read_from=sys.maxsize)
-        self.sequence.cache.hashes = prompt.hashes(model.cache.layout.page_tokens)
+        self.sequence.cache.hashes = prompt.draft_hashes(model.cache.layout.page_tokens)
 
     def forecast(self, budget: Budget) -> float:
         """The rate to expect from a typical draft, before any work is done for it."""

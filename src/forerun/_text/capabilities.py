@@ -13,6 +13,7 @@ def text_capabilities(vocabulary: Vocabulary) -> list[str]:
         "tools": chats,  # a template that has no place for tools gets them in its system text
         # Many models that never think have the tokens for it, so only the templates count.
         "thinking": chats and thought_format(vocabulary.templates.values(), ()),
+        "vision": vocabulary.vision,
         "insert": vocabulary.infill_format,
     }
     return [name for name, applies in found.items() if applies]

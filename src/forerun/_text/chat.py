@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from forerun._cache.prompt import PlacedPicture
 from forerun._errors import ModelError, SettingError
 from forerun._settings.generation import KEYWORDS
 from forerun._settings.structure import TOOLS
@@ -70,6 +71,7 @@ class ChatPrompt(NamedTuple):
     unread: list[str]  # the given keywords that the template never reads
     text: str  # with placeholders for the markers in the chat's own text
     rendering: Rendering
+    pictures: Sequence[PlacedPicture] = ()
 
 
 def chat_prompt(

@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer, processors
 
 from forerun._cache.prefix_index import common_length
 from forerun._errors import ModelError, SettingError
+from forerun._models.vision.base import Vision
 from forerun._text.infill_formats import InfillFormat, infill_format
 from forerun._text.literals import any_of, byte_of_symbol
 from forerun._text.room import Room
@@ -67,6 +68,7 @@ class Vocabulary:
         self.end_tokens = end_tokens
         self.templates = templates  # by name; "default" is the usual one
         self.default_system: str | None = None  # the model's own, if it is not in its template
+        self.vision: Vision | None = None  # how pictures appear in a prompt, if they may
         self._bytes: dict[int, bytes] = {}
         # A random string that no input will contain. It marks placeholders in rendered text.
         self._nonce = "Z" + secrets.token_hex(12)

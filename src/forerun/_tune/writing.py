@@ -36,7 +36,7 @@ class _Writing(Job):
         end_tokens: Set[int],
         deliver: Callable[[Any], None],
     ) -> None:
-        super().__init__(Sequence.of(prompt, len(prompt.tokens) + len(records)), deliver)
+        super().__init__(prompt, Sequence.of(prompt, len(prompt.tokens) + len(records)), deliver)
         self.records, self.count, self.ended = records, 0, False
         self._sampling, self._end_tokens = sampling, end_tokens
         self._sampler: Sampler | None = None
@@ -146,7 +146,7 @@ class Writer:
         records["held_out"], records["logprobs"] = held_out, -np.inf
         sampling = sampling_for(settings, self._rng.getrandbits(64), 0, runtime.info.vocabulary)
         sampling.logit_bias.extend((token, -100.0) for token in runtime.suppressed)
-        shared = SharedPrompt(runtime.prompt_ids(prompt), b"", runtime.engine.page_tokens)
+        shared = runtime.shared(runtime.prompt_ids(prompt))
         job = _Writing(shared, records, sampling, runtime.end_tokens, self._inbox.put)
         self._jobs[job] = start
         runtime.engine.submit([job])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from forerun import _native
 from forerun._backends.budget import shared_layout, smaller_cache, state_notes
 from forerun._backends.native.calibration import Calibration, CalibrationPrompts
+from forerun._backends.native.encoder import NativeRunner
 from forerun._backends.native.heads import record_head
 from forerun._backends.native.packing import conversion_notes
 from forerun._backends.native.plans import new_caches, page_bytes, record_forward
@@ -16,6 +17,7 @@ from forerun._backends.native.weights import (
     PackedWeights,
     choose_formats,
     parameters_by_format,
+    vision_formats,
     weight_bytes,
 )
 from forerun._backends.protocol import (
@@ -34,6 +36,7 @@ from forerun._errors import SettingError
 from forerun._formats.packed import anonymous_memory
 from forerun._machine import usable_cores, usable_memory
 from forerun._models.network import Network
+from forerun._models.vision.base import Vision
 from forerun._native import RowSet
 from forerun._settings.options import LoadOptions
 
@@ -69,7 +72,7 @@ def pack_weights(
     network: Network, options: LoadOptions, team: _native.Team, prompts: CalibrationPrompts
 ) -> PackedWeights:
     progress = bool(options.progress)
-    bare = dataclasses.replace(network, draft_head=None)
+    bare = dataclasses.replace(network, draft_head=None, vision=None, adapters=())
     calibration = Calibration(bare, prompts, choose_instruction_set(), team, progress)
     return PackedWeights(network, options.quant, team, progress, calibration)
 
@@ -123,6 +126,12 @@ class NativeBackend:
             ) from None
         weights = pack_weights(network, options, team, prompts)
         weights.add_head(network, options.quant, team, bool(options.progress))
+        self.vision: tuple[Vision, NativeRunner] | None = None
+        if network.vision:
+            formats = vision_formats(network, options.quant)
+            weights.add(formats, "vision", network.files, team, bool(options.progress))
+            own_team = start_threads(team.size, yields=True)
+            self.vision = network.vision, NativeRunner(weights, choose_instruction_set(), own_team)
         self.packing_notes = weights.notes
         if options.disk_cache_bytes:
             from forerun._backends.native.identity import cache_identity

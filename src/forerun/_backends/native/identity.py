@@ -19,9 +19,10 @@ def cache_identity(network: Network, weights: PackedWeights, isa: str, kv_cache:
     used, head_layers = list(network.weights), None
     if (head := network.draft_head) and head.has_cache:  # other heads leave no trace in a page
         used, head_layers = [*used, *head.weights], head.layers
+    used += network.vision.weights if network.vision else ()
     formats = [(weight.recipe, weights.formats.get(weight)) for weight in used]
     files = [file.version for file in files_of(used)]
-    facts = arithmetic, shape, head_layers, files, formats, weights.recipes
+    facts = arithmetic, shape, head_layers, network.vision, files, formats, weights.recipes
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

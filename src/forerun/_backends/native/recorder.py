@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from forerun import _native
 from forerun._backends.native.steps import Steps, Value
-from forerun._backends.native.weights import PackedWeights
+from forerun._backends.native.weights import MappedWeights
 from forerun._models.ops import (
     Activation,
     AttentionParams,
@@ -23,9 +23,9 @@ from forerun._native import RowSet
 
 
 class Recorder(Steps):
-    """The operations of `Ops`. Each is added to the plan only when the recording is finished."""
+    """The operations of `EncoderOps`. Each is added to the plan when the recording is finished."""
 
-    def __init__(self, plan: _native.Plan, weights: PackedWeights) -> None:
+    def __init__(self, plan: _native.Plan, weights: MappedWeights) -> None:
         super().__init__(plan)
         self._weights = weights
         self._rotaries: dict[tuple[Rope, int], _native.Rotary] = {}
@@ -92,6 +92,7 @@ class Recorder(Steps):
                 params.temperature or (0.0, 1),
                 _buffer(selection),
                 params.block_size,
+                -1 if params.ahead is None else params.ahead,
             )
 
         self._record(emit, [None if value_norm else values, selection], [out], updates)
@@ -268,6 +269,21 @@ class Recorder(Steps):
         x = self._select(x, rows)
         return self.normalize(x, norm) if norm else x
 
+    def supplied(self, start: int, width: int) -> Value:
+        out = Value(width, RowSet.all)
+        self._record(lambda: self._plan.supply(start, out.buffer, False), [], [out])
+        return out
+
+    def supply(self, x: Value, start: int, *, add: bool) -> Value:
+        out = _like(x)
+        self._record(lambda: self._plan.supply(start, out.buffer, add), [], [], [(out, x)])
+        return out
+
+    def clamp(self, x: Value, low: float, high: float) -> Value:
+        out = _like(x)
+        self._record(lambda: self._plan.clamp(out.buffer, low, high), [], [], [(out, x)])
+        return out
+
     def _onto(
         self,
         residual: Value | None,
@@ -319,8 +335,8 @@ class Recorder(Steps):
 
     def _rotary(self, rope: Rope, shift: int = 0) -> _native.Rotary:
         if (rope, shift) not in self._rotaries:
-            rotary = self._plan.add_rotary(rope.frequencies, rope.magnitude, shift)
-            self._rotaries[rope, shift] = rotary
+            parts = rope.frequencies, rope.magnitude, shift, rope.axes, rope.parts
+            self._rotaries[rope, shift] = self._plan.add_rotary(*parts)
         return self._rotaries[rope, shift]
 
 

@@ -9,9 +9,9 @@ from forerun._machine import usable_cores
 _pool = _native.Pool()  # it has threads only while some team needs them
 
 
-def start_threads(threads: int | None) -> _native.Team:
+def start_threads(threads: int | None, *, yields: bool = False) -> _native.Team:
     try:
-        return _native.Team(_pool, threads or usable_cores())
+        return _native.Team(_pool, threads or usable_cores(), yields)
     except RuntimeError as error:
         raise SettingError(f"cannot start {threads} threads ({error}); ask for fewer") from None
 

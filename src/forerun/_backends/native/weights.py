@@ -2,11 +2,12 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from forerun import _native
 from forerun._backends.native.packing import is_exact, kept_format, pack
+from forerun._formats.handles import ModelFile
 from forerun._formats.packed import PackedEntry, is_packed, load_packed
 from forerun._formats.tensors import FLOAT_TYPES
 from forerun._models.network import Network, files_of
@@ -26,7 +27,50 @@ class Rounding(Protocol):
     def packed(self, weight: Weight) -> bytes | bytearray: ...
 
 
-class PackedWeights:
+class MappedWeights:
+    """Weights as views of mapped files."""
+
+    def __init__(self) -> None:
+        self.formats: dict[Weight, Format] = {}
+        self.views: dict[Weight, memoryview] = {}
+        self.tables: dict[Weight, MappedTable] = {}
+        self.notes: list[str] = []
+
+    def add(
+        self,
+        formats: dict[Weight, Format],
+        kind: str,
+        owners: Sequence[ModelFile],
+        team: _native.Team,
+        progress: bool,
+    ) -> None:
+        """Packs these into a file of their own, which belongs to the model of `owners`."""
+        entries = [
+            _entry(weight, format, None, functools.partial(_pack_each, weight, format, team))
+            for weight, format in formats.items()
+        ]
+        variant = f"{kind}-{_variant(formats)}"
+        views, notes = load_packed(
+            files_of(formats), variant, entries, progress=progress, owners=owners
+        )
+        self.formats = self.formats | formats
+        self.views |= zip(formats, views, strict=True)
+        self.notes += notes
+
+    def matrix(self, weight: Weight) -> _native.Matrix:
+        return _native.Matrix(self.views[weight], self.formats[weight], *_padded(weight))
+
+    def table(self, weight: Weight) -> _native.Table:
+        if weight not in self.tables:
+            return _native.Table(self.matrix(weight))
+        source = _native.Source[weight.stored.type]
+        return _native.Table(tuple(self.tables[weight].views), source, weight.shape[1])
+
+    def vector(self, weight: Weight) -> "memoryview[float]":
+        return self.views[weight].cast("f")
+
+
+class PackedWeights(MappedWeights):
     """A network's weights as views of one mapped file."""
 
     def __init__(
@@ -52,32 +96,9 @@ class PackedWeights:
 
     def add_head(self, network: Network, quant: Quant, team: _native.Team, progress: bool) -> None:
         """A draft head is packed apart, so that the model's file serves with any head or none."""
-        if not (head := network.draft_head):
-            return
-        formats = head_formats(network, quant)
-        entries = [
-            _entry(weight, format, None, functools.partial(_pack_each, weight, format, team))
-            for weight, format in formats.items()
-        ]
-        variant = f"{head.kind}-head-{_variant(formats)}"
-        views, notes = load_packed(
-            files_of(formats), variant, entries, progress=progress, owners=network.files
-        )
-        self.formats = self.formats | formats
-        self.views |= zip(formats, views, strict=True)
-        self.notes += notes
-
-    def matrix(self, weight: Weight) -> _native.Matrix:
-        return _native.Matrix(self.views[weight], self.formats[weight], *_padded(weight))
-
-    def table(self, weight: Weight) -> _native.Table:
-        if weight not in self.tables:
-            return _native.Table(self.matrix(weight))
-        source = _native.Source[weight.stored.type]
-        return _native.Table(tuple(self.tables[weight].views), source, weight.shape[1])
-
-    def vector(self, weight: Weight) -> "memoryview[float]":
-        return self.views[weight].cast("f")
+        if head := network.draft_head:
+            formats = head_formats(network, quant)
+            self.add(formats, f"{head.kind}-head", network.files, team, progress)
 
 
 def has_packed_q4(network: Network, rounding: str) -> bool:
@@ -165,6 +186,25 @@ def head_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
     return {weight: choose(weight) for weight in head.held}
 
 
+def encoder_formats(weights: Sequence[Weight], quant: Quant) -> dict[Weight, Format]:
+    """q4 needs a language model to calibrate it, so it leaves an encoder as auto does."""
+    quantised_file = any(w.stored.type not in FLOAT_TYPES and not w.stored.parts for w in weights)
+
+    def choose(weight: Weight) -> Format:
+        stored = weight.stored.type
+        if len(weight.shape) == 1:
+            return Format.f32
+        if quant == "none" or weight.use == "float":
+            return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
+        return kept_format(stored) if quantised_file and quant != "q8" else Format.q8
+
+    return {weight: choose(weight) for weight in weights}
+
+
+def vision_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
+    return encoder_formats(network.vision.weights, quant) if network.vision else {}
+
+
 def is_fitted(weight: Weight, format: Format) -> bool:
     """Whether packing it takes a `Rounding`."""
     return format is Format.q4 and not is_exact(weight, format)
@@ -178,6 +218,7 @@ def packed_size(weight: Weight, format: Format) -> int:
 
 def weight_bytes(network: Network, quant: Quant) -> int:
     formats = choose_formats(network, quant) | head_formats(network, quant)
+    formats |= vision_formats(network, quant)
     return sum(packed_size(*choice) for choice in formats.items())
 
 

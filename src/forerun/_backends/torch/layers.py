@@ -206,6 +206,10 @@ def activated(x: Tensor, activation: Activation) -> Tensor:
         return functional.silu(x)
     if activation == "gelu_tanh":
         return functional.gelu(x, approximate="tanh")
+    if activation == "gelu":
+        return functional.gelu(x)
+    if activation == "tanh":
+        return x.tanh()
     if activation == "sigmoid":
         return x.sigmoid()
     if activation == "identity":

@@ -33,6 +33,7 @@ class AttentionConfig:
     temperature: Temperature | None = None
     indexer: IndexerConfig | None = None
     bare: bool = False  # no norm before and no residual, since another block wraps it
+    ahead: int | None = None  # as in `AttentionParams`
 
     def rope_for(self, context: int) -> Rope:
         return self.rope.for_context(context) if self.rope else Rope()
@@ -83,6 +84,7 @@ class AttentionConfig:
                 builder.vector("sinks", self.num_heads) if self.sinks else None,
                 self.temperature,
                 self.indexer.block_size if self.indexer else 0,
+                self.ahead,
             ),
             output=builder.linear("output", hidden_size, query_size, self.output_bias),
             post_norm=builder.norm("attention_post_norm", self.norm) if self.post_norm else None,

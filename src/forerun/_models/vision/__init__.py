@@ -1,0 +1,1 @@
+"""Picture encoders, and what a language model needs to know of them."""
