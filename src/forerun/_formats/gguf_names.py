@@ -24,6 +24,11 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_mmproj(name: str) -> bool:
+    base = name.rpartition("/")[2].lower()
+    return is_gguf(base) and "mmproj" in base and not base.startswith(".")
+
+
 def gguf_models(names: Iterable[str], selector: str | None = None) -> list[str]:
     """The first part of each model that matches `selector`: a file name, or a type like Q4_K_M."""
     firsts = {part_names(name)[0] for name in names if _holds_weights(name)}

@@ -176,6 +176,11 @@ class ModelFiles:
         self._seen.append((path, stamp := stamp_at(path)))
         return stamp is not None or os.path.lexists(path)
 
+    def repository_root(self, file: Path) -> Path | None:
+        """The folder with all of the file's revision, if it is from the hub."""
+        snapshots = (at for at in file.parents if at.parent.name == "snapshots")
+        return next((at for at in snapshots if at.parent.parent.name.startswith("models--")), None)
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Requires that all that is opened or looked for within was there at one moment."""

@@ -15,6 +15,7 @@ PROGRAMS: dict[Program, str] = {
 }
 PROGRAM_ENDINGS = (".onnx", ".pte")
 FILE_ENDINGS = (".gguf", ".safetensors", ".json", *PROGRAM_ENDINGS)
+ADAPTER_CONFIG = "adapter_config.json"  # which marks a folder of PEFT's
 LATEST = "latest"  # ollama's default tag
 
 _WORD = r"\w[\w.-]*"

@@ -97,6 +97,7 @@ class RemoteFile(ModelFile):
 
 class StandIn(NamedTuple):
     offer: "Offer"
+    root: Path
     files: list[str]  # all that a download would fetch
     lacks_weights: bool
 
@@ -167,7 +168,7 @@ class HubFiles(ModelFiles):
         for name in (*offer.small_files, *offer.head_files, *weights):
             place(name)
         path = folder / (offer.gguf or "")
-        self.stand_ins[path] = StandIn(offer, files, not all(map(offer.held, weights)))
+        self.stand_ins[path] = StandIn(offer, folder, files, not all(map(offer.held, weights)))
         return path
 
     @property
@@ -185,6 +186,10 @@ class HubFiles(ModelFiles):
             self._opened[path] = RemoteFile(path, *self._remote[path], self._progress)
             self._handles.append(self._opened[path])
         return self._opened[path]
+
+    def repository_root(self, file: Path) -> Path | None:
+        roots = (each.root for each in self.stand_ins.values() if file.is_relative_to(each.root))
+        return next(roots, None) or super().repository_root(file)
 
     def keep_small_files(self) -> None:
         """Before a download, which then need not fetch again those that were read."""
