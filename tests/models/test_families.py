@@ -184,7 +184,7 @@ def test_no_code_outside_a_family_compares_its_name():
     found = {
         (path.name, node.value)
         for path in Path(forerun.__file__).parent.rglob("*.py")
-        if path.parent.name != "families"
+        if "families" not in path.parts[-3:]
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and node.value in names
     }

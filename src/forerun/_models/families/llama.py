@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and SmolLM2."""
+"""Llama 2 and 3, SmolLM2, and the text model of SmolVLM."""
 
 from forerun._models import gguf_keys, hf_keys
 from forerun._models.blocks.attention import AttentionConfig
@@ -28,7 +28,7 @@ def _mend_ollamas(header: OllamaHeader) -> None:
 
 FAMILY = Family(
     "llama",
-    HfForm(model_types=("llama",), read=_read_hf),
+    HfForm(model_types=("llama", "idefics3", "smolvlm"), read=_read_hf),
     GgufForm(
         architecture="llama",
         ollama=OllamaForm(mend=_mend_ollamas),
