@@ -109,7 +109,7 @@ def test_a_template_that_fails_does_not_block_raw_prompts(tmp_path, template, me
         ([{"content": "Hi"}], "message 0 must be like"),
         ([*user("Hi"), "Hello"], "message 1 must be like"),
         ([{"role": "user", "content": 5}], "content of message 0"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "not text or a picture"),
     ],
 )
 def test_malformed_messages(tiny, chat, message):

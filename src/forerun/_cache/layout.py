@@ -51,5 +51,10 @@ class CacheLayout(NamedTuple):
     @property
     def tokens(self) -> int:
         """The length of the longest sequence that fits, if it has the cache to itself."""
+        return self.longest(1)
+
+    def longest(self, rows: int) -> int:
+        """Like `tokens`, for a sequence that needs this many rows in one step."""
         counts = range(1, MOST_PAGES + 1)
-        return self.page_tokens * bisect.bisect(counts, False, key=lambda n: not self.holds(n))
+        pages = bisect.bisect(counts, False, key=lambda n: not self.holds(n, rows))
+        return self.page_tokens * pages

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from forerun._cache.hashes import PageHashes
+from forerun._cache.layout import SLACK
 from forerun._formats.pictures import Picture
 
 NO_ADAPTER = -1
-_ABOVE_ANY_TOKEN = 1 << 24
+_ROW_KEY, _LEAD_KEY, _TOKEN_BITS = 1 << 30, 1 << 29, 19
 
 
 class PlacedPicture(NamedTuple):
@@ -59,11 +60,19 @@ class SharedPrompt:
 
 
 def _keys(tokens: list[int], pictures: Sequence[PlacedPicture]) -> list[int]:
-    """The tokens, with 30 more bits of a picture's digest in place of each of its rows."""
+    """The tokens, with 30 more bits of a picture's digest in place of each of its rows.
+
+    A match may end after any row, and in a large batch two pictures would have the same first key.
+    So each of the last few tokens before the rows keeps its id, and gets 10 more bits beside it.
+    """
     keys = tokens[:]
     for placed in pictures:
         slots = [slot for run in placed.runs for slot in run]
-        bits = array.array("I", hashlib.shake_128(placed.picture.digest).digest(4 * len(slots)))
-        for slot, number in zip(slots, bits, strict=True):
-            keys[slot] = number >> 1 | _ABOVE_ANY_TOKEN
+        stream = hashlib.shake_128(placed.picture.digest).digest(4 * (len(slots) + SLACK))
+        bits = array.array("I", stream).tolist()
+        for slot in range(max(0, slots[0] - SLACK), slots[0]):
+            if not keys[slot] >> _TOKEN_BITS:
+                keys[slot] |= _LEAD_KEY | bits.pop() >> 22 << _TOKEN_BITS
+        for slot, number in zip(slots, bits, strict=False):
+            keys[slot] = _ROW_KEY | number >> 2
     return keys

@@ -64,11 +64,17 @@ class Loop:
         self.scheduler.add(job.sequence)
         if job.placed:
             assert self._pictures
-            job.pictures = PromptPictures(job.placed, self._pictures)
-            rows, layout = max(map(len, job.sequence.whole_runs), default=1), self.cache.layout
-            if not layout.holds(layout.pages_for(job.prompt_length), rows):
-                message = f"the KV cache has no room for a picture's {rows} tokens at once"
-                self.retire(job, SettingError(f"{message}; raise cache_bytes (--cache-bytes)"))
+            job.pictures = PromptPictures(job.placed, self._pictures, not job.sharing.private)
+            self._leave_room_for_runs(job)
+
+    def _leave_room_for_runs(self, job: Job) -> None:
+        """After preemption, a run has to fit in one step beside the pages of the answer so far."""
+        sequence = job.sequence
+        rows = max(map(len, sequence.whole_runs), default=1)
+        sequence.limit = min(sequence.limit, self.cache.layout.longest(rows))
+        if sequence.limit < job.prompt_length + (sequence.read_from is None):
+            message = f"the KV cache has no room for a picture's {rows} tokens at once"
+            self.retire(job, SettingError(f"{message}; raise cache_bytes (--cache-bytes)"))
 
     def retire(self, job: Job, error: BaseException | None = None) -> None:
         """Takes a job out, however it ended. Samples still in flight for it will be dropped."""
@@ -237,6 +243,8 @@ class Loop:
 
     def _measure(self, steps: list[list[_Part]], seconds: float) -> None:
         """Learns the cost of decode-only passes. Steps that were read together give their mean."""
+        if self._held_up:  # the picture encoder has had turns on the cores
+            return
         sizes = set()
         for parts in steps:
             spans = [part.span for part in parts]

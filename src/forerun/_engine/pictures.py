@@ -12,15 +12,16 @@ from forerun._backends.protocol import Span
 from forerun._cache.prompt import PlacedPicture
 from forerun._engine.encoding import Encoding, EncodingLoop
 from forerun._engine.engine import Engine
-from forerun._errors import ForerunError, ModelError
-from forerun._formats.pictures import Picture
+from forerun._errors import ForerunError, ModelError, SettingError
+from forerun._formats.pictures import Damaged, Picture
 from forerun._models.vision.base import Vision
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_KEPT_BYTES = 64 << 20  # of the rows that no request holds, for a picture after other words
+# Of the rows that no request holds, for a picture after other words. The latest stay in any case.
+_KEPT_BYTES = 128 << 20
 
 
 @dataclass(eq=False)
@@ -58,7 +59,7 @@ class PictureEncoder:
         encoded.holders += 1
         return encoded
 
-    def release(self, encoded: Encoded) -> None:
+    def release(self, encoded: Encoded, keep: bool) -> None:
         encoded.holders -= 1
         if encoded.holders:
             return
@@ -66,10 +67,11 @@ class PictureEncoder:
         if task := encoded.task:
             self._engine.cancel(task)
         encoded.task = None
-        if encoded.size:
+        if keep and encoded.size:
             self._kept[encoded.digest] = encoded
-        while sum(each.size for each in self._kept.values()) > _KEPT_BYTES:
-            self._kept.popitem(last=False)
+            size = sum(each.size for each in self._kept.values())
+            while size > max(_KEPT_BYTES, encoded.size):
+                size -= self._kept.popitem(last=False)[1].size
 
     def wait(self, seconds: float) -> None:
         """Until some picture is done."""
@@ -98,6 +100,8 @@ def _encode(
         rows = np.ascontiguousarray(vision.encode(runner, picture.decode()), np.float32)
     finally:
         runner.release()
+    if len(rows) != (tokens := vision.layout(*picture.size).text.count(vision.markers.row)):
+        raise ModelError(f"the picture encoder gave {len(rows)} rows for {tokens} tokens")
     if not np.isfinite(rows).all():
         raise ModelError(
             "the picture encoder gave numbers that are not finite; its weights may be damaged, so "
@@ -109,8 +113,11 @@ def _encode(
 class PromptPictures:
     """One job's pictures. Only those that the prefix cache lacks are ever encoded."""
 
-    def __init__(self, placed: Sequence[PlacedPicture], encoder: PictureEncoder) -> None:
-        self._placed, self._encoder = placed, encoder
+    def __init__(
+        self, placed: Sequence[PlacedPicture], encoder: PictureEncoder, keep: bool
+    ) -> None:
+        """`keep` says whether later requests may have their rows."""
+        self._placed, self._encoder, self._keep = placed, encoder, keep
         self._held: dict[int, Encoded] = {}  # by the picture's number
 
     def are_ready(self, start: int) -> bool:
@@ -118,14 +125,19 @@ class PromptPictures:
         for number, placed in enumerate(self._placed):
             if placed.runs[-1].stop > start and number not in self._held:
                 self._held[number] = self._encoder.hold(placed.picture, self)
-        results = [encoded.result for encoded in self._held.values()]
-        for result in results:
+        self._release_before(start)
+        # Each is read once, since the encoder's thread may set it meanwhile.
+        results = {number: encoded.result for number, encoded in self._held.items()}
+        for number, result in results.items():
+            if isinstance(result, Damaged):
+                raise SettingError(self._placed[number].picture.damaged(result.reason))
             if isinstance(result, ForerunError):
                 raise result
-        return all(result is not None for result in results)
+        return all(result is not None for result in results.values())
 
     def fill(self, span: Span) -> None:
         start, stop = span.start, span.start + len(span.tokens)
+        self._release_before(start)
         supplied = []
         for number, placed in enumerate(self._placed):
             if placed.runs[-1].stop <= start:
@@ -148,7 +160,12 @@ class PromptPictures:
 
     def close(self) -> None:
         while self._held:
-            self._encoder.release(self._held.popitem()[1])
+            self._encoder.release(self._held.popitem()[1], self._keep)
+
+    def _release_before(self, slot: int) -> None:
+        """The rows of a large picture take much memory, and an answer may go on for long."""
+        for number in [n for n in self._held if self._placed[n].runs[-1].stop <= slot]:
+            self._encoder.release(self._held.pop(number), self._keep)
 
     def _position(self, slot: int) -> tuple[int, int, int]:
         """With its two offsets. A picture takes as many positions as its longer side has rows."""

@@ -9,10 +9,12 @@ from forerun._settings.generation import KEYWORDS
 from forerun._settings.structure import TOOLS
 from forerun._text.allowance import Exhausted
 from forerun._text.call_formats import CallFormat
+from forerun._text.chat_pictures import ChatPictures
 from forerun._text.efforts import effort_variables
 from forerun._text.history import adapted
 from forerun._text.kept_thoughts import PRESERVE_THINKING, keeping_thoughts
 from forerun._text.messages import Message, checked_chat, joined
+from forerun._text.picture_marks import PictureMarks
 from forerun._text.prompt_ends import continued, new_turn
 from forerun._text.room import Room
 from forerun._text.splices import Splices
@@ -48,15 +50,25 @@ class Rendering(NamedTuple):
     variables: dict[str, Any]
     ending: Ending
     may_think: bool
+    pictures: ChatPictures | None
 
     def text(self, messages: list[Message], ending: Ending) -> str:
         """Of other messages, under the same settings."""
-        return self.rendered(messages, ending, None)[0]
+        return self.expanded(self.rendered(messages, ending, None)[0])
+
+    def expanded(self, text: str) -> str:
+        """With pictures' tokens in place of their marks."""
+        if not self.pictures:
+            return text
+        return self.pictures.expanded(
+            text, probe_of(self.source, self.vocabulary.named_tokens, False)
+        )
 
     def rendered(
         self, messages: list[Message], ending: Ending, check: Callable[[str], object] | None
     ) -> tuple[str, Thinking]:
-        render = _Renderer(self.vocabulary, self.source, self.tools, self.variables, check).render
+        given = self.vocabulary, self.source, self.tools, self.variables
+        render = _Renderer(*given, self.pictures, check).render
         format = self.vocabulary.thought_format
         if ending == "closed":
             return render(messages, False), "no"
@@ -87,7 +99,10 @@ def chat_prompt(
     """With `room`, a chat that is far too long for it is refused before it is tokenized."""
     from forerun._text.template import unread  # Jinja is slow to import
 
-    checked = checked_chat(messages, room, tools)
+    checked = checked_chat(messages, marks := PictureMarks(), room, tools)
+    pictures = ChatPictures(marks, vocabulary, room) if marks.parts else None
+    if vocabulary.vision:
+        _refuse_pictures_beside_content(checked)
     if vocabulary.default_system and checked[0]["role"] not in ("system", "developer"):
         checked = [{"role": "system", "content": vocabulary.default_system}, *checked]
     variables = KEYWORDS.check("chat_template_kwargs", keywords)
@@ -100,17 +115,21 @@ def chat_prompt(
         variables = effort_variables(effort, probe, variables) | variables
     checked, offered, variables = vocabulary.escaped((checked, offered, variables), room)
     ending: Ending = "continued" if continue_final else "new turn"
-    rendering = Rendering(vocabulary, source, checked, offered, variables, ending, effort != "none")
+    rendering = Rendering(
+        vocabulary, source, checked, offered, variables, ending, effort != "none", pictures
+    )
 
     def check(start: str) -> None:
         # A marker that is still to come may take the white space before it.
-        vocabulary.resolved(start.rstrip(), room)
+        vocabulary.resolved((pictures.without(start) if pictures else start).rstrip(), room)
 
     # With tools, or a message to go on with, a rendering may be given up for another.
     is_watched = room and len(checked) > _MANY_MESSAGES and not (offered or continue_final)
-    text, thinking = rendering.rendered(checked, ending, check if is_watched else None)
+    marked, thinking = rendering.rendered(checked, ending, check if is_watched else None)
+    text = rendering.expanded(marked)
     ids = vocabulary.encode_rendered(text, room)
-    return ChatPrompt(ids, thinking, unread(source, keywords), text, rendering)
+    placed = pictures.placed(marked, ids) if pictures else ()
+    return ChatPrompt(ids, thinking, unread(source, keywords), text, rendering, placed)
 
 
 def encode_chat(
@@ -136,7 +155,11 @@ def encode_chat(
 
 def with_instruction(messages: Mappings, text: str, room: Room | None = None) -> list[Message]:
     """Adds text to the first system message, making one if the chat has none."""
-    return _instructed(checked_chat(messages, room), text)
+    chat = _instructed(checked_chat(messages, marks := PictureMarks(), room), text)
+    for message in chat if marks.parts else ():
+        if marks.numbers(message["content"]):
+            message["content"] = marks.as_parts(message["content"], marks.parts.__getitem__)
+    return chat
 
 
 def chat_template(vocabulary: Vocabulary, *, with_tools: bool) -> str:
@@ -158,6 +181,7 @@ class _Renderer(NamedTuple):
     source: str
     tools: list[Tool]
     variables: dict[str, Any]
+    pictures: ChatPictures | None
     check: Callable[[str], object] | None  # of the start of the text, while it is rendered
 
     def render(self, messages: list[Message], opens_turn: bool) -> str:
@@ -186,14 +210,28 @@ class _Renderer(NamedTuple):
         has_exchanges = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
         format = call_format(self.vocabulary) if has_exchanges else None
         fixed = {"add_generation_prompt": opens_turn, "documents": None}
-        chat = {"messages": adapted(messages, probe, format, splices), "tools": listed}
-        variables = {**fixed, **self.vocabulary.named_tokens, **self.variables, **chat}
+        variables = {**fixed, **self.vocabulary.named_tokens, **self.variables, "tools": listed}
         check = self.check
         watch = (lambda start: check(splices.fill(start))) if check else None
-        return splices.fill(render(self.source, variables, watch))
+
+        def text(chat: list[Message]) -> str:
+            given = variables | {"messages": probe.in_its_form(chat)}
+            return splices.fill(render(self.source, given, watch))
+
+        chat = adapted(messages, probe, format, splices)
+        return self.pictures.render(chat, probe, text) if self.pictures else text(chat)
 
     def _probe(self, with_tools: bool) -> TemplateProbe:
         return probe_of(self.source, self.vocabulary.named_tokens, with_tools)
+
+
+def _refuse_pictures_beside_content(messages: list[Message]) -> None:
+    """Ollama's place for them, which no template reads."""
+    if any(message.get("images") and message["role"] == "user" for message in messages):
+        raise SettingError(
+            'a picture goes in a message\'s content, not in "images"; give it as a part of the '
+            "type image_url or image"
+        )
 
 
 def _instructed(messages: list[Message], text: str) -> list[Message]:

@@ -8,6 +8,8 @@ from typing import Any
 from forerun._errors import SettingError
 from forerun._settings.sizes import JSON_VALUES, count_json, count_values
 from forerun._settings.structure import without_lone_surrogates
+from forerun._text.picture_marks import PictureMarks
+from forerun._text.picture_parts import PICTURE_TYPES
 from forerun._text.room import Room
 from forerun._text.vocabulary import map_strings
 
@@ -18,16 +20,19 @@ _PLAIN_ROLES = ("user", "assistant", "system")
 _ROLES = {"developer": "system", "function": "tool"}  # OpenAI's later and earlier names
 
 
-def checked_chat(messages: object, room: Room | None = None, tools: object = None) -> list[Message]:
+def checked_chat(
+    messages: object, marks: PictureMarks, room: Room | None = None, tools: object = None
+) -> list[Message]:
     """Copies, in which content is text and any `tool_calls` are a list that is not empty.
 
-    With `room`, the chat and the tools that go with it are first held to its limits.
+    Pictures go to `marks`. With `room`, the chat and the tools that go with it are first held to
+    its limits.
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise SettingError("a chat must be a list of at least one message")
     if room:
         _require_small(messages, tools, room)
-    return [_checked(message, index) for index, message in enumerate(messages)]
+    return [_checked(message, index, marks) for index, message in enumerate(messages)]
 
 
 def thought_of(message: Message) -> str:
@@ -42,7 +47,7 @@ def joined(*texts: str, gap: str = "\n\n") -> str:
 def _require_small(messages: Sequence[Any], tools: object, room: Room) -> None:
     """Checking and rendering take time for each message and value, so these are counted first."""
     if len(messages) > room.messages:
-        _checked(messages[0], 0)  # a list of something else is told so
+        _checked(messages[0], 0, PictureMarks())  # a list of something else is told so
         raise room.chat_refusal(room.messages, "messages")
     left = room.values - count_values(tools, room.values)
     unwritten = JSON_VALUES  # a client's own data, such as embeddings, which take no room
@@ -75,7 +80,7 @@ def _values_in_arguments(calls: object) -> int:
     return count
 
 
-def _checked(message: object, index: int) -> Message:
+def _checked(message: object, index: int, marks: PictureMarks) -> Message:
     if type(message) is dict and len(message) == 2:  # the usual form needs little
         role, content = message.get("role"), message.get("content")
         if role in _PLAIN_ROLES and type(content) is str:
@@ -98,9 +103,9 @@ def _checked(message: object, index: int) -> Message:
     may_be_empty = "content" in message or role in ("assistant", "tool")
     content = checked.get("content", "" if may_be_empty else None)
     if isinstance(content, list | tuple):
-        content = "".join(_text_of(part, index) for part in content)
+        content = "".join(_text_of(part, index, marks) for part in content)
     if not isinstance(content, str):
-        raise SettingError(f"the content of message {index} must be a string or text parts")
+        raise SettingError(f"the content of message {index} must be a string or a list of parts")
     refusal = checked.pop("refusal", "")
     if not isinstance(refusal, str):
         raise SettingError(f"the refusal of message {index} must be a string")
@@ -138,8 +143,13 @@ def _arguments(given: object) -> dict[str, Any] | str:
     return {} if value is None else value if isinstance(value, dict) else text
 
 
-def _text_of(part: object, index: int) -> str:
+def _text_of(part: Any, index: int, marks: PictureMarks) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-    raise SettingError(f"message {index} has a part that is not text; only text is supported")
+        case {"type": str(kind)} if kind in PICTURE_TYPES:
+            return marks.add(part, index)
+    raise SettingError(
+        f"message {index} has a part that is not text or a picture; the types are text, image_url "
+        "and image"
+    )

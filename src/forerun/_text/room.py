@@ -50,5 +50,14 @@ class Room:
             f"the chat has more than {most} {what} and {self.limit}", self.tokens + 1
         )
 
+    def picture_refusal(self, pictures: int, tokens: int) -> ContextLengthError:
+        what = "picture takes" if pictures == 1 else f"{pictures} pictures take"
+        return ContextLengthError(
+            f"the chat's {what} {tokens} tokens and {self.limit}; {'send fewer, ' * (pictures > 1)}"
+            f"lower image_max_tokens (--image-max-tokens), or {self.remedy}",
+            tokens,
+            self.tokens,
+        )
+
     def _error(self, problem: str, tokens: int) -> ContextLengthError:
         return ContextLengthError(f"{problem}; shorten it, or {self.remedy}", tokens, self.tokens)

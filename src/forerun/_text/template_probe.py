@@ -7,6 +7,7 @@ and a `t`ool's result. Nothing is rendered before it is asked for, and answers a
 import datetime
 import functools
 import itertools
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,14 @@ ID_LENGTH = 9  # the only one that Mistral's templates take
 _ROLES = {letter: role for role, letter in LETTERS.items()} | {"c": "assistant"}
 _DAY = datetime.datetime(2025, 1, 1)  # renderings are compared, so the time must stand still
 _NAME, _DESCRIPTION, _THOUGHT = "probe_name", "probe_description", "probe_thought"
+_BEFORE, _AFTER = "probe_before", "probe_after"  # a picture
+# For each role, a chat and the message in it that gets a picture.
+_PICTURE_SHAPES = {
+    "system": ("suau", 0),
+    "user": ("u", 0),
+    "assistant": ("uau", 1),
+    "tool": ("uct", 2),
+}
 # What gives away the format of a template that lists tools but writes no calls: in the text that
 # lists them, or else among the added tokens. The first wins.
 _SIGNS = {
@@ -50,10 +59,19 @@ class TemplateProbe:
         self._named_tokens = named_tokens
         self._with_tools = with_tools
         self.renders = functools.lru_cache(maxsize=4096)(self._renders)
+        self.writes_pictures = functools.lru_cache(maxsize=16)(self._writes_pictures)
+        self.around_picture = functools.lru_cache(maxsize=4)(self._around_picture)
         self.under = functools.lru_cache(maxsize=256)(self._under)
 
     def text(self, messages: list[Message], tools: list[Any] | None, **variables: Any) -> str:
         """The rendering, which is empty if the template fails or refuses."""
+        return self._exactly(self.in_its_form(messages), tools, **variables)
+
+    def in_its_form(self, messages: list[Message]) -> list[Message]:
+        """With all content as parts, if the template reads nothing else."""
+        return list(map(_in_parts, messages)) if self._needs_parts else messages
+
+    def _exactly(self, messages: list[Message], tools: list[Any] | None, **variables: Any) -> str:
         from forerun._text.template import render  # Jinja is slow to import
 
         fixed = {"add_generation_prompt": True, "documents": None, "strftime_now": _DAY.strftime}
@@ -163,6 +181,37 @@ class TemplateProbe:
             return False
         return all(max(one) < min(other) for one, other in itertools.pairwise(places))
 
+    def _writes_pictures(self, role: str, marker: str) -> bool:
+        """Whether a picture's part in this role gets one marker, before the later messages."""
+        text, later = self._with_picture(role)
+        before = text.partition(later)[0] if later else text
+        return text.count(marker) == 1 and all(s in before for s in (marker, _BEFORE, _AFTER))
+
+    def _around_picture(self, marker: str) -> tuple[str, str]:
+        """What the template writes before and after the marker of a user's picture."""
+        between = self._with_picture("user")[0].partition(_BEFORE)[2].partition(_AFTER)[0]
+        before, found, after = between.partition(marker)
+        return (before, after) if found else ("", "")
+
+    def _with_picture(self, role: str) -> tuple[str, str]:
+        """A rendering, and the text of the message after the one with the picture."""
+        if role not in _PICTURE_SHAPES:
+            return "", ""
+        shape, at = _PICTURE_SHAPES[role]
+        chat = _chat(shape)[0]
+        texts = [{"type": "text", "text": text} for text in (_BEFORE, _AFTER)]
+        chat[at] |= {"content": [texts[0], {"type": "image"}, texts[1]]}
+        return self._text(chat), "".join(message["content"] for message in chat[at + 1 : at + 2])
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        if not re.search(r"""\.type\b|\[['"]type""", self.source):
+            return False
+        (question,), ((mark,),) = _chat("u")
+        forms = (question, _in_parts(question))
+        shown = (mark in self._exactly([form], None) for form in forms)
+        return not next(shown) and next(shown)
+
     def _prints_any_role(self, shape: str) -> bool:
         *before, result = chat = _chat(shape)[0]
         any_role = self._text([*before, result | {"role": "probe_role"}])
@@ -225,6 +274,12 @@ def _chat(shape: str, calls: Calls = _ONE_CALL) -> tuple[list[Message], list[lis
             chat.append(message)
         marks.append(own)
     return chat, marks
+
+
+def _in_parts(message: Message) -> Message:
+    if not isinstance(text := message["content"], str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}
 
 
 def _id(at: int, number: int) -> str:

@@ -26,8 +26,10 @@ def turn_starts(prompt: ChatPrompt) -> list[int]:
     final result, and the next turn, for which the template may drop thoughts.
     """
     vocabulary = prompt.rendering.vocabulary
+    # A picture's rows may have been given another token than the text spells.
+    ids = vocabulary.encode_rendered(prompt.text) if prompt.pictures else prompt.ids
     starts: list[int] = []
-    for start in sorted(vocabulary.tokens_before(prompt.text, prompt.ids, {*_partings(prompt)})):
+    for start in sorted(vocabulary.tokens_before(prompt.text, ids, {*_partings(prompt)})):
         if (starts[-1] + _NEAR if starts else 0) < start < len(prompt.ids):
             starts.append(start)
     return starts

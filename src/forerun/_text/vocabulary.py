@@ -28,6 +28,7 @@ _SHORT_BYTES = 2**17  # a text this short is cheap to tokenize, whether it fits 
 # The tokenizer takes hundreds of bytes for each token. Of texts with more characters than these,
 # it gets only two at a time, and only one.
 _MEDIUM_CHARACTERS, _LONG_CHARACTERS = 10_000, 2**19
+_LARGE_PICTURE = 4096, 4096  # its layout has every marker that any has
 
 
 class BrokenTemplate(str):
@@ -68,11 +69,40 @@ class Vocabulary:
         self.end_tokens = end_tokens
         self.templates = templates  # by name; "default" is the usual one
         self.default_system: str | None = None  # the model's own, if it is not in its template
-        self.vision: Vision | None = None  # how pictures appear in a prompt, if they may
+        self._vision: Vision | None = None
         self._bytes: dict[int, bytes] = {}
         # A random string that no input will contain. It marks placeholders in rendered text.
         self._nonce = "Z" + secrets.token_hex(12)
         self._medium_turn, self._long_turn = threading.Semaphore(2), threading.Lock()
+
+    @property
+    def vision(self) -> Vision | None:
+        """How pictures appear in a prompt, if they may."""
+        return self._vision
+
+    @vision.setter
+    def vision(self, vision: Vision | None) -> None:
+        """Its markers become control tokens, which no message's text can spell."""
+        self._vision = vision
+        if not vision:
+            return
+        picture, row, row_id = vision.markers
+        spelt = picture + vision.layout(*_LARGE_PICTURE).text.replace(row, "") + row
+        added = {t.content: t for t in self.tokenizer.get_added_tokens_decoder().values()}
+        changed = [
+            AddedToken(text, special=True, normalized=False)
+            for text in sorted({*re.findall(r"<[^<>\s]+>", spelt), row})
+            if not (text in added and added[text].special)
+            # A file may lack the row's token if the model never looks it up.
+            and (
+                self.tokenizer.token_to_id(text) is not None or (text == row and row_id is not None)
+            )
+        ]
+        if changed:
+            self.tokenizer.add_tokens(changed)
+            for name, member in vars(Vocabulary).items():
+                if isinstance(member, functools.cached_property):
+                    vars(self).pop(name, None)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._encode(self.tokenizer, text, add_special_tokens)
