@@ -19,6 +19,7 @@ add_library(core STATIC
   native/indexer.cpp
   native/isa/portable.cpp
   native/kv_cache.cpp
+  native/lora.cpp
   native/pack.cpp
   native/plan.cpp
   native/pool.cpp

@@ -58,7 +58,7 @@ std::unique_ptr<Op> scale_op(Tensor& tensor, float factor) {
 std::unique_ptr<Op> clamp_op(Tensor& tensor, float low, float high) {
   return for_rows_of(tensor, [=, &tensor](Context&, int row) {
     float* x = tensor.row(row);
-    for (int i = 0; i < tensor.width; ++i) x[i] = lesser(greater(x[i], low), high);
+    for (int i = 0; i < tensor.width; ++i) x[i] = std::min(std::max(x[i], low), high);
   });
 }
 

@@ -50,6 +50,17 @@ struct ExpertScratch {
   Buffer<float> results;  // of each choice
 };
 
+// What the adapters of one projection work in.
+struct LoraScratch {
+  struct Task {
+    const Matrix* a;
+    int panel, first_row, rows, offset;
+  };
+  std::vector<int> adapters;  // of each row
+  std::vector<Task> tasks;
+  Buffer<float> reduced;  // A x, for each row and each A of its adapter
+};
+
 // What operations share while a step runs.
 struct Context {
   const Kernels& kernels;
@@ -64,9 +75,10 @@ struct Context {
   }
 
   int row_count(const Tensor& tensor) const { return rows.count(tensor.rows); }
-  // Where a row of a tensor that has all rows, or the outputs, is in `rows.all`.
+  // Where a row of a tensor is in `rows.all`.
   int index_of(const Tensor& tensor, int row) const {
-    return tensor.rows == RowSet::outputs ? rows.outputs[row] : row;
+    if (tensor.rows == RowSet::all) return row;
+    return rows.outputs[tensor.rows == RowSet::outputs ? row : rows.of(tensor.rows)[row]];
   }
 
   // Calls body(row, thread), for light work on each of `count` rows.
@@ -85,6 +97,7 @@ struct Context {
   Buffer<Half> halves;
   ExpertScratch experts;
   Buffer<QueryBlock> query_blocks = {};
+  LoraScratch lora = {};
 };
 
 // Constructors check shapes; run() then trusts them. _models/ops.py has each one's arithmetic.
@@ -113,9 +126,17 @@ struct Norm {
   }
 };
 
+// What a LoRA adapter adds to a matrix: scale * b a. Only `a` may be quantised.
+struct LowRank {
+  Matrix a, b;
+  float scale;
+};
+using Adapters = std::vector<std::optional<LowRank>>;  // by the number that a span gives
+
 struct Linear {
   Matrix matrix;
   std::vector<float> bias;  // may be empty
+  Adapters adapters = {};
 };
 
 // What happens to a product on its way to the output, in this order.
@@ -126,9 +147,9 @@ struct Finish {
 };
 
 // Each row's token looked up and scaled, plus its position's row if there is such a table.
-// With `previous`, the token before it.
+// With `previous`, the token before it. An adapter's `a` has a row for each token.
 std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Matrix> positions,
-                             Tensor& output, bool previous = false);
+                             Tensor& output, bool previous = false, Adapters adapters = {});
 
 // Replaces each row for which floats were supplied with those from column `start`, or adds them.
 std::unique_ptr<Op> supply_op(int start, Tensor& tensor, bool add);

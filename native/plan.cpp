@@ -53,6 +53,11 @@ std::span<const float> Plan::sampled_state(int row) {
   return {sampled_states_->row(row), size_t(sampled_states_->width)};
 }
 
+void Plan::add_rows(const Span& span, int vocab_size) {
+  require(-1 <= span.adapter && span.adapter < adapters_, "no such adapter");
+  context_.rows.add(span, vocab_size, context_.caches);
+}
+
 void Plan::make_room() {
   for (KvCache* cache : context_.caches) cache->reserve_scratch(context_.rows.scratch_slots);
   for (Tensor& tensor : tensors_) grow(tensor.data, context_.row_count(tensor) * tensor.stride());
@@ -62,7 +67,7 @@ void Plan::lay_out(const std::vector<Span>& spans) {
   require(!context_.states.floats, "a plan with recurrent states can only be run");
   has_results_ = false;
   context_.rows = {};
-  for (const Span& span : spans) context_.rows.add(span, INT_MAX, context_.caches);
+  for (const Span& span : spans) add_rows(span, INT_MAX);
   make_room();
 }
 
@@ -102,7 +107,7 @@ std::optional<std::vector<Outcome>> Plan::run(const std::vector<Span>& spans) {
     }
     const bool wants_states = spans[i].want == Want::hidden_states;
     outcomes[i].first_output = rows.count(wants_states ? RowSet::hidden_states : RowSet::logits);
-    rows.add(spans[i], logits_->width, context_.caches);
+    add_rows(spans[i], logits_->width);
   }
   make_room();
   const Team::Turn turn(context_.team);

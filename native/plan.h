@@ -21,6 +21,8 @@ class Plan {
   // `hidden_states` may be null, if no span will want them.
   // `sampled_states` has those of the rows with logits, and is null if nothing wants them.
   void finish(Tensor& logits, Tensor* hidden_states, Tensor* sampled_states = nullptr);
+  // Spans may then name the adapters with numbers below this.
+  void allow_adapters(int count) { adapters_ = count; }
   const Context& context() const { return context_; }
 
   // Runs the spans, samples, and has the operations commit the accepted guesses.
@@ -55,6 +57,7 @@ class Plan {
 
  private:
   void lay_out(const std::vector<Span>& spans);
+  void add_rows(const Span& span, int vocab_size);
   void make_room();
   void sample(const Span& span, Outcome& outcome, SamplerScratch& scratch,
               std::vector<const Row*>& accepted);
@@ -68,6 +71,7 @@ class Plan {
   Tensor *logits_ = nullptr, *hidden_states_ = nullptr, *sampled_states_ = nullptr;
   bool has_results_ = false;
   size_t caught_up_ = 0;
+  int adapters_ = 0;
   std::atomic<bool> interrupted_{false};
 };
 

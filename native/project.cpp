@@ -1,5 +1,5 @@
 // Projections: a step's rows times weight matrices.
-#include "tile.h"
+#include "lora.h"
 
 namespace forerun {
 namespace {
@@ -11,6 +11,7 @@ struct Piece {
   int matrix, panel, panels;
   int first_row, rows;
   Activations x;
+  bool adapted;  // some row of the step has an adapter here
 };
 
 // The common part of projections: prepare the input, then share out (tokens, panel) tiles.
@@ -27,6 +28,8 @@ struct Multiplying : Op {
                 output.rows == input.rows && &output != &input,
             "bad projection shape");
     (is_quantized(matrix.format) ? needs_blocks : needs_floats) = true;
+    adaptation.add(linear);
+    needs_blocks |= adaptation.reads_blocks();
   }
 
   // Calls body(piece) until every row has met every panel. `panels` has a count for each matrix.
@@ -35,6 +38,7 @@ struct Multiplying : Op {
     const int rows = context.row_count(input);
     if (rows == 0) return;
     const Activations all = prepare_input(context, input, norm, needs_blocks);
+    const bool adapted = adaptation.reduce(context, input, all);
     const size_t stride = all.stride, blocks = stride / kBlock;
 
     const size_t row_bytes =
@@ -50,7 +54,8 @@ struct Multiplying : Op {
     context.team.run(ceil_div(rows, group_rows) * tasks_per_group, [&](int task, int) {
       const int row = task / tasks_per_group * group_rows;
       const int first = task % tasks_per_group * task_pieces;
-      Piece piece{0, first * width, 0, row, lesser(group_rows, rows - row), from_row(all, row)};
+      Piece piece{0,      first * width, 0, row, lesser(group_rows, rows - row), from_row(all, row),
+                  adapted};
       for (int left = lesser(task_pieces, pieces - first); left > 0; --left) {
         while (piece.panel >= panels[piece.matrix]) {
           piece.panel -= round_up(panels[piece.matrix++], width);
@@ -62,8 +67,17 @@ struct Multiplying : Op {
     });
   }
 
+  // `matrix` counts the linears in the order in which they were connected.
+  Tile product(const Context& context, const Linear& linear, int matrix, const Piece& piece) const {
+    if (piece.adapted) adaptation.fetch(context, matrix, piece.first_row, piece.panel);
+    Tile tile(context.kernels, linear, piece.panel, piece.x, piece.rows, piece.panels);
+    if (piece.adapted) adaptation.expand(context, matrix, piece.first_row, tile);
+    return tile;
+  }
+
   Tensor& input;
   std::optional<Norm> norm;
+  Adaptation adaptation;
   bool needs_blocks = false, needs_floats = false;
 };
 
@@ -73,10 +87,6 @@ void fetch_for_writing(Tensor& output, const Piece& piece) {
       __builtin_prefetch(output.row(row) + (piece.panel + p) * kPanel, 1, 2);
     }
   }
-}
-
-Tile tile_of(const Kernels& kernels, const Linear& linear, const Piece& piece) {
-  return {kernels, linear, piece.panel, piece.x, piece.rows, piece.panels};
 }
 
 struct Project : Multiplying {
@@ -96,7 +106,7 @@ struct Project : Multiplying {
   void run(Context& context) override {
     for_each_piece(context, panels, [&](const Piece& piece) {
       fetch_for_writing(*outputs[piece.matrix], piece);
-      Tile tile = tile_of(context.kernels, linears[piece.matrix], piece);
+      Tile tile = product(context, linears[piece.matrix], piece.matrix, piece);
       for (int i = 0; finish.scale != 1 && i < tile.size(); ++i) tile.values[i] *= finish.scale;
       if (finish.cap != 0) context.kernels.soft_cap(tile.values, tile.size(), finish.cap);
       tile.write(*outputs[piece.matrix], piece.first_row, finish.add);
@@ -126,9 +136,9 @@ struct FfnUp : Multiplying {
     const int panels[] = {ceil_div(up.matrix.rows, kPanel)};
     for_each_piece(context, panels, [&](const Piece& piece) {
       fetch_for_writing(output, piece);
-      Tile tile = tile_of(kernels, gate ? *gate : up, piece);
+      Tile tile = product(context, gate ? *gate : up, 0, piece);
       if (gate) {
-        const Tile factor = tile_of(kernels, up, piece);
+        const Tile factor = product(context, up, 1, piece);
         kernels.activate(activation, tile.values, factor.values, tile.size());
       } else {
         kernels.activate(activation, tile.values, nullptr, tile.size());

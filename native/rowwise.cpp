@@ -1,7 +1,7 @@
 // Operations that treat each row alone.
 #include <algorithm>
 
-#include "ops.h"
+#include "lora.h"
 #include "pack.h"
 
 namespace forerun {
@@ -9,8 +9,9 @@ namespace {
 
 struct Embed : Op {
   Embed(const Matrix& table, float scale, std::optional<Matrix> positions, Tensor& output,
-        bool previous)
+        bool previous, Adapters adapters_in)
       : table(table),
+        adapters(std::move(adapters_in)),
         scale(scale),
         positions(positions),
         output(output),
@@ -18,6 +19,11 @@ struct Embed : Op {
     require(output.width == table.columns && output.rows == RowSet::all &&
                 (!positions || positions->columns == table.columns),
             "bad embedding shape");
+    check_embedding_adapters(adapters, table);
+    room_floats = output.stride();
+    for (const auto& factors : adapters) {
+      if (factors) room_floats = std::max(room_floats, size_t(factors->a.columns));
+    }
   }
 
   void run(Context& context) override {
@@ -26,10 +32,14 @@ struct Embed : Op {
       require(row.*token < table.rows, "token out of range");
       require(!positions || row.position < positions->rows, "position out of range");
     }
-    float* room = grow(context.floats, context.team.size() * output.stride());
+    float* room = grow(context.floats, context.team.size() * room_floats);
     context.team.run(int(rows.size()), [&](int row, int thread) {
-      float *x = output.row(row), *place = room + thread * output.stride();
+      float *x = output.row(row), *place = room + thread * room_floats;
       unpack_row(table, rows[row].*token, x);
+      if (const size_t number = rows[row].span->adapter;
+          number < adapters.size() && adapters[number]) {
+        adapt_embedding(context.kernels, *adapters[number], rows[row].*token, place, x);
+      }
       for (int i = 0; i < output.width; ++i) x[i] *= scale;
       std::fill(x + output.width, x + output.stride(), 0.0f);
       if (!positions) return;
@@ -39,6 +49,8 @@ struct Embed : Op {
   }
 
   Matrix table;
+  Adapters adapters;
+  size_t room_floats;  // for each thread
   float scale;
   std::optional<Matrix> positions;
   Tensor& output;
@@ -130,8 +142,8 @@ struct Normalize : Op {
 }  // namespace
 
 std::unique_ptr<Op> embed_op(const Matrix& table, float scale, std::optional<Matrix> positions,
-                             Tensor& output, bool previous) {
-  return std::make_unique<Embed>(table, scale, positions, output, previous);
+                             Tensor& output, bool previous, Adapters adapters) {
+  return std::make_unique<Embed>(table, scale, positions, output, previous, std::move(adapters));
 }
 
 std::unique_ptr<Op> supply_op(int start, Tensor& tensor, bool add) {

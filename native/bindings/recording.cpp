@@ -163,13 +163,18 @@ void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
       .value("logits", RowSet::logits)
       .value("hidden_states", RowSet::hidden_states)
       .value("none", RowSet::none);
+  nb::class_<LowRank>(m, "LowRank")
+      .def(nb::init<const Matrix&, const Matrix&, float>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>());
   nb::class_<Linear>(m, "Linear")
       .def(
           "__init__",
-          [](Linear* self, const Matrix& matrix, const std::optional<Floats>& bias) {
-            new (self) Linear{matrix, to_vector(bias)};
+          [](Linear* self, const Matrix& matrix, const std::optional<Floats>& bias,
+             Adapters adapters) {
+            new (self) Linear{matrix, to_vector(bias), std::move(adapters)};
           },
-          "matrix"_a, "bias"_a.none(), nb::keep_alive<1, 2>());
+          "matrix"_a, "bias"_a.none(), "adapters"_a = nb::tuple(), nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 4>());
 
   nb::class_<Norm>(m, "Norm").def(
       "__init__",
@@ -187,10 +192,13 @@ void bind_recording(nb::module_& m, nb::class_<Plan>& plan) {
   plan.def(
       "embed",
       [](Plan& self, const Matrix& table, float scale, std::optional<Matrix> positions,
-         Tensor& output,
-         bool previous) { self.add(embed_op(table, scale, positions, output, previous)); },
+         Tensor& output, bool previous, Adapters adapters) {
+        self.add(embed_op(table, scale, positions, output, previous, std::move(adapters)));
+      },
       "table"_a, "scale"_a, "positions"_a.none(), "output"_a, "previous"_a = false,
-      nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>());
+      "adapters"_a = nb::tuple(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+      nb::keep_alive<1, 7>());
+  plan.def("allow_adapters", &Plan::allow_adapters);
   plan.def("select_rows", [](Plan& self, Tensor& input, Tensor& output) {
     self.add(select_rows_op(input, output));
   });

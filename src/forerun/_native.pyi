@@ -109,8 +109,16 @@ class Matrix:
     @property
     def columns(self) -> int: ...
 
+class LowRank:
+    def __init__(self, a: Matrix, b: Matrix, scale: float, /) -> None: ...
+
 class Linear:
-    def __init__(self, matrix: Matrix, bias: memoryview[float] | None) -> None: ...
+    def __init__(
+        self,
+        matrix: Matrix,
+        bias: memoryview[float] | None,
+        adapters: tuple[LowRank | None, ...] = ...,
+    ) -> None: ...
 
 class Norm:
     def __init__(
@@ -209,7 +217,9 @@ class Plan:
         positions: Matrix | None,
         output: Tensor,
         previous: bool = ...,
+        adapters: tuple[LowRank | None, ...] = ...,
     ) -> None: ...
+    def allow_adapters(self, count: int, /) -> None: ...
     def select_rows(self, input: Tensor, output: Tensor, /) -> None: ...
     def norm(
         self, input: Tensor, norm: Norm, output: Tensor, add: bool = ..., size: int = ...

@@ -24,6 +24,13 @@ def open_backends(
 ) -> list[Backend]:
     """One for each network: a model and its draft model take turns on the same threads."""
     device, notes = choose_device(options)
+    if device and networks[0].adapters:  # the model's own: the option has been looked at
+        if asked := torch_only(options):
+            raise SettingError(
+                f"this model has a LoRA adapter, which runs only on the native backend, but "
+                f"{asked[0]} asks for the torch backend; leave that out"
+            )
+        device, notes = None, ["the GPU is not used: only the native backend runs a LoRA adapter"]
     if device:
         from forerun._backends.torch.backend import TorchBackend
         from forerun._backends.torch.device import open_device

@@ -217,6 +217,7 @@ class Capabilities:
     most_draft_rows: int | None = None  # if set, every row of a draft also takes a cache slot
     draft_head: str | None = None  # the source of the one that it runs
     short_list: frozenset[int] = frozenset()  # of that head
+    lora: str | dict[str, str] | None = None  # the sources of its adapters, as in the option
     lacks: Mapping[Feature, str] = field(default_factory=dict)  # each with the reason
 
 

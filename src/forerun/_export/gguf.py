@@ -10,7 +10,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun._api.fetching import fetch_model
+from forerun._api.adapters import refuse_adapters
+from forerun._api.fetching import fetch_whole_model
 from forerun._api.opening import open_model
 from forerun._backends.native.backend import pack_weights
 from forerun._backends.native.packing import is_exact
@@ -53,8 +54,9 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
 
 
 def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) -> dict[str, int]:
-    path = fetch_model(source, options)
+    path = fetch_whole_model(source, options)
     checkpoint, vocabulary = open_model(path, options, files)
+    refuse_adapters(checkpoint, options, "an export")
     network, existing = checkpoint.network, stamp_at(target)
     if existing and any(existing.same_file(file.stamp) for file in network.files):
         raise SettingError(f"{target} is the model itself; write to another file")

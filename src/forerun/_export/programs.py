@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from forerun._api.fetching import fetch_model
+from forerun._api.adapters import refuse_adapters
+from forerun._api.fetching import fetch_whole_model
 from forerun._api.opening import open_checkpoint, open_vocabulary
 from forerun._backends.native.weights import parameters_by_format
 from forerun._errors import ForerunError, SettingError
@@ -113,9 +114,10 @@ def _open(source: str, options: LoadOptions, files: ModelFiles) -> tuple[Checkpo
         raise SettingError(
             f"context is {options.context}; an export needs at least {_LEAST_CONTEXT}"
         )
-    path = fetch_model(source, options)
+    path = fetch_whole_model(source, options)
     with files.together():
         checkpoint = open_checkpoint(path, options.context, files)
+        refuse_adapters(checkpoint, options, "an export")
         if not options.context and checkpoint.network.context > USUAL_CONTEXT:
             checkpoint = open_checkpoint(path, USUAL_CONTEXT, files)
         return checkpoint, open_vocabulary(checkpoint.files, options, files)

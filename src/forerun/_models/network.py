@@ -1,13 +1,13 @@
 """A model's blocks and weights, arranged for the forward pass."""
 
 import functools
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from forerun._errors import ModelError
 from forerun._formats.handles import ModelFile
 from forerun._models.adapter import Adapter
-from forerun._models.blocks.base import Block, Builder, WeightSource
+from forerun._models.blocks.base import Block, Builder, WeightSource, WeightSpec
 from forerun._models.caches import CacheGroup, CacheLayer
 from forerun._models.draft_head import DraftHead
 from forerun._models.model_config import ModelConfig
@@ -41,6 +41,7 @@ class Network:
     state_size: int  # floats in a sequence's recurrent state
     weights: tuple[Weight, ...]  # each once, in the order of use
     stacks: tuple[tuple[Linear, ...], ...]  # the projections of each input; a backend may fuse them
+    specs: Mapping[Weight, WeightSpec] = field(repr=False)  # how the blocks asked for each weight
     draft_head: DraftHead | None = None
     vision: Vision | None = None
     adapters: tuple[Adapter, ...] = ()  # a span chooses one by its place here
@@ -78,8 +79,25 @@ def files_of(weights: Iterable[Weight]) -> list[ModelFile]:
     return list(dict.fromkeys(part.file for each in pieces for part in (each, *each.parts)))
 
 
+class _Noting:
+    """A source that remembers what it was asked for."""
+
+    def __init__(self, source: WeightSource) -> None:
+        self._source, self.specs = source, dict[Weight, WeightSpec]()
+
+    def weight(self, spec: WeightSpec) -> Weight:
+        self.specs[weight := self._source.weight(spec)] = spec
+        return weight
+
+    def integers(self, role: str, layer: int | None, count: int) -> tuple[int, ...]:
+        return self._source.integers(role, layer, count)
+
+    def excuse(self, role: str, layer: int | None) -> None:
+        self._source.excuse(role, layer)
+
+
 def build_network(family: str, config: ModelConfig, context: int, source: WeightSource) -> Network:
-    builder = Builder(config.hidden_size, context, source)
+    builder = Builder(config.hidden_size, context, noting := _Noting(source))
     embedding = builder.matrix("embedding", config.vocab_size)
     positions = None
     if config.learned_positions:
@@ -103,4 +121,5 @@ def build_network(family: str, config: ModelConfig, context: int, source: Weight
         state_size=builder.state_size,
         weights=tuple(builder.weights),
         stacks=tuple(builder.stacks),
+        specs=noting.specs,
     )

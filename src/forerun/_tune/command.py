@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from forerun._api.fetching import fetch_model
+from forerun._api.adapters import refuse_adapters
+from forerun._api.fetching import fetch_whole_model
 from forerun._api.heads import Heads
 from forerun._api.loading import load
 from forerun._api.model import runtime_of
@@ -42,7 +43,7 @@ def tune(
         _require_writable(out)
     elif deadline is None:
         raise SettingError("with --minutes 0 there is nothing to do; give more minutes, or --out")
-    path = fetch_model(SOURCE.check("source", source), options)
+    path = fetch_whole_model(SOURCE.check("source", source), options)
     if is_program(path):
         raise ModelError(
             f"{source} is an exported program, which runs no draft head; tune the folder or GGUF "
@@ -50,6 +51,7 @@ def tune(
         )
     with ModelFiles() as files:
         checkpoint, vocabulary = open_model(path, options, files)
+        refuse_adapters(checkpoint, options, "a tune")
         network, result = checkpoint.network, None
         usual, _ = Heads(checkpoint, vocabulary, options, files).attempt(lambda n: n.draft_head)
         if ships := usual and usual.kind != "tuned":

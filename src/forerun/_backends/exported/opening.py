@@ -12,7 +12,7 @@ from forerun._backends.exported.program import Program
 from forerun._errors import ModelError, SettingError
 from forerun._formats.handles import ModelFiles
 from forerun._formats.source import weights_beside
-from forerun._settings.options import LoadOptions, torch_only
+from forerun._settings.options import NO_HEAD, LoadOptions, torch_only
 
 
 def open_program(
@@ -41,6 +41,16 @@ def open_program(
         raise SettingError(
             f"disk_cache_bytes runs only on the native backend, and {path.name} keeps its cache to "
             "itself; leave disk_cache_bytes out, or load the model itself"
+        )
+    given = {
+        "lora": options.lora,
+        "mmproj": options.mmproj not in (None, NO_HEAD),
+        "image_max_tokens": options.image_max_tokens,
+    }
+    if name := next(filter(given.get, given), None):
+        raise SettingError(
+            f"{name} runs only on the native backend, and the weights of {path.name} were fixed at "
+            f"export; leave {name} out, or load the model itself"
         )
     if (options.max_batch or 1) > 1:
         raise SettingError(

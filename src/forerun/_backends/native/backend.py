@@ -35,6 +35,7 @@ from forerun._backends.protocol import (
 from forerun._errors import SettingError
 from forerun._formats.packed import anonymous_memory
 from forerun._machine import usable_cores, usable_memory
+from forerun._models.adapter import sources_of
 from forerun._models.network import Network
 from forerun._models.vision.base import Vision
 from forerun._native import RowSet
@@ -91,7 +92,11 @@ def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Ca
         reproducible=True,
         weight_formats=parameters_by_format(formats),
         weight_bytes=weight_bytes(network, options.quant),
-        weights_key=(*(file.version for file in network.files), *formats.values()),
+        weights_key=(
+            *(file.version for file in network.files),
+            *formats.values(),
+            *(adapter.key for adapter in network.adapters),
+        ),
         notes=conversion_notes(formats) + state_notes(cache, options),
         cache=cache,
         kv_cache=options.kv_cache,
@@ -99,6 +104,7 @@ def plan_capabilities(network: Network, options: LoadOptions, memory: int) -> Ca
         accumulate_tokens=1,
         draft_head=network.draft_head.source if network.draft_head else None,
         short_list=frozenset(network.draft_head.short_list if network.draft_head else ()),
+        lora=sources_of(network.adapters),
     )
 
 
@@ -126,6 +132,7 @@ class NativeBackend:
             ) from None
         weights = pack_weights(network, options, team, prompts)
         weights.add_head(network, options.quant, team, bool(options.progress))
+        weights.add_adapters(network, team, bool(options.progress))
         self.vision: tuple[Vision, NativeRunner] | None = None
         if network.vision:
             formats = vision_formats(network, options.quant)

@@ -40,7 +40,8 @@ def new_caches(
 
 
 def record_forward(plan: _native.Plan, network: Network, weights: PackedWeights) -> None:
-    recorder = HeadRecorder(plan, weights)
+    recorder = HeadRecorder(plan, weights, network.adapters)
+    plan.allow_adapters(len(network.adapters))
     x = forward_with_head(recorder, network)
     states = recorder.hidden_states(x, network.final_norm)
     sampled = recorder.hidden_states(x, network.final_norm, _native.RowSet.logits)

@@ -1,11 +1,12 @@
 """Records the forward pass, once, as a plan that C++ replays."""
 
 import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from forerun import _native
 from forerun._backends.native.steps import Steps, Value
 from forerun._backends.native.weights import MappedWeights
+from forerun._models.adapter import Adapter, LowRank
 from forerun._models.ops import (
     Activation,
     AttentionParams,
@@ -25,16 +26,23 @@ from forerun._native import RowSet
 class Recorder(Steps):
     """The operations of `EncoderOps`. Each is added to the plan when the recording is finished."""
 
-    def __init__(self, plan: _native.Plan, weights: MappedWeights) -> None:
+    def __init__(
+        self, plan: _native.Plan, weights: MappedWeights, adapters: Sequence[Adapter] = ()
+    ) -> None:
         super().__init__(plan)
-        self._weights = weights
+        self._weights, self._adapters = weights, adapters
         self._rotaries: dict[tuple[Rope, int], _native.Rotary] = {}
         self.shared: dict[str, Value] = {}
 
     def embed(self, table: Weight, scale: float, positions: Weight | None) -> Value:
         out, matrix = Value(table.shape[1], RowSet.all), self._weights.matrix
         places = matrix(positions) if positions else None
-        self._record(lambda: self._plan.embed(matrix(table), scale, places, out.buffer), [], [out])
+        terms = self._terms(adapter.embedding for adapter in self._adapters)
+
+        def emit() -> None:
+            self._plan.embed(matrix(table), scale, places, out.buffer, adapters=terms)
+
+        self._record(emit, [], [out])
         return out
 
     def look_up(self, table: Weight, scale: float) -> Value:
@@ -321,7 +329,12 @@ class Recorder(Steps):
         return out
 
     def _linear(self, linear: Linear) -> _native.Linear:
-        return _native.Linear(self._weights.matrix(linear.weight), self._vector(linear.bias))
+        terms = self._terms(adapter.linears.get(linear.weight) for adapter in self._adapters)
+        return _native.Linear(self._weights.matrix(linear.weight), self._vector(linear.bias), terms)
+
+    def _terms(self, terms: Iterable[LowRank | None]) -> tuple[_native.LowRank | None, ...]:
+        matrix = self._weights.matrix
+        return tuple(t and _native.LowRank(matrix(t.a), matrix(t.b), t.scale) for t in terms)
 
     def _norm(self, norm: Norm) -> _native.Norm:
         bias = self._vector(norm.bias)

@@ -1,11 +1,13 @@
 """Chooses each weight's format, and maps the packed weights."""
 
 import functools
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from forerun import _native
+from forerun._backends.native.adapters import adapter_formats, compare_copy
 from forerun._backends.native.packing import is_exact, kept_format, pack
 from forerun._formats.handles import ModelFile
 from forerun._formats.packed import PackedEntry, is_packed, load_packed
@@ -43,18 +45,23 @@ class MappedWeights:
         owners: Sequence[ModelFile],
         team: _native.Team,
         progress: bool,
+        copies: Sequence[tuple[Weight, Weight]] = (),
     ) -> None:
-        """Packs these into a file of their own, which belongs to the model of `owners`."""
+        """Packs these into a file of their own, which belongs to the model of `owners`.
+
+        Each pair of `copies` is compared when the file is made, and so not at every load.
+        """
         entries = [
             _entry(weight, format, None, functools.partial(_pack_each, weight, format, team))
             for weight, format in formats.items()
         ]
+        for pair in copies:
+            entries.append(PackedEntry(pair[0].recipe, 0, functools.partial(compare_copy, *pair)))
+        sources = files_of([*formats, *(weight for pair in copies for weight in pair)])
         variant = f"{kind}-{_variant(formats)}"
-        views, notes = load_packed(
-            files_of(formats), variant, entries, progress=progress, owners=owners
-        )
+        views, notes = load_packed(sources, variant, entries, progress=progress, owners=owners)
         self.formats = self.formats | formats
-        self.views |= zip(formats, views, strict=True)
+        self.views |= zip(formats, views, strict=False)
         self.notes += notes
 
     def matrix(self, weight: Weight) -> _native.Matrix:
@@ -99,6 +106,13 @@ class PackedWeights(MappedWeights):
         if head := network.draft_head:
             formats = head_formats(network, quant)
             self.add(formats, f"{head.kind}-head", network.files, team, progress)
+
+    def add_adapters(self, network: Network, team: _native.Team, progress: bool) -> None:
+        """Each has a file for each base, since that decides the order of its rows."""
+        base = hashlib.sha256(bytes(network.files[0].real_path)).hexdigest()[:16]
+        for adapter in network.adapters:
+            formats = adapter_formats(adapter, network.embedding, self.formats)
+            self.add(formats, f"lora-{base}", files_of(formats), team, progress, adapter.copies)
 
 
 def has_packed_q4(network: Network, rounding: str) -> bool:
@@ -219,6 +233,8 @@ def packed_size(weight: Weight, format: Format) -> int:
 def weight_bytes(network: Network, quant: Quant) -> int:
     formats = choose_formats(network, quant) | head_formats(network, quant)
     formats |= vision_formats(network, quant)
+    for adapter in network.adapters:
+        formats |= adapter_formats(adapter, network.embedding, formats)
     return sum(packed_size(*choice) for choice in formats.items())
 
 

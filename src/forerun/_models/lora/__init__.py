@@ -1,0 +1,1 @@
+"""Reads LoRA adapters from their files, and fits them to a network."""
