@@ -1,36 +1,71 @@
-"""From what the user typed to a LoRA adapter on this machine: PEFT's folder, or a GGUF file."""
+"""From what the user typed to a LoRA adapter on this machine, and from that to its base model."""
 
 import os
+import re
 from pathlib import Path
 
 from forerun._errors import ModelError
-from forerun._formats.gguf_names import gguf_models, is_gguf
-from forerun._formats.names import ADAPTER_CONFIG
-from forerun._formats.source import local_path, locate
+from forerun._formats.files import read_json
+from forerun._formats.gguf import gguf_says, read_gguf
+from forerun._formats.handles import ModelFiles
+from forerun._formats.names import ADAPTER_CONFIG, HubName, parse_hub_name
+from forerun._formats.ollama_store import only_layer
+from forerun._formats.safetensors import INDEX, SINGLE
+from forerun._formats.source import is_program, local_path, locate
+
+_PAGE = re.compile(r"https?://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)/?")
+_SNAPSHOT = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
+
+
+class NoBase(ModelError):
+    """An adapter does not lead to its base model."""
 
 
 def locate_adapter(source: str, *, progress: bool) -> Path:
     """A folder with adapter_config.json, or a file that should be GGUF. Downloaded if need be."""
-    return local_adapter(source) or locate(source, progress=progress)
+    return only_layer(locate(source, progress=progress, kind="adapter"), "adapter")
 
 
-def local_adapter(source: str) -> Path | None:
-    if (path := local_path(source)) is None:
-        return None
-    if not path.is_dir():
-        if not is_gguf(path.name) and os.path.lexists(path.with_name(ADAPTER_CONFIG)):
-            return path.parent
-        if path.suffix in (".safetensors", ".json", ".bin"):
-            raise ModelError(f"{path} has no {ADAPTER_CONFIG} beside it; copy PEFT's whole folder")
-        return path
-    if os.path.lexists(path / ADAPTER_CONFIG):
-        return path
-    found = gguf_models([file.name for file in path.glob("*")])
-    found = found or sorted(file.parent.name for file in path.glob(f"*/{ADAPTER_CONFIG}"))
-    if len(found) == 1:
-        return path / found[0]
-    if found:
-        raise ModelError(f"{path} holds several adapters; name one of {', '.join(found)}")
-    raise ModelError(
-        f"{path} holds no LoRA adapter; name a folder with {ADAPTER_CONFIG}, or a GGUF adapter"
+def is_adapter(path: Path, files: ModelFiles) -> bool:
+    """Quickly, for what was named as a model."""
+    if path.is_dir():
+        return is_peft_folder(path)
+    return not is_program(path) and gguf_says(path, "general.type", "adapter", files)
+
+
+def is_peft_folder(path: Path) -> bool:
+    """One that has a whole model too is that model."""
+    there = [os.path.lexists(path / name) for name in (ADAPTER_CONFIG, SINGLE, INDEX)]
+    return there == [True, False, False]
+
+
+def base_of(name: str, adapter: Path, files: ModelFiles) -> str:
+    """The source of the model that an adapter was trained on. `name` is for messages."""
+    revision = None
+    if adapter.is_dir():
+        config = read_json(adapter / ADAPTER_CONFIG, files)
+        base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    else:
+        base = read_gguf(adapter, files).metadata.get("general.base_model.0.repo_url")
+    if not (isinstance(base, str) and (base := base.strip())):
+        raise no_base(name, "does not name its base model")
+    if page := _PAGE.fullmatch(base):
+        base = page[1]
+    # A relative path began at the folder of the training run, which often holds the adapter too.
+    for path in (base, *(str(at / base) for at in adapter.absolute().parents[:2])):
+        if (found := local_path(path)) and not found.samefile(adapter):
+            return str(found.absolute())
+    if cached := _SNAPSHOT.search(base):  # of another machine's cache
+        return str(HubName(cached[1].replace("--", "/"), revision=cached[2]))
+    if not (parsed := parse_hub_name(base)) or parsed.selector:
+        raise no_base(name, f"names {base} as its base model, a path that this machine lacks")
+    if revision not in (None, "", "main"):
+        parsed = parsed._replace(revision=str(revision))
+    return str(parsed)
+
+
+def no_base(name: str, problem: str) -> NoBase:
+    return NoBase(
+        f"{name} is a LoRA adapter that {problem}; name its base as the model, and give the "
+        "adapter as the lora option"
     )

@@ -33,6 +33,7 @@ _LONGEST_STRING = 1 << 26
 _LONGEST_NAME = 1 << 10
 _MOST_ENTRIES = 1 << 16
 _FIRST_READ = 1 << 18
+_FIRST_KEYS = 1 << 14  # bytes; converters write general.* before the vocabulary
 _PART, _PARTS, _TENSORS_IN_ALL = "split.no", "split.count", "split.tensors.count"
 
 
@@ -127,6 +128,13 @@ def read_gguf(path: Path, files: ModelFiles | None = None) -> GgufFile:
             f"call them NAME-00001-of-{count:05}.gguf and so on, in one folder"
         )
     return _join([given if part == path else _read_part(files.open(part)) for part in paths])
+
+
+def gguf_says(path: Path, key: str, value: str, files: ModelFiles) -> bool:
+    """Whether a file is GGUF and has this among its first keys. A whole header is slow to read."""
+    name, text = (struct.pack("<Q", len(each)) + each.encode() for each in (key, value))
+    start = files.open(path).read(0, _FIRST_KEYS)
+    return start.startswith(b"GGUF") and name + struct.pack("<I", _STRING) + text in start
 
 
 def read_gguf_parts(paths: list[Path], files: ModelFiles) -> GgufFile:

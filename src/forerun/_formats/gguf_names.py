@@ -29,9 +29,11 @@ def is_mmproj(name: str) -> bool:
     return is_gguf(base) and "mmproj" in base and not base.startswith(".")
 
 
-def gguf_models(names: Iterable[str], selector: str | None = None) -> list[str]:
+def gguf_models(names: Collection[str], selector: str | None = None) -> list[str]:
     """The first part of each model that matches `selector`: a file name, or a type like Q4_K_M."""
     firsts = {part_names(name)[0] for name in names if _holds_weights(name)}
+    if selector and is_mmproj(selector):
+        return [selector] if selector in names else []
     if selector and (first := part_names(selector)[0]) in firsts:
         return [first]  # only in this way can a draft head be named
     models = sorted(name for name in firsts if not _is_head(name))

@@ -15,22 +15,26 @@ from typing import NamedTuple
 
 from forerun._errors import ModelError
 from forerun._formats.atomic import replacing
-from forerun._formats.gguf_names import distinct_models, gguf_heads, gguf_models, part_names
+from forerun._formats.folder_names import (
+    ADAPTER_WEIGHTS,
+    adapter_folders,
+    adapter_small_files,
+    in_folder,
+    small_files,
+)
+from forerun._formats.gguf_names import (
+    distinct_models,
+    gguf_heads,
+    gguf_models,
+    is_mmproj,
+    part_names,
+)
 from forerun._formats.hub_cache import PARTIAL, Repository, whole_model
 from forerun._formats.hub_errors import Unavailable, explained
+from forerun._formats.mmproj_names import distinct_mmprojs, gguf_mmprojs
+from forerun._formats.names import ADAPTER_CONFIG, Kind
+from forerun._formats.partial_snapshots import OPTIONAL_FILES, is_absent, is_complete, mark_absent
 from forerun._formats.safetensors import INDEX, SINGLE, shard_names
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-_CONFIG_FILES = ("config.json", "generation_config.json")
-_EXTRA_FILES = (
-    "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-)
-_TEMPLATES = "additional_chat_templates/"
-# Other tools may download a model without these, though they change its answers.
-_OPTIONAL_FILES = (*_TOKENIZER_FILES, "generation_config.json")
 
 
 class Listed(NamedTuple):
@@ -43,33 +47,73 @@ class Offer:
     """One model of a revision on the hub. Making an offer fetches none of its files."""
 
     def __init__(
-        self, name: str, selector: str | None, revision: str | None = None, *, weights: bool = True
+        self,
+        name: str,
+        selector: str | None,
+        revision: str | None = None,
+        *,
+        weights: bool = True,
+        kind: Kind = "model",
     ) -> None:
         self.name, self.repository = name, Repository(name, revision)
         self.label = self.repository.source()  # for messages
-        self._selector, self._weights = selector, weights
+        self._selector, self._weights, self._kind = selector, weights, kind
+        self.gguf: str | None = None  # the first part, if it is a GGUF file
+        self.adapter: str | None = None  # the folder, if it is PEFT's
+        self.small_files: list[str] = []
+        self.head_files: list[str] = []  # the draft head that comes with a GGUF model
+        self.mmprojs: list[str] = []  # that may be its picture encoder; the first comes with it
         with explained(self.label):
-            self.files = files = _listing(name, revision)
-            self.gguf: str | None = None  # the first part, if it is a GGUF model
-            self.small_files: list[str] = []
-            self.head_files: list[str] = []  # the draft head that comes with a GGUF model
-            heads = gguf_heads(files)
-            has_ggufs = gguf_models(files) or heads
-            if selector is not None or (not files.keys() & {SINGLE, INDEX} and has_ggufs):
-                self.gguf = _choose_gguf(self.repository, files, selector)
-                if weights and self.gguf not in heads:
-                    self.head_files = gguf_heads(heads, self.gguf)[:1]
-            else:
-                self.small_files = _small_files(self.label, files, weights)
+            self.files = _listing(name, revision)
+            self._choose()
             first = self.gguf or self.small_files[0]
             self._require_listed(part_names(first))
             self.revision = _commit(name, first, revision)
+
+    @property
+    def _has_ggufs(self) -> bool:
+        return bool(gguf_models(self.files) or gguf_heads(self.files))
+
+    def _choose(self) -> None:
+        files, selector, kind = self.files, self._selector, self._kind
+        has_folder, adapters = bool(files.keys() & {SINGLE, INDEX}), adapter_folders(files)
+        means_adapter = kind == "adapter" or selector or not (has_folder or self._has_ggufs)
+        if kind == "mmproj":
+            self.gguf = _choose_mmproj(self.label, files, selector)
+        elif means_adapter and (selector or "") in adapters:
+            self.adapter = selector or ""
+            self.small_files = adapter_small_files(files, self.adapter)
+        elif means_adapter and adapters and not self._has_ggufs:
+            folders = [self.repository.source(folder) for folder in adapters]
+            raise Unavailable(
+                f"{self.label} has no adapter there; name one of {', '.join(folders)}"
+            )
+        elif selector is not None or (self._has_ggufs and (kind == "adapter" or not has_folder)):
+            self.gguf = gguf = _choose_gguf(self.repository, files, selector)
+            if self._weights and kind == "model" and gguf in gguf_models(files):
+                self.head_files = gguf_heads(files, gguf)[:1]
+                mmprojs, held = gguf_mmprojs(files, gguf), self.repository.file_names()
+                self.mmprojs = [file for file in mmprojs if file in held] or mmprojs
+        elif kind == "adapter":
+            raise Unavailable(
+                f"{self.label} has no {ADAPTER_CONFIG} and no GGUF file, so it is no LoRA adapter; "
+                "check the name"
+            )
+        else:
+            self.small_files = _small_files(self.label, files, self._weights)
 
     def weight_files(self, fetch_index: Callable[[str], Path]) -> list[str]:
         if self.gguf:
             return part_names(self.gguf)
         if not self._weights:
             return []
+        if self.adapter is not None:
+            if (name := in_folder(self.adapter, ADAPTER_WEIGHTS)) not in self.files:
+                raise Unavailable(
+                    f"{self.label} has no {name}, and pickled weights are never read; load the "
+                    "adapter with PEFT and save it again"
+                )
+            return [name]
         names = [SINGLE] if SINGLE in self.files else shard_names(fetch_index(INDEX))
         self._require_listed(names)
         return names
@@ -94,7 +138,7 @@ class Offer:
 
     def earlier(self) -> Path | None:
         """What this machine has under the name, for when the hub fails."""
-        return self.repository.find(self._selector, weights=self._weights)
+        return self.repository.find(self._selector, weights=self._weights, kind=self._kind)
 
     def download(self, *, progress: bool) -> Path:
         """Fetches the files that are not cached."""
@@ -103,19 +147,15 @@ class Offer:
             # Weights come last, so that having them means having everything.
             for file in self.small_files:
                 snapshot = self._fetch(file, progress).parents[file.count("/")]
-            if self.small_files:
-                _mark_absent(snapshot, set(_OPTIONAL_FILES) - self.files.keys())
+            if self.small_files and self.adapter is None:
+                mark_absent(snapshot, set(OPTIONAL_FILES) - self.files.keys())
             weights = self.weight_files(lambda index: self._fetch(index, progress))
-            self._require_room([*self.head_files, *weights])
-            for file in self.head_files:
-                self._fetch(file, progress, resumable=True)
-            paths = [self._fetch(file, progress, resumable=True) for file in weights]
-            if not self.gguf:
-                return snapshot
-            _mark_absent(
-                paths[0].parents[self.gguf.count("/")], {SINGLE, INDEX} - self.files.keys()
-            )
-            return paths[0]
+            self._require_room(large := [*self.head_files, *self.mmprojs[:1], *weights])
+            for file in large:
+                snapshot = self._fetch(file, progress, resumable=True).parents[file.count("/")]
+            if self.gguf or (self.adapter is not None and not self._has_ggufs):
+                mark_absent(snapshot, {SINGLE, INDEX, ADAPTER_CONFIG} - self.files.keys())
+            return snapshot / (self.gguf or self.adapter or "")
 
     def _fetch(self, file: str, progress: bool, resumable: bool = False) -> Path:
         import huggingface_hub
@@ -154,17 +194,19 @@ class Offer:
                 raise OSError(errno.ENOSPC, problem)
 
 
-def find(name: str, selector: str | None, revision: str | None, *, weights: bool) -> Path | Offer:
+def find(
+    name: str, selector: str | None, revision: str | None, *, weights: bool, kind: Kind = "model"
+) -> Path | Offer:
     """What a name means: a cached model, or one that the hub has."""
     repository = Repository(name, revision)
     snapshot = repository.newest()
-    cached = whole_model(snapshot, selector, weights=weights) if snapshot else None
-    if snapshot and cached and (selector or not weights or _is_meant(snapshot, cached)):
+    cached = whole_model(snapshot, selector, weights=weights, kind=kind) if snapshot else None
+    if snapshot and cached and (selector or not weights or _is_meant(snapshot, cached, kind)):
         return cached
     try:
-        return Offer(name, selector, revision, weights=weights)
+        return Offer(name, selector, revision, weights=weights, kind=kind)
     except Unavailable:
-        if cached := repository.find(selector, weights=weights):
+        if cached := repository.find(selector, weights=weights, kind=kind):
             return cached
         raise
 
@@ -178,27 +220,14 @@ def download_or_earlier(offer: Offer, *, progress: bool) -> Path:
         raise
 
 
-def _absence_marker(snapshot: Path, file: str) -> Path:
-    """Where the hub's cache notes that a revision has no such file."""
-    return snapshot.parent.parent / ".no_exist" / snapshot.name / file
-
-
-def _mark_absent(snapshot: Path, files: Iterable[str]) -> None:
-    for file in files:
-        marker = _absence_marker(snapshot, file)
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-
-
-def _is_absent(snapshot: Path, file: str) -> bool:
-    return _absence_marker(snapshot, file).exists()
-
-
-def _is_meant(snapshot: Path, model: Path) -> bool:
+def _is_meant(snapshot: Path, model: Path, kind: Kind) -> bool:
     """Whether a name with no `:file` means this cached model, and no optional file is missing."""
-    if model.is_file():  # a GGUF file is used only if the repository has no safetensors
-        return _is_absent(snapshot, SINGLE) and _is_absent(snapshot, INDEX)
-    return all((model / file).exists() or _is_absent(snapshot, file) for file in _OPTIONAL_FILES)
+    if kind != "model":  # PEFT's folder comes before a GGUF adapter
+        return kind == "mmproj" or model.is_dir() or is_absent(snapshot, ADAPTER_CONFIG)
+    if not any((model / file).exists() for file in (SINGLE, INDEX)):
+        # A GGUF file or an adapter is used only if the repository has no safetensors model.
+        return is_absent(snapshot, SINGLE) and is_absent(snapshot, INDEX)
+    return is_complete(snapshot)
 
 
 def _commit(name: str, file: str, revision: str | None) -> str:
@@ -230,11 +259,18 @@ def _listing(name: str, revision: str | None) -> dict[str, Listed]:
 def _small_files(name: str, files: Collection[str], weights: bool) -> list[str]:
     if weights and not ((SINGLE in files or INDEX in files) and "config.json" in files):
         raise Unavailable(f"{name} has no safetensors or GGUF model; look for a converted copy")
-    templates = sorted(f for f in files if f.startswith(_TEMPLATES) and f.endswith(".jinja"))
-    wanted = [file for file in (*_EXTRA_FILES, *_CONFIG_FILES, *_TOKENIZER_FILES) if file in files]
-    if not wanted:
+    if not (wanted := small_files(files, weights=weights)):
         raise Unavailable(f"{name} has no tokenizer.json; name another source for the tokenizer")
-    return templates + wanted
+    return wanted
+
+
+def _choose_mmproj(name: str, files: Collection[str], selector: str | None) -> str:
+    if len(matches := distinct_mmprojs(files, selector)) == 1:
+        return matches[0]
+    if not (listed := matches or sorted(filter(is_mmproj, files))):
+        raise Unavailable(f"{name} has no mmproj file; name a repository or a file that is one")
+    problem = "several mmproj files" if matches else f"no mmproj file that matches {selector!r}"
+    raise Unavailable(f"{name} has {problem}; write {name}:FILE with one of {', '.join(listed)}")
 
 
 def _choose_gguf(repository: Repository, files: Collection[str], selector: str | None) -> str:

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from forerun._errors import ModelError
+from forerun._formats.folder_names import ADAPTER_WEIGHTS, adapter_folders, in_folder
 from forerun._formats.gguf_names import distinct_models, part_names
-from forerun._formats.names import HubName
+from forerun._formats.mmproj_names import distinct_mmprojs
+from forerun._formats.names import HubName, Kind
 from forerun._formats.safetensors import INDEX, SINGLE, shard_names
 
 _PREFIX = "models--"
@@ -83,14 +85,14 @@ class Repository:
             (self.folder / "refs").mkdir(parents=True, exist_ok=True)
             (self.folder / "refs" / commit).write_text(commit)
 
-    def find(self, selector: str | None, *, weights: bool) -> Path | None:
+    def find(self, selector: str | None, *, weights: bool, kind: Kind = "model") -> Path | None:
         """The model's folder or GGUF file, in the latest revision that is fully cached."""
         newest, branches = self.newest(), set(self.references().values())
         # The main branch moves on as soon as one file of a later revision is fetched.
         earlier = [path for path in self._snapshots() if path.name not in branches]
         earlier.sort(key=lambda path: path.stat().st_mtime, reverse=True)
         for snapshot in filter(None, [newest, *earlier]):
-            if path := whole_model(snapshot, selector, weights=weights):
+            if path := whole_model(snapshot, selector, weights=weights, kind=kind):
                 return path
         return None
 
@@ -142,9 +144,38 @@ class Repository:
         return [path for path in (self.folder / "snapshots").glob("*") if path.is_dir()]
 
 
-def whole_model(snapshot: Path, selector: str | None, *, weights: bool) -> Path | None:
-    """The model's folder or GGUF file, if this snapshot has all that loading it takes."""
-    files = _names(snapshot)
+def source_of(snapshot: Path) -> str | None:
+    """What `forerun download` takes for this folder, if it is a snapshot in the hub's cache."""
+    folder = snapshot.parent.parent
+    if snapshot.parent.name != "snapshots" or not folder.name.startswith(_PREFIX):
+        return None
+    repository = Repository(
+        folder.name.removeprefix(_PREFIX).replace("--", "/"), cache=folder.parent
+    )
+    is_main = repository.newest() == snapshot
+    return str(HubName(repository.name, revision=None if is_main else snapshot.name))
+
+
+def whole_model(
+    snapshot: Path, selector: str | None, *, weights: bool, kind: Kind = "model"
+) -> Path | None:
+    """The model's folder or GGUF file, if this snapshot has all that loading it takes.
+
+    Where it has no model, an adapter counts as one.
+    """
+    files, folder = _names(snapshot), selector or ""
+    if kind == "mmproj":
+        found = distinct_mmprojs(files, selector)
+        return snapshot / found[0] if len(found) == 1 else None
+    model = _whole_model(snapshot, files, selector, weights)
+    if folder in adapter_folders(files) and (kind == "adapter" or not model):
+        return snapshot / folder if in_folder(folder, ADAPTER_WEIGHTS) in files else None
+    return None if kind == "adapter" and model == snapshot else model
+
+
+def _whole_model(
+    snapshot: Path, files: set[str], selector: str | None, weights: bool
+) -> Path | None:
     if selector is None and not weights and "tokenizer.json" in files:
         return snapshot
     if selector is None and weights and "config.json" in files:

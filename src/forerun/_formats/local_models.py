@@ -2,12 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from forerun._errors import ModelError
 from forerun._formats import gguf_stores, ollama_store
+from forerun._formats.adapter_files import is_peft_folder
+from forerun._formats.folder_names import adapter_folders
 from forerun._formats.gguf_names import named_models
 from forerun._formats.hub_cache import Repository, repositories
 from forerun._formats.names import (
@@ -39,7 +41,7 @@ class LocalModel(NamedTuple):
 
 def local_models() -> list[LocalModel]:
     """Those that are whole. No header is read, so some may be of a family that cannot run."""
-    found = list(_hub_models())
+    found = [*_hub_models(), *_hub_adapters()]
     for program in PROGRAMS:
         for source, path in stored_models(program).items():
             with contextlib.suppress(ModelError):
@@ -87,7 +89,10 @@ def full_source(source: str) -> str:
         return _only(source, [str(parsed._replace(name=name)) for name in sorted(held)]) or source
     sources = [model.source for model in _hub_models()]
     sources += [each for program in PROGRAMS for each in stored_models(program)]
-    return _only(source, matching_sources(source, sources)) or source
+    matches = matching_sources(source, sources)
+    # An adapter is often called as its base is, and never takes that name from it.
+    matches = matches or matching_sources(source, [each.source for each in _hub_adapters()])
+    return _only(source, matches) or source
 
 
 def locate_stored(source: str, program: Program) -> Path:
@@ -127,10 +132,21 @@ def unknown_name(source: str, hub: str = "") -> str:
 
 
 def _hub_models() -> Iterator[LocalModel]:
+    found = _downloads(lambda names: (None, *named_models(names)))
+    return (model for model in found if not is_peft_folder(model.path))
+
+
+def _hub_adapters() -> Iterator[LocalModel]:
+    """PEFT's. Only its header tells a GGUF adapter from a model."""
+    found = _downloads(lambda names: [folder or None for folder in adapter_folders(names)])
+    return (model for model in found if is_peft_folder(model.path))
+
+
+def _downloads(selectors: Callable[[set[str]], Iterable[str | None]]) -> Iterator[LocalModel]:
     for whole in repositories():
         with contextlib.suppress(OSError):  # another user's files
             for repository in whole.revisions():
-                for selector in (None, *named_models(repository.file_names())):
+                for selector in selectors(repository.file_names()):
                     with contextlib.suppress(ModelError):  # a damaged index
                         path = repository.find(selector, weights=True)
                         if path and (selector or path.is_dir()):

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from forerun._errors import ModelError
 from forerun._formats.gguf_names import is_gguf, split_type, unsplit
 
+Kind = Literal["model", "adapter", "mmproj"]  # what a source is named as
 Program = Literal["ollama", "lmstudio", "llama.cpp"]
 # Each is also the prefix of its models' sources.
 PROGRAMS: dict[Program, str] = {

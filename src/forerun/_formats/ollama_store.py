@@ -34,6 +34,9 @@ class Manifest(NamedTuple):
         """The parts of its GGUF model."""
         return self.layers["model"]
 
+    def layer(self, kind: str) -> Path | None:
+        return next(iter(self.layers.get(kind, ())), None)
+
 
 def stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
@@ -129,6 +132,19 @@ def weights_at(path: Path) -> list[Path]:
         return [path]
     with ModelFiles() as files:
         return read_manifest(path, files).weights
+
+
+def only_layer(path: Path, kind: str) -> Path:
+    """A manifest's "adapter" or "projector". Any other path stands for itself."""
+    if not is_manifest(path):
+        return path
+    with ModelFiles() as files:
+        manifest = read_manifest(path, files)
+    if not (blob := manifest.layer(kind)):
+        raise ModelError(
+            f"{manifest.source} has no {kind} as a file of its own; name another source"
+        )
+    return blob
 
 
 def _is_no_model_file(path: Path) -> bool:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from forerun._errors import ForerunError, ModelError
 from forerun._formats.handles import ModelFile, ModelFiles
 from forerun._formats.hub_errors import Unavailable, explained
+from forerun._formats.names import Kind
 from forerun._formats.source import find
 from forerun._progress import progress_bar
 
@@ -98,8 +99,12 @@ class RemoteFile(ModelFile):
 class StandIn(NamedTuple):
     offer: "Offer"
     root: Path
-    files: list[str]  # all that a download would fetch
+    files: list[str]  # all that a download would fetch, but for an mmproj file
     lacks_weights: bool
+
+    @property
+    def missing_bytes(self) -> int:
+        return self.offer.missing_bytes([*self.files, *self.offer.mmprojs[:1]])
 
 
 class HubFiles(ModelFiles):
@@ -126,15 +131,25 @@ class HubFiles(ModelFiles):
             text = text.replace(folder.name + os.sep, "")
         return text
 
-    def find(self, source: str, *, weights: bool = True, head: bool = True) -> Path:
+    def find(
+        self,
+        source: str,
+        *,
+        weights: bool = True,
+        head: bool = True,
+        mmproj: bool = True,
+        kind: Kind = "model",
+    ) -> Path:
         """The model's folder or file on this machine, or else a stand-in for it.
 
-        Without `head`, a GGUF model's draft head is left on the hub.
+        Without `head` or `mmproj`, that companion of a GGUF model is left on the hub.
         """
-        if isinstance(found := find(source, weights=weights), Path):
+        if isinstance(found := find(source, weights=weights, kind=kind), Path):
             return found
         if not head:
             found.head_files = []
+        if not mmproj:
+            found.mmprojs = []
         try:
             return self.add(found)
         except Unavailable:
@@ -165,9 +180,10 @@ class HubFiles(ModelFiles):
             return path
 
         weights = offer.weight_files(fetch_index)
-        for name in (*offer.small_files, *offer.head_files, *weights):
+        for name in (*offer.small_files, *offer.head_files, *offer.mmprojs, *weights):
             place(name)
-        path = folder / (offer.gguf or "")
+        files = [name for name in files if name not in offer.mmprojs]
+        path = folder / (offer.gguf or offer.adapter or "")
         self.stand_ins[path] = StandIn(offer, folder, files, not all(map(offer.held, weights)))
         return path
 
@@ -177,7 +193,7 @@ class HubFiles(ModelFiles):
 
     @property
     def missing_bytes(self) -> int:
-        return sum(each.offer.missing_bytes(each.files) for each in self.stand_ins.values())
+        return sum(each.missing_bytes for each in self.stand_ins.values())
 
     def open(self, path: Path) -> ModelFile:
         if path not in self._remote:

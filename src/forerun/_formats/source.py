@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING
 
 from forerun._errors import ModelError
 from forerun._formats.gguf_names import distinct_models
-from forerun._formats.names import PROGRAM_ENDINGS, HubName, hub_name, names_the_hub, program_of
+from forerun._formats.local_companions import local_adapter, local_mmproj
+from forerun._formats.mmproj_names import distinct_mmprojs
+from forerun._formats.names import (
+    ADAPTER_CONFIG,
+    PROGRAM_ENDINGS,
+    HubName,
+    Kind,
+    hub_name,
+    names_the_hub,
+    program_of,
+)
 
 if TYPE_CHECKING:
     from forerun._formats.hub import Offer
@@ -27,8 +37,10 @@ def weights_beside(program: Path) -> Path:
     return program.with_name(f"{program.name}.data")
 
 
-def resolve(source: str, *, weights: bool = True) -> Path | HubName:
+def resolve(source: str, *, weights: bool = True, kind: Kind = "model") -> Path | HubName:
     """A path of the user's or in another program's store; or else what to look for on the hub."""
+    if kind != "model" and (path := local_path(source)):
+        return local_adapter(path) if kind == "adapter" else local_mmproj(path)
     if path := local_model(source, weights=weights):
         return path
     if program_of(source) or names_the_hub(source) or not has_owner(source):
@@ -53,16 +65,16 @@ def offline() -> Iterator[None]:
         _offline.reset(token)
 
 
-def find(source: str, *, weights: bool = True) -> "Path | Offer":
+def find(source: str, *, weights: bool = True, kind: Kind = "model") -> "Path | Offer":
     """A model's folder or single file, or what the hub offers. A local path wins over a name."""
     if _offline.get():
-        return locate_offline(source, weights=weights)
-    if isinstance(found := resolve(source, weights=weights), Path):
+        return locate_offline(source, weights=weights, kind=kind)
+    if isinstance(found := resolve(source, weights=weights, kind=kind), Path):
         return found
     from forerun._formats import hub
 
     with as_short_name(found):
-        return hub.find(*found, weights=weights)
+        return hub.find(*found, weights=weights, kind=kind)
 
 
 @contextlib.contextmanager
@@ -83,25 +95,26 @@ def as_short_name(name: HubName) -> Iterator[None]:
         raise Unavailable(unknown_name(str(name), hub)) from None
 
 
-def locate(source: str, *, progress: bool, weights: bool = True) -> Path:
+def locate(source: str, *, progress: bool, weights: bool = True, kind: Kind = "model") -> Path:
     """As `find`, downloaded if need be. `_api.fetching` checks a model before it does that."""
-    if isinstance(found := find(source, weights=weights), Path):
+    if isinstance(found := find(source, weights=weights, kind=kind), Path):
         return found
     from forerun._formats import hub
 
     return hub.download_or_earlier(found, progress=progress)
 
 
-def locate_offline(source: str, *, weights: bool = True) -> Path:
+def locate_offline(source: str, *, weights: bool = True, kind: Kind = "model") -> Path:
     """As `locate`, for a model that is on this machine already."""
     from forerun._formats.hub_cache import Repository
 
-    if isinstance(found := resolve(source, weights=weights), Path):
+    if isinstance(found := resolve(source, weights=weights, kind=kind), Path):
         return found
     repository = Repository(found.name, found.revision)
-    if path := repository.find(found.selector, weights=weights):
+    if path := repository.find(found.selector, weights=weights, kind=kind):
         return path
-    if len(models := distinct_models(repository.file_names(), found.selector)) > 1:
+    choices = distinct_mmprojs if kind == "mmproj" else distinct_models
+    if len(models := choices(repository.file_names(), found.selector)) > 1:
         name = repository.source()
         raise ModelError(
             f"{name} has several GGUF files; write {name}:FILE with one of {', '.join(models)}"
@@ -127,7 +140,7 @@ def local_model(source: str, *, weights: bool = True) -> Path | None:
         return None
     if not path.is_dir():
         return path.parent if path.suffix in (".safetensors", ".json") else path
-    if not weights and (path / "tokenizer.json").exists():
+    if not weights and any((path / file).exists() for file in ("tokenizer.json", ADAPTER_CONFIG)):
         return path
     models = distinct_models([file.name for file in path.glob("*")])
     kind = "GGUF files" if models else "exported programs"

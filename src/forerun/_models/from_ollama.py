@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun._errors import ModelError, SettingError
+from forerun._formats.adapter_files import is_adapter
 from forerun._formats.files import read_json, read_text
 from forerun._formats.gguf import GgufFile, read_gguf_parts
 from forerun._formats.handles import ModelFiles
@@ -30,21 +31,15 @@ _SETTINGS = {
     "stop": "stop",
 }
 _CONTROL = 3  # a token's type
-_READ = ("model", "params", "system", "template", "prompt", "license")
+_READ = ("model", "params", "system", "template", "prompt", "license", "projector", "adapter")
 _UNUSED = {
     "messages": "ollama's opening messages for it are not applied",
-    "projector": "ollama's encoder for pictures is not used",
     "draft": "ollama's draft model for it is not used",
 }
 
 
 def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoint:
     manifest = read_manifest(path, files)
-    if "adapter" in manifest.layers:
-        raise ModelError(
-            f"{manifest.source} has a LoRA adapter, which is not supported, and without it this "
-            "would be another model; merge the adapter into the weights, or name its base model"
-        )
     checkpoint = gguf_checkpoint(read_gguf_parts(manifest.weights, files), context)
     file = checkpoint.files
     assert isinstance(file, GgufFile)
@@ -67,7 +62,25 @@ def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoin
         sampling=checkpoint.sampling | sampling,
         notes=(*checkpoint.notes, *notes),
         system=system,
+        projector=manifest.layer("projector"),
+        adapter=_adapter(manifest, files),
     )
+
+
+def _adapter(manifest: Manifest, files: ModelFiles) -> Path | None:
+    """Without its adapter it would be another model, so one that cannot be used is an error."""
+    blobs = manifest.layers.get("adapter", [])
+    if len(blobs) > 1:
+        raise ModelError(
+            f"{manifest.source} has several LoRA adapters, and a request can use only one; merge "
+            "them into the weights, or name its base model"
+        )
+    if blobs and not (files.exists(blobs[0]) and is_adapter(blobs[0], files)):
+        raise ModelError(
+            f"the LoRA adapter of {manifest.source} is missing, damaged or older than GGUF; pull "
+            "or create the model again with a current ollama"
+        )
+    return manifest.layer("adapter")
 
 
 def _settings(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

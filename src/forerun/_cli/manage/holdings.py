@@ -6,11 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun import ModelError
-from forerun._formats.gguf_names import gguf_heads, gguf_models, is_gguf, part_names, unsplit
+from forerun._formats.folder_names import ADAPTER_WEIGHTS, adapter_folders, is_of_a_module
+from forerun._formats.gguf_names import (
+    gguf_heads,
+    gguf_models,
+    is_gguf,
+    is_mmproj,
+    part_names,
+    unsplit,
+)
+from forerun._formats.handles import ModelFiles
 from forerun._formats.hub_cache import PARTIAL, Repository, repositories
 from forerun._formats.local_models import stored_models
+from forerun._formats.mmproj_files import mmprojs_beside
+from forerun._formats.mmproj_names import gguf_mmprojs
 from forerun._formats.names import PROGRAMS
-from forerun._formats.ollama_store import is_manifest, weights_at
+from forerun._formats.ollama_store import is_manifest, read_manifest, weights_at
 from forerun._formats.packed import packed_files, packed_sources
 from forerun._formats.safetensors import INDEX, SINGLE
 from forerun._formats.source import local_path
@@ -34,16 +45,22 @@ def holdings() -> list[Holding]:
     for program in PROGRAMS:
         for source, path in stored_models(program).items():
             claimed.update(copies := packed_files(files := own_files(path)))
-            found.append(Holding(source, path, size_of(files), size_of(copies), program))
+            size = size_of([*files, *_companions(path)])
+            found.append(Holding(source, path, size, size_of(copies), program))
     own: dict[Path, list[Path]] = {}
     for packed, file in packed_sources().items():
         if packed not in claimed:
-            own.setdefault(file.parent if file.suffix == ".safetensors" else file, []).append(
-                packed
-            )
+            own.setdefault(model_of(file), []).append(packed)
     for path, files in sorted(own.items()):
         found.append(Holding(str(path), local_path(str(path)), None, size_of(files), "path"))
     return found
+
+
+def model_of(file: Path) -> Path:
+    """The folder or GGUF file of the user's, for a file that weights were packed from."""
+    if file.suffix != ".safetensors":
+        return file
+    return file.parents[1] if is_of_a_module(f"{file.parent.name}/{file.name}") else file.parent
 
 
 def gguf_links(repository: Repository, model: str) -> list[Path]:
@@ -52,17 +69,31 @@ def gguf_links(repository: Repository, model: str) -> list[Path]:
     return [link for link, name in repository.links().items() if name in parts]
 
 
+def folder_links(repository: Repository, folder: str) -> list[Path]:
+    return [link for link, name in repository.links().items() if name.startswith(f"{folder}/")]
+
+
 def own_files(path: Path) -> list[Path]:
     """The files of the model at this path from which packed weights may have been made."""
     if path.is_dir():
-        return [
-            file for file in path.glob("*") if file.suffix == ".safetensors" or is_gguf(file.name)
-        ]
+        top = [f for f in path.glob("*") if f.suffix == ".safetensors" or is_gguf(f.name)]
+        inner = path.glob("*/*.safetensors")
+        return top + [file for file in inner if is_of_a_module(file.relative_to(path).as_posix())]
     if is_manifest(path):
         with contextlib.suppress(ModelError):
             return weights_at(path)
         return []
     return [path.with_name(name) for name in part_names(path.name)]
+
+
+def _companions(path: Path) -> list[Path]:
+    """The picture encoder and the adapter of a model in another program's store."""
+    with ModelFiles() as files, contextlib.suppress(ModelError):
+        if not is_manifest(path):
+            return mmprojs_beside(path, files)[:1]
+        manifest = read_manifest(path, files)
+        return list(filter(None, map(manifest.layer, ("projector", "adapter"))))
+    return []
 
 
 def size_of(paths: Iterable[Path]) -> int:
@@ -87,7 +118,9 @@ def _downloads(repository: Repository) -> list[Holding]:
 def _of_revision(
     repository: Repository, links: dict[Path, str], blobs: list[Path]
 ) -> list[Holding]:
-    def holding(selector: str | None, files: list[Path]) -> Holding:
+    def holding(
+        selector: str | None, files: list[Path], companions: Iterable[Path] = ()
+    ) -> Holding:
         try:
             path = repository.find(selector, weights=True)
         except ModelError:  # a damaged index
@@ -95,16 +128,27 @@ def _of_revision(
         if path and selector is None and path.is_file():
             path = None  # that GGUF file has a line of its own
         packed = size_of(packed_files(files))
-        return Holding(repository.source(selector), path, size_of(files), packed, "hub")
+        return Holding(
+            repository.source(selector), path, size_of([*files, *companions]), packed, "hub"
+        )
 
     found, taken, names = [], set[Path](), set(links.values())
-    for model in (*gguf_models(names), *gguf_heads(names)):
+    # A picture encoder counts for each model that uses it, and else has a line of its own.
+    mmprojs = {model: gguf_mmprojs(names, model)[:1] for model in gguf_models(names)}
+    spare = sorted(set(filter(is_mmproj, names)).difference(*mmprojs.values()))
+    for model in (*mmprojs, *gguf_heads(names), *spare):
         parts = [link for link in gguf_links(repository, model) if link in links]
         short = unsplit(model)
-        found.append(holding(short if gguf_models(names, short) == [model] else model, parts))
+        mmproj = [link for link, name in links.items() if name in mmprojs.get(model, ())]
+        selector = short if gguf_models(names, short) == [model] else model
+        found.append(holding(selector, parts, mmproj))
+        taken.update(link.resolve() for link in (*parts, *mmproj))
+    for folder in filter(None, adapter_folders(names)):
+        parts = [link for link in folder_links(repository, folder) if link in links]
+        found.append(holding(folder, parts))
         taken.update(link.resolve() for link in parts)
     rest = [file for file in (*links, *blobs) if file.resolve() not in taken]
     # Repositories without such weights are other programs' business.
-    if names & {SINGLE, INDEX} or any(file.suffix == PARTIAL for file in rest):
+    if names & {SINGLE, INDEX, ADAPTER_WEIGHTS} or any(file.suffix == PARTIAL for file in rest):
         found.insert(0, holding(None, rest))
     return found

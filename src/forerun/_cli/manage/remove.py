@@ -8,13 +8,22 @@ from pathlib import Path
 
 from forerun import ForerunError, ModelError, SettingError
 from forerun._cli.config import config_file, read_config
-from forerun._cli.manage.holdings import gguf_links, holdings, own_files, size_of
+from forerun._cli.manage.holdings import (
+    folder_links,
+    gguf_links,
+    holdings,
+    model_of,
+    own_files,
+    size_of,
+)
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.terminal import printable, say
 from forerun._formats.files import shown_bytes
+from forerun._formats.folder_names import adapter_folders
 from forerun._formats.gguf_names import gguf_heads, gguf_models
 from forerun._formats.hub_cache import Repository
 from forerun._formats.local_models import OWNERLESS, full_source, locate_stored, unknown_name
+from forerun._formats.mmproj_names import gguf_mmprojs
 from forerun._formats.names import PROGRAMS, Program, hub_name, names_of, parse_hub_name, program_of
 from forerun._formats.packed import packed_files, packed_sources
 from forerun._formats.source import has_owner, local_model, local_path
@@ -34,7 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
         model = path if path.is_dir() else local_model(source) or path
         _remove_packed(source, own_files(model), arguments.yes)
     elif gone := [
-        file for file in packed_sources().values() if Path(source) in (file, file.parent)
+        file
+        for file in packed_sources().values()
+        if Path(source) in (file, file.parent, model_of(file))
     ]:
         _remove_packed(source, gone, arguments.yes)
     elif program := program_of(source := _meant(source)):
@@ -108,7 +119,9 @@ def _remove_packed(source: str, files: list[Path], agreed: bool) -> None:
 def _remove_download(source: str, agreed: bool) -> None:
     name, selector, revision = hub_name(source)
     repository = Repository(name, revision)
-    models, name = gguf_models(repository.file_names(), selector), repository.source()
+    names, name = repository.file_names(), repository.source()
+    is_folder = selector in adapter_folders(names)
+    models = [str(selector)] if is_folder else gguf_models(names, selector)
     if not has_owner(name) and not repository.folder.is_dir():
         raise ModelError(unknown_name(source))
     if not (repository.links() if revision else repository.folder.is_dir()) or (
@@ -119,9 +132,15 @@ def _remove_download(source: str, agreed: bool) -> None:
         raise ModelError(
             f"{source} matches {', '.join(models)}; write {name}:FILE with one of them"
         )
-    links = gguf_links(repository, models[0]) if selector else None
-    if links and gguf_models(names := repository.file_names()) == models:  # the last one
-        links += [link for head in gguf_heads(names) for link in gguf_links(repository, head)]
+    links, mmprojs = None, []
+    if is_folder:
+        links = folder_links(repository, models[0])
+    elif selector:
+        mmprojs = _own_mmprojs(names, models[0])
+        heads = gguf_heads(names) if gguf_models(names) == models else []  # with the last one
+        links = [
+            link for file in (*models, *heads, *mmprojs) for link in gguf_links(repository, file)
+        ]
     if revision:
         links = links or list(repository.links())
     files = _only_in(links, repository) if links else [*repository.links(), *repository.blobs()]
@@ -134,6 +153,8 @@ def _remove_download(source: str, agreed: bool) -> None:
         pinned := [each.revision for each in repository.revisions() if each.revision]
     ):
         what += f", also at @{' and @'.join(pinned)},"
+    if mmprojs:
+        what += f" with {' and '.join(mmprojs)}"
     if len(models) > 1:
         what += f" with its {len(models)} GGUF models"
     what += f" ({shown_bytes(size_of(files))})"
@@ -144,6 +165,14 @@ def _remove_download(source: str, agreed: bool) -> None:
     for file in packed:
         file.unlink(missing_ok=True)
     say(f"Deleted {what}.")
+
+
+def _own_mmprojs(names: set[str], model: str) -> list[str]:
+    """Those that no other model of the repository could use."""
+    if model not in (models := gguf_models(names)):
+        return []
+    needed = {file for other in models if other != model for file in gguf_mmprojs(names, other)}
+    return [file for file in gguf_mmprojs(names, model) if file not in needed]
 
 
 def _only_in(links: list[Path], repository: Repository) -> list[Path]:
