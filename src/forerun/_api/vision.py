@@ -1,7 +1,9 @@
 """Finds a model's picture encoder. A model whose own encoder is of no use still loads for text."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from forerun._backends.choose import choose_device
 from forerun._errors import ModelError, SettingError
@@ -13,6 +15,9 @@ from forerun._models.checkpoint import Checkpoint
 from forerun._models.config import Config
 from forerun._models.vision.base import Vision
 from forerun._settings.options import NO_HEAD, LoadOptions
+from forerun._text.vocabulary import Vocabulary
+
+T = TypeVar("T")
 
 _NOT_ON_TORCH = 'only the native backend sees pictures; load it with backend="native" for that'
 
@@ -30,10 +35,30 @@ def with_vision(checkpoint: Checkpoint, options: LoadOptions, files: ModelFiles)
         return replace(checkpoint, network=replace(checkpoint.network, vision=vision))
     if options.image_max_tokens:
         problem = problem or "it has no picture encoder, so image_max_tokens has no effect"
-    return without_vision(checkpoint, problem) if problem else checkpoint
+    return _without_vision(checkpoint, problem) if problem else checkpoint
 
 
-def without_vision(checkpoint: Checkpoint, why: str) -> Checkpoint:
+def attempt_with_vision(
+    checkpoint: Checkpoint,
+    vocabulary: Vocabulary,
+    options: LoadOptions,
+    use: Callable[[Checkpoint], T],
+) -> T:
+    """Calls `use`; and again without an encoder that nobody named, if it fails with that.
+
+    Headers do not show that an encoder's weights are damaged, or that memory has no room for it.
+    """
+    try:
+        return use(checkpoint)
+    except ModelError as error:
+        if options.mmproj or not checkpoint.network.vision or isinstance(error, Touched):
+            raise
+        why = str(error)
+    vocabulary.vision = None
+    return use(_without_vision(checkpoint, why))
+
+
+def _without_vision(checkpoint: Checkpoint, why: str) -> Checkpoint:
     notes = *checkpoint.notes, f"it takes no pictures: {why}"
     return replace(checkpoint, network=replace(checkpoint.network, vision=None), notes=notes)
 

@@ -106,7 +106,7 @@ def rope_from_parameters(parameters: Config, dimensions: int, length: int) -> Ro
     """`parameters` has the keys of rope_parameters in a config of transformers 5."""
     plain = RopeConfig(read_base(parameters, "rope_theta", USUAL_BASE), dimensions)
     kind = parameters.text("rope_type", parameters.text("type", "default"))
-    # Dynamic scaling starts only past the model's length. A multimodal rope's axes agree in text.
+    # Dynamic scaling starts only past the model's length. A multimodal rope's axes are added later.
     if kind in ("default", "dynamic", "mrope"):
         return plain
     if kind == "proportional":

@@ -144,7 +144,8 @@ def _arithmetic(model: ModelConfig, context: int) -> dict[str, Any]:
     """Every setting that affects the logits within this context, keyed by its name in errors."""
     attentions, mlps = model.blocks(AttentionConfig), model.blocks(MlpConfig)
     facts: dict[str, Any] = {
-        "ropes": [block.rope_for(context) for block in attentions],
+        # In text, it makes no difference which axis of a multimodal rope turns a pair.
+        "ropes": [dataclasses.replace(block.rope_for(context), axes=()) for block in attentions],
         "windows": [block.window_for(context) for block in attentions],
         "activation": [block.activation for block in mlps],
     }

@@ -53,6 +53,8 @@ def _assemble(
     layers: list[tuple[BlockConfig, ...]] = []
     for number, (attention, mlp) in enumerate(zip(attentions, mlps, strict=True)):
         attention = replace(attention, scale=1.0, qk_norm=True, value_norm=True, post_norm=True)
+        if not attention.window:  # only the layers that slide see the rest of a picture
+            attention = replace(attention, ahead=0)
         if number >= owners:
             lender = lenders.get(attention.window)
             if lender is None or attentions[lender].head_dim != attention.head_dim:

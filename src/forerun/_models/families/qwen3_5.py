@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from forerun._models import gguf_keys, hf_keys
+from forerun._models import gguf_keys, hf_keys, mrope
 from forerun._models.blocks.attention import AttentionConfig
 from forerun._models.blocks.base import BlockConfig
 from forerun._models.blocks.delta_rule import DeltaRuleConfig
@@ -13,6 +13,7 @@ from forerun._models.ollama_form import OllamaForm, OllamaHeader
 
 _LINEAR = "linear_attention"
 _FULL_EVERY = 4
+_SECTIONS = [11, 11, 10]
 _HF = "layers.{}.linear_attn."
 
 
@@ -41,6 +42,7 @@ def hf_recurrent(config: Config, *others: str) -> list[bool]:
 def read_hf(config: Config, feed_forward: BlockConfig) -> ModelConfig:
     attention, delta_rule = hf_mixers(config)
     model = hf_keys.dense_model(config, attention, feed_forward)
+    model = mrope.with_hf_sections(model, config, _SECTIONS)
     return with_mixers(model, [delta_rule if flag else None for flag in hf_recurrent(config)])
 
 
@@ -68,6 +70,7 @@ def gguf_recurrent(header: GgufHeader) -> list[bool]:
 def read_gguf(header: GgufHeader, feed_forward: BlockConfig) -> ModelConfig:
     attention, delta_rule = gguf_mixers(header)
     model = gguf_keys.dense_model(header, attention, feed_forward)
+    model = mrope.with_gguf_sections(model, header.config, _SECTIONS)
     return with_mixers(model, [delta_rule if flag else None for flag in gguf_recurrent(header)])
 
 

@@ -6,6 +6,7 @@ from forerun._errors import ModelError
 from forerun._formats.files import read_json
 from forerun._formats.gguf import GgufFile
 from forerun._formats.handles import ModelFiles
+from forerun._formats.partial_snapshots import unfetched
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.config import Config
 from forerun._models.families.vision import vision_families
@@ -39,7 +40,12 @@ def _processor(folder: Path, files: ModelFiles) -> Config:
     whole = Config(new, read_json(new, files, optional=True))
     if "image_processor" in whole:
         return whole.section("image_processor")
-    return Config(old, read_json(old, files, optional=True))
+    if not files.exists(old):  # without it, a picture could only be prepared by guesswork
+        raise ModelError(
+            unfetched(folder, old.name)
+            or f"{folder} has no {old.name}; copy that from the model that it was made from"
+        )
+    return Config(old, read_json(old, files))
 
 
 def vision_from_mmproj(

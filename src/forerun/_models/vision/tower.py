@@ -29,7 +29,7 @@ class TowerConfig:
     clipped: bool = False  # each projection has bounds for its input and its output
 
     def build(self, builder: VisionBuilder, kernels: Sequence[Linear]) -> "Tower":
-        layers, clips = [], []
+        layers, clips = [], list[Clip]()
         for builder.layer in range(self.layers):
             attention, mlp = self.attention.build(builder), self.mlp.build(builder)
             attention = replace(attention, params=attention.params._replace(rope=self.rope))
