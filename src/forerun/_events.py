@@ -2,14 +2,15 @@
 
 A request has one or more outputs, and each output is a series of events. A generated output has
 `PrefillProgress`, then each `Token` followed by whatever that token completes, then `End`. A scored
-output has `ScoredTokens` or `LogitRows`. Any output may stop early with a `Failure`.
+output has `ScoredTokens` or `LogitRows`. A text that is embedded has one `Embedded`, and a document
+that is reranked one `Ranked`. Any output may stop early with a `Failure`.
 
 The engine's thread makes several events for each token, so they are not frozen: that is slower.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from forerun._errors import ForerunError
 from forerun._results import Chunk, FinishReason, Logprob, Result, Stats
@@ -108,6 +109,24 @@ class LogitRows:
 
 
 @dataclass(slots=True)
+class Embedded:
+    """A text's vector. `tokens` counts all that the model read, prompt and special tokens too."""
+
+    vector: "NDArray[np.float32]"
+    tokens: int
+    truncated: bool
+
+
+@dataclass(slots=True)
+class Ranked:
+    """The raw score of a document for a query. `tokens` counts the two together."""
+
+    score: float
+    tokens: int
+    truncated: bool
+
+
+@dataclass(slots=True)
 class Failure:
     """The output has ended with an error. The request's other outputs go on."""
 
@@ -124,13 +143,24 @@ Event = (
     | End
     | ScoredTokens
     | LogitRows
+    | Embedded
+    | Ranked
     | Failure
 )
+Only = TypeVar("Only", Embedded, Ranked)
 
 
 def raise_if_failed(events: Sequence[Event]) -> None:
     if events and isinstance(last := events[-1], Failure):
         raise last.error
+
+
+def only_event(events: Sequence[Event], kind: type[Only]) -> Only:
+    """The result of an embedded or reranked output, or else it raises the error that ended it."""
+    raise_if_failed(events)
+    (event,) = events
+    assert isinstance(event, kind)
+    return event
 
 
 def chunk_of(events: Iterable[Event]) -> Chunk:

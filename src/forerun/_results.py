@@ -117,6 +117,8 @@ class Info:
     draft_head: str | None = None  # where the head that guesses ahead came from
     kv_cache: str | None = None  # the format of keys and values, on the native backend
     capabilities: list[str] = field(default_factory=list)  # such as "tools" and "thinking"
+    lora: str | dict[str, str] | None = None  # the adapter of every request; or each name's source
+    embedding_size: int | None = None  # the length of a vector, if it embeds
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from forerun._api.adapter_base import with_base
 from forerun._api.heads import Heads
 from forerun._api.opening import equipped, open_checkpoint, require_vocabulary
 from forerun._backends.choose import choose_device
@@ -17,6 +18,7 @@ from forerun._formats.source import is_program, locate_offline, offline, weights
 from forerun._machine import usable_cores, usable_memory
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.network import Network
+from forerun._models.retrieval import is_encoder, recipe_of
 from forerun._settings.options import LoadOptions, resolve_options
 
 # The values of general.file_type that name a mixture of tensor types.
@@ -41,6 +43,8 @@ class ModelCard:
     file_bytes: int
     modified: float  # the latest mtime of its weights
     is_gguf: bool
+    writes: bool = True  # it generates text
+    retrieval: str | None = None  # "embedding" or "rerank", if it does either
 
 
 def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
@@ -50,6 +54,7 @@ def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
     """
     chosen, path = resolve_options(options), locate_offline(source)
     with offline(), ModelFiles() as files:
+        path, chosen = with_base(source, path, chosen, files, locate_offline)
         draft_bytes = 0
         if chosen.draft_model:
             draft = open_checkpoint(locate_offline(chosen.draft_model), None, files)
@@ -59,19 +64,28 @@ def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
         checkpoint = equipped(open_checkpoint(path, chosen.context, files), None, chosen, files)
         if not chosen.tokenizer:
             require_vocabulary(checkpoint, files)
-        plan, _ = Heads(checkpoint, None, chosen, files).attempt(lambda each: _plan(each, chosen))
+        if is_encoder(checkpoint):
+            from forerun._api.encoder_plan import forecast_encoder
+
+            plan = forecast_encoder(source, checkpoint, chosen, usable_memory()).capabilities
+        else:
+            heads = Heads(checkpoint, None, chosen, files)
+            plan, _ = heads.attempt(lambda each: _plan(each, chosen))
+    recipe = recipe_of(checkpoint)
     own, info, held = checkpoint.files, checkpoint.network.info, checkpoint.network.files
     return ModelCard(
         path=(own.path if isinstance(own, GgufFile) else own).absolute(),
         family=info.family,
         parameters=info.parameters,
         context=info.context,
-        cache_tokens=plan.cache.tokens,
+        cache_tokens=info.context if is_encoder(checkpoint) else plan.cache.tokens,
         weight_bytes=plan.weight_bytes + draft_bytes,
         stored_format=_stored_format(checkpoint),
         file_bytes=sum(file.size for file in held),
         modified=max(file.stamp.modified for file in held) / 1e9,
         is_gguf=isinstance(own, GgufFile),
+        writes=recipe.writes if recipe else True,
+        retrieval=recipe.use if recipe else None,
     )
 
 

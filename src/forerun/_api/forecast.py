@@ -16,6 +16,7 @@ from forerun._errors import ModelError, OutOfMemory
 from forerun._formats.files import shown_bytes
 from forerun._machine import usable_cores
 from forerun._models.network import Network
+from forerun._models.retrieval import is_encoder
 from forerun._settings.options import LoadOptions
 from forerun._text.calibration_prompts import calibration_prompts
 from forerun._text.vocabulary import Vocabulary
@@ -44,6 +45,10 @@ def forecast(
 
 def forecast_with_head(name: str, heads: Heads, drafts: list[Network], memory: int) -> Forecast:
     """For the model with the head that a load would give it."""
+    if is_encoder(heads.checkpoint):
+        from forerun._api.encoder_plan import forecast_encoder
+
+        return forecast_encoder(name, heads.checkpoint, heads.options, memory)
 
     def attempt(network: Network) -> Forecast:
         assert heads.vocabulary

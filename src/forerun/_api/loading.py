@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
 from forerun._api.adapters import AdapterChoice
 from forerun._api.fetching import fetch_with_base, require_readable
@@ -27,6 +27,7 @@ from forerun._formats.source import is_program
 from forerun._machine import usable_memory
 from forerun._models.adapter import Adapter
 from forerun._models.network import ModelInfo, Network, files_of
+from forerun._models.retrieval import recipe_of, unable
 from forerun._progress import wanted
 from forerun._results import Info
 from forerun._settings.fields import SOURCE
@@ -40,6 +41,13 @@ from forerun._text.capabilities import text_capabilities
 from forerun._text.markers import all_end_tokens
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
+if TYPE_CHECKING:
+    from forerun._api.retrieval import OpenEncoder
+    from forerun._models.retrieval.recipe import Recipe
+    from forerun._models.retrieval.vectors import Readout
+
+_ENCODER_ROWS = 512  # in a pass, unless prefill_chunk is given. Texts are never split to fill one
+
 
 class Parts(NamedTuple):
     model_info: ModelInfo
@@ -51,6 +59,8 @@ class Parts(NamedTuple):
     longest_context: int  # that the context option may ask for
     suppressed: Set[int] = frozenset()
     adapters: Sequence[Adapter] = ()
+    recipe: "Recipe | None" = None  # if it also embeds or reranks
+    readout: "Readout | None" = None
 
 
 def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
@@ -67,13 +77,23 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
         parts = _parts(name, path, chosen)
     except Touched:
         parts = _parts(name, path, chosen)
+    if not isinstance(parts, Parts):
+        rows = chosen.prefill_chunk if options.get("prefill_chunk") else _ENCODER_ROWS
+        runtime = _encoder_runtime(name, parts, chosen, rows)
+    else:
+        runtime = _language_runtime(name, parts, chosen, bool(options.get("prefix_cache")))
+    return Model(dataclasses.replace(runtime, load_ms=1000 * (time.perf_counter() - began)))
 
+
+def _language_runtime(
+    name: str, parts: Parts, chosen: LoadOptions, asked_for_prefixes: bool
+) -> Runtime:
     model_info, backends, capabilities = (
         parts.model_info,
         parts.backends,
         parts.backends[0].capabilities,
     )
-    if options.get("prefix_cache") and (why := capabilities.lacks.get("rewinding")):
+    if asked_for_prefixes and (why := capabilities.lacks.get("rewinding")):
         raise SettingError(f"prefix_cache cannot be used: {why}")
     draft_model = None
     if parts.drafts:
@@ -91,25 +111,61 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     if loop.disk:
         capabilities.notes.extend(loop.disk.notes)
     enter_in_ledger(name, capabilities, loop.cache)
-    if capabilities.device == "cpu" and (note := crowding(usable_memory())):
-        capabilities = dataclasses.replace(capabilities, notes=[*capabilities.notes, note])
-    return Model(
-        Runtime(
-            engine=Engine(loop, backends),
-            info=describe(name, model_info, capabilities, parts.vocabulary),
-            options=chosen,
-            vocabulary=parts.vocabulary,
-            end_tokens=all_end_tokens(parts.vocabulary, parts.end_tokens),
-            suppressed=parts.suppressed,
-            defaults={"accumulate_tokens": capabilities.accumulate_tokens, **parts.sampling},
-            cache_tokens=capabilities.cache.tokens,
-            longest_context=parts.longest_context,
-            needs_checkpoints=loop.cache.needs_checkpoints,
-            lacks=capabilities.lacks,
-            adapters=AdapterChoice(parts.adapters),
-            load_ms=1000 * (time.perf_counter() - began),
-        )
+    runtime = Runtime(
+        engine=Engine(loop, backends),
+        info=describe(
+            name, model_info, _beside_others(capabilities), parts.vocabulary, parts.recipe
+        ),
+        options=chosen,
+        vocabulary=parts.vocabulary,
+        end_tokens=all_end_tokens(parts.vocabulary, parts.end_tokens),
+        suppressed=parts.suppressed,
+        defaults={"accumulate_tokens": capabilities.accumulate_tokens, **parts.sampling},
+        cache_tokens=capabilities.cache.tokens,
+        longest_context=parts.longest_context,
+        needs_checkpoints=loop.cache.needs_checkpoints,
+        lacks=capabilities.lacks,
+        adapters=AdapterChoice(parts.adapters),
     )
+    return _with_retriever(runtime, parts.recipe, parts.readout)
+
+
+def _encoder_runtime(name: str, opened: "OpenEncoder", chosen: LoadOptions, rows: int) -> Runtime:
+    network, recipe = opened.checkpoint.network, recipe_of(opened.checkpoint)
+    enter_in_ledger(name, opened.capabilities, opened.encoder)
+    capabilities = _beside_others(opened.capabilities)
+    runtime = Runtime(
+        engine=opened.engine(rows, chosen.max_batch),
+        info=describe(name, network.info, capabilities, opened.vocabulary, recipe),
+        options=chosen,
+        vocabulary=opened.vocabulary,
+        end_tokens=frozenset(),
+        suppressed=frozenset(),
+        defaults={},
+        cache_tokens=network.context,
+        longest_context=network.config.contexts[1],
+        needs_checkpoints=False,
+        lacks={},
+        adapters=AdapterChoice(),
+    )
+    return _with_retriever(runtime, recipe, None)
+
+
+def _with_retriever(
+    runtime: Runtime, recipe: "Recipe | None", readout: "Readout | None"
+) -> Runtime:
+    if not recipe:
+        return runtime
+    from forerun._api.retrieval import retriever
+
+    made = retriever(recipe, runtime.vocabulary, runtime.room, runtime.longest_context, readout)
+    return dataclasses.replace(runtime, retriever=made)
+
+
+def _beside_others(capabilities: Capabilities) -> Capabilities:
+    note = capabilities.device == "cpu" and crowding(usable_memory())
+    notes = [*capabilities.notes, note] if note else capabilities.notes
+    return dataclasses.replace(capabilities, notes=notes)
 
 
 def _require_loadable(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> None:
@@ -126,15 +182,29 @@ def _require_loadable(name: str, path: Path, options: LoadOptions, files: ModelF
         raise shortage
 
 
-def _parts(name: str, path: Path, options: LoadOptions) -> Parts:
+def _parts(name: str, path: Path, options: LoadOptions) -> "Parts | OpenEncoder":
     read = program_parts if is_program(path) else _checkpoint_parts
     with ModelFiles() as files:
         return read(name, path, options, files)
 
 
-def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
+def _checkpoint_parts(
+    name: str, path: Path, options: LoadOptions, files: ModelFiles
+) -> "Parts | OpenEncoder":
     checkpoint, vocabulary = open_model(path, options, files)
     checkpoint = equipped(checkpoint, vocabulary, options, files)
+    recipe, readout = recipe_of(checkpoint), None
+    if recipe:
+        from forerun._api.retrieval import open_encoder, open_readout  # NumPy is slow to import
+
+        if recipe.bidirectional:
+            return open_encoder(name, checkpoint, recipe, vocabulary, options)
+        try:
+            readout = open_readout(checkpoint.network, recipe, vocabulary, options)
+        except ModelError as error:
+            if not recipe.writes or isinstance(error, Touched):
+                raise
+            checkpoint, recipe = unable(checkpoint, error), None
     network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
     backends, notes = Heads(checkpoint, vocabulary, options, files).attempt(
         lambda headed: _open_backends(name, [headed, *drafts], vocabulary, options)
@@ -144,7 +214,7 @@ def _checkpoint_parts(name: str, path: Path, options: LoadOptions, files: ModelF
     longest, info = network.config.contexts[1], network.info
     suppressed = {token for token in checkpoint.suppressed if 0 <= token < info.vocab_size}
     parts = Parts(info, vocabulary, end_tokens, sampling, drafts, backends, longest, suppressed)
-    return parts._replace(adapters=network.adapters)
+    return parts._replace(adapters=network.adapters, recipe=recipe, readout=readout)
 
 
 def program_parts(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> Parts:
@@ -215,10 +285,14 @@ def _open_backends(
 
 
 def describe(
-    name: str, model_info: ModelInfo, capabilities: Capabilities, vocabulary: Vocabulary
+    name: str,
+    model_info: ModelInfo,
+    capabilities: Capabilities,
+    vocabulary: Vocabulary,
+    recipe: "Recipe | None" = None,
 ) -> Info:
     cache_tokens, notes = capabilities.cache.tokens, list(capabilities.notes)
-    if cache_tokens < model_info.context:
+    if capabilities.cache.groups and cache_tokens < model_info.context:
         notes.append(f"cache_bytes holds only {cache_tokens} tokens of the context")
     return Info(
         source=name,
@@ -236,6 +310,8 @@ def describe(
         threads=capabilities.threads,
         reproducible=capabilities.reproducible,
         draft_head=capabilities.draft_head,
-        capabilities=text_capabilities(vocabulary),
+        capabilities=text_capabilities(vocabulary, recipe),
+        lora=capabilities.lora,
+        embedding_size=recipe.embedding_size if recipe else None,
         notes=notes,
     )

@@ -14,15 +14,14 @@ from forerun._backends.native.calibration import (
 )
 from forerun._backends.native.weights import has_packed_q4, weight_bytes
 from forerun._backends.protocol import Capabilities
-from forerun._cache.manager import CacheManager
 from forerun._errors import ModelError
 from forerun._formats.files import shown_bytes
-from forerun._ledger import LEDGER, LedgerEntry
+from forerun._ledger import LEDGER, Cache, LedgerEntry
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions, Quant, torch_only
 
 # The interpreter, the tokenizer, a pass's buffers and the first pages of the KV cache.
-_WORKING_BYTES = 128 << 20
+WORKING_BYTES = 128 << 20
 _UNCALIBRATED: tuple[Quant, ...] = ("q8", "auto")
 
 
@@ -65,7 +64,7 @@ class Fit(NamedTuple):
         if (needed := self._to_run(quant)) > self.memory:
             return f"{subject} needs {shown_bytes(needed)} of memory with quant {quant}, {allowed}"
         # Where only the 8-bit weights are too much, calibrating is slow but does finish.
-        if _WORKING_BYTES + self._calibration(quant).held > self.memory:
+        if WORKING_BYTES + self._calibration(quant).held > self.memory:
             needs = shown_bytes(self._to_load(quant))
             return f"{subject} needs {needs} of memory to calibrate quant {quant}, {allowed}"
         return None
@@ -107,10 +106,10 @@ class Fit(NamedTuple):
         return next((quant for quant in order if self._to_load(quant) <= self.memory), None)
 
     def _to_run(self, quant: Quant) -> int:
-        return _WORKING_BYTES + sum(weight_bytes(network, quant) for network in self.networks)
+        return WORKING_BYTES + sum(weight_bytes(network, quant) for network in self.networks)
 
     def _to_load(self, quant: Quant) -> int:
-        return max(self._to_run(quant), _WORKING_BYTES + self._calibration(quant).total)
+        return max(self._to_run(quant), WORKING_BYTES + self._calibration(quant).total)
 
     def _calibration(self, quant: Quant) -> CalibrationMemory:
         """The largest that is still to be done; they are done one after another."""
@@ -122,14 +121,14 @@ class Fit(NamedTuple):
 
     def _spared(self, network: Network, need: CalibrationMemory) -> bool:
         """Whether it is calibrated already. That takes time to learn, so only if it matters."""
-        if _WORKING_BYTES + need.total > self.memory:
+        if WORKING_BYTES + need.total > self.memory:
             with contextlib.suppress(ModelError):  # a model that q4 refuses
                 recipe = calibration_recipe(network, self.prompts, choose_instruction_set())
                 return has_packed_q4(network, recipe)
         return False
 
 
-def enter_in_ledger(name: str, capabilities: Capabilities, cache: CacheManager) -> None:
+def enter_in_ledger(name: str, capabilities: Capabilities, cache: Cache) -> None:
     if capabilities.device == "cpu":
         LEDGER.record(cache, LedgerEntry(name, capabilities.weight_bytes, capabilities.weights_key))
 
@@ -139,7 +138,7 @@ def crowding(memory: int) -> str | None:
 
     It is no error, since the system reads mapped weights again when a model is next used.
     """
-    names, used = LEDGER.names, _WORKING_BYTES + LEDGER.used_bytes
+    names, used = LEDGER.names, WORKING_BYTES + LEDGER.used_bytes
     if len(names) < 2 or used <= memory:
         return None
     return (

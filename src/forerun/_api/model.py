@@ -9,7 +9,7 @@ from forerun._api.runtime import Prompt, Runtime
 from forerun._api.streams import AsyncStream, Stream
 from forerun._api.tokenizer import Tokenizer
 from forerun._errors import ForerunError, SettingError
-from forerun._events import Failure, LogitRows, logprobs_of, result_of
+from forerun._events import Embedded, Failure, LogitRows, Ranked, logprobs_of, only_event, result_of
 from forerun._results import Info, Logprob, Result
 from forerun._settings.fields import SWITCH, whole
 from forerun._settings.generation import Settings, check_settings
@@ -94,6 +94,7 @@ class Model:
         n, return_errors = whole(1).check("n", n), SWITCH.check("return_errors", return_errors)
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise SettingError("prompts must be a list of prompts; for a single one use generate")
+        runtime.require_use("completion")
         check_settings(settings)
         handle = RequestHandle(runtime.engine)
         for item in prompts:
@@ -157,6 +158,45 @@ class Model:
                 logits[row : row + len(event.rows)] = event.rows
                 row += len(event.rows)
         return logits
+
+    def embed(
+        self,
+        texts: str | Iterable[str | Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> "NDArray[np.float32]":
+        """A row for each text, pooled and normalised as the model's own files say.
+
+        `dimensions` keeps the first so many, normalised again if the model normalises.
+        `prompt_name` chooses one of the model's prompts, such as "query", to go before each text.
+        A text that is too long is refused, unless `truncate` lets it be cut.
+        """
+        import numpy as np
+
+        with self._runtime.embedding(
+            texts, dimensions=dimensions, prompt_name=prompt_name, truncate=truncate
+        ) as handle:
+            size = dimensions or self.info.embedding_size or 0
+            vectors = np.empty((handle.outputs, size), np.float32)
+            for update in handle.stream(eager=False):
+                vectors[update.output] = only_event(update.events, Embedded).vector
+        return vectors
+
+    def rerank(
+        self,
+        query: str | Sequence[int],
+        documents: str | Iterable[str | Sequence[int]],
+        *,
+        truncate: bool = False,
+    ) -> "NDArray[np.float32]":
+        """The model's raw score for each document, in their order. Higher is more relevant."""
+        import numpy as np
+
+        with self._runtime.reranking(query, documents, truncate=truncate) as handle:
+            scores = [only_event(events, Ranked).score for events in handle.collect()]
+        return np.array(scores, np.float32)
 
     def close(self) -> None:
         """Ends any running requests with an error, and frees the weights, cache and threads."""

@@ -22,6 +22,7 @@ from forerun._formats.packed_budget import nearest_folder
 from forerun._formats.remote import HubFiles
 from forerun._formats.source import is_program
 from forerun._machine import usable_memory
+from forerun._models.retrieval import recipe_of
 from forerun._progress import wanted
 from forerun._results import Info
 from forerun._settings.options import LoadOptions, resolve_options
@@ -92,7 +93,7 @@ def preview_checkpoint(name: str, path: Path, options: LoadOptions, files: HubFi
         found.capabilities, notes=notes, draft_head=head and files.with_hub_names(head)
     )
     return Preview(
-        info=describe(name, network.info, capabilities, vocabulary),
+        info=describe(name, network.info, capabilities, vocabulary, recipe_of(checkpoint)),
         path=place,
         layers=len(network.layers),
         stored_formats=dict(stored.most_common()),

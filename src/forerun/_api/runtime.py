@@ -7,7 +7,7 @@ import time
 from array import array
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun._api.adapters import AdapterChoice
 from forerun._api.handle import RequestHandle
@@ -19,9 +19,10 @@ from forerun._engine.jobs import Generation, Scoring, fresh_seed, sampling_for
 from forerun._engine.output import OutputProcessor, ScoreProcessor
 from forerun._errors import SettingError, setting_error
 from forerun._events import ScoredTokens
+from forerun._models.retrieval import UNABLE
 from forerun._results import Info
 from forerun._settings.generation import GenerationSettings, resolve_settings
-from forerun._settings.options import LoadOptions
+from forerun._settings.options import DEFAULT_MODEL, LoadOptions
 from forerun._settings.sizes import require_at_most
 from forerun._settings.structure import tool_use
 from forerun._text.chat import ChatPrompt, chat_prompt, encode_chat
@@ -32,6 +33,9 @@ from forerun._text.stop_strings import NewStops, StopStrings
 from forerun._text.turn_starts import turn_starts
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
+if TYPE_CHECKING:
+    from forerun._api.retriever import Retriever
+
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 CHAT_SETTINGS = (
@@ -41,6 +45,35 @@ CHAT_SETTINGS = (
     "max_reasoning_tokens",
 )
 _NOT_IDS = "token ids must be whole numbers"
+
+
+class _Use(NamedTuple):
+    noun: str
+    job: str
+    verb: str
+    call: str
+    example: str
+
+
+_USES = {
+    "embedding": _Use(
+        "an embedding model",
+        "turns texts into vectors",
+        "embed",
+        "embed",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ),
+    "rerank": _Use(
+        "a reranker",
+        "scores documents for a query",
+        "rerank",
+        "rerank",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+    ),
+    "completion": _Use(
+        "a language model", "writes text", "chat, generate or score", "generate", DEFAULT_MODEL
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +92,8 @@ class Runtime:
     needs_checkpoints: bool  # the cache has to be told where later requests may go on from
     lacks: Mapping[Feature, str]
     adapters: AdapterChoice
-    load_ms: float
+    load_ms: float = 0.0
+    retriever: "Retriever | None" = None  # if the model embeds or reranks
 
     @property
     def chat_template(self) -> str | None:
@@ -94,6 +128,7 @@ class Runtime:
 
         The times in its stats count from `called`, a reading of time.perf_counter(), or from now.
         """
+        self.require_use("completion")
         handle, called = RequestHandle(self.engine), called or time.perf_counter()
         for prompt in prompts[1:]:  # before any work is done for the others
             if isinstance(prompt, str):
@@ -132,6 +167,45 @@ class Runtime:
         self._add_scoring(handle, self.shared(ids, lora), 0, [], 0)
         return handle
 
+    def embedding(
+        self,
+        texts: Any,
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        label: str = "texts",
+        return_errors: bool = False,
+    ) -> RequestHandle:
+        """A request, not yet started, with an output for each text: one `Embedded`.
+
+        A text is a string, or token ids that are read as they are. Errors call the texts `label`.
+        With `return_errors`, one that is refused gets a `Failure`, and the others go on.
+        """
+        from forerun._api.retriever import Asked
+
+        self.require_use("embedding")
+        assert self.retriever
+        asked = Asked(texts, label, truncate, return_errors)
+        return self.retriever.embedding(self, asked, dimensions, prompt_name)
+
+    def reranking(
+        self,
+        query: Any,
+        documents: Any,
+        *,
+        truncate: bool = False,
+        label: str = "documents",
+        return_errors: bool = False,
+    ) -> RequestHandle:
+        """Like `embedding`, with one `Ranked` for each document. Ids have no special tokens."""
+        from forerun._api.retriever import Asked
+
+        self.require_use("rerank")
+        assert self.retriever
+        asked = Asked(documents, label, truncate, return_errors)
+        return self.retriever.reranking(self, query, asked)
+
     def add_samples(
         self,
         handle: RequestHandle,
@@ -145,6 +219,7 @@ class Runtime:
 
         `layers` are mappings of settings, of which later ones override earlier ones.
         """
+        self.require_use("completion")
         settings = self._settings(layers)
         began = time.perf_counter()
         use = tool_use(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
@@ -176,8 +251,22 @@ class Runtime:
             shared = self.shared(ids) if "rewinding" in self.lacks else shared
             handle.add(Generation(shared, limit, starts, settings, sampling, output))
 
+    def require_use(self, use: str) -> None:
+        """Refuses "completion", "embedding" or "rerank" if the model is not made for that."""
+        if use in (able := self.info.capabilities):
+            return
+        own = next(each for each in _USES if each in able)
+        reasons = [f" ({note})" for note in self.info.notes if note.startswith(UNABLE)]
+        raise setting_error(
+            "model",
+            f"{self.info.source} is {_USES[own].noun}, which {_USES[own].job} and cannot "
+            f"{_USES[use].verb}{''.join(reasons)}; use {_USES[own].call} with it, or load "
+            f"{_USES[use].noun} such as {_USES[use].example}",
+        )
+
     def require(self, feature: Feature, asked: str, *, setting: str | None = None) -> None:
         """Refuses what was `asked` if the backend lacks the feature that it needs."""
+        self.require_use("completion")
         if feature in self.lacks:
             raise setting_error(setting, f"{asked} cannot be used: {self.lacks[feature]}")
 
@@ -191,6 +280,7 @@ class Runtime:
         return self.ids_and_pictures(prompt)[0]
 
     def ids_and_pictures(self, prompt: Prompt) -> tuple[list[int], Sequence[PlacedPicture]]:
+        self.require_use("completion")
         pictures: Sequence[PlacedPicture] = ()
         if _is_chat(prompt):
             messages: Any = prompt
@@ -239,12 +329,15 @@ class Runtime:
     def _within_vocabulary(self, ids: list[int]) -> list[int]:
         if not ids:
             raise SettingError("the prompt is empty; give some text, token ids or messages")
+        self.require_own_ids(ids)
+        return ids
+
+    def require_own_ids(self, ids: Sequence[int]) -> None:
         if max(ids) >= self.info.vocabulary:  # only the tokenizer's ids are still unchecked
             raise SettingError(
                 f"the tokenizer gives token id {max(ids)}, which is out of range; this model's ids "
                 f"are 0 to {self.info.vocabulary - 1}, so the tokenizer may be another model's"
             )
-        return ids
 
     def ids_to_run(self, given: Any, complaint: str = _NOT_IDS, *, after: int = 0) -> list[int]:
         """`token_ids`, but a list that cannot fit `after` others is refused by its length."""

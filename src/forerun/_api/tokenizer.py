@@ -34,6 +34,7 @@ class Tokenizer:
 
         `continue_final_message` and `reasoning_effort` mean what the settings do.
         """
+        self._runtime.require_use("completion")
         settings = {"continue_final_message": template_kwargs.pop("continue_final_message", None)}
         # Any other value is a variable that only the template can know.
         if template_kwargs.get("reasoning_effort") in get_args(ReasoningEffort):

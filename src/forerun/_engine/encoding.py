@@ -20,9 +20,14 @@ class Encoding(Task):
 class EncodingLoop:
     page_tokens = 1  # it has no cache
 
-    def __init__(self, encode: Callable[[list[Any]], Sequence[Any]], rows: int) -> None:
+    def __init__(
+        self,
+        encode: Callable[[list[Any]], Sequence[Any]],
+        rows: int,
+        most_inputs: int | None = None,
+    ) -> None:
         """A pass has at most `rows` rows, unless its only input is longer."""
-        self._encode, self._rows = encode, rows
+        self._encode, self._rows, self._most_inputs = encode, rows, most_inputs
         self._queues: dict[Hashable, deque[Encoding]] = {}  # by caller, in the order of their turns
         self._running = 0
         self.tasks: set[Encoding] = set()
@@ -72,7 +77,7 @@ class EncodingLoop:
 
     def _next_pass(self) -> list[Encoding]:
         tasks, rows = list[Encoding](), 0
-        while self._queues:
+        while self._queues and len(tasks) != self._most_inputs:
             caller, queue = next(iter(self._queues.items()))
             if tasks and rows + queue[0].rows > self._rows:
                 break

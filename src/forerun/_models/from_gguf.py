@@ -1,6 +1,7 @@
 """A checkpoint from a GGUF file."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from forerun._models.finder import Finder
 from forerun._models.gguf_keys import FACTORS, LONG_FACTORS, SHORT_FACTORS
 from forerun._models.model_config import ModelConfig, checked
 from forerun._models.ollama_gguf import END_TOKENS, as_llama_cpp
+from forerun._models.retrieval import gguf_only_writes
 
 SAMPLING_PREFIX = "general.sampling."
 SAMPLING_KEYS = {
@@ -35,7 +37,18 @@ def open_gguf(path: Path, context: int | None, files: ModelFiles | None = None) 
 
 
 def gguf_checkpoint(file: GgufFile, context: int | None) -> Checkpoint:
-    (file, notes), path = as_llama_cpp(file), file.path
+    file, notes = as_llama_cpp(file)
+    if gguf_only_writes(file):
+        checkpoint = _language_model(file, context)
+    else:
+        from forerun._models.retrieval.from_gguf import retrieval_checkpoint
+
+        checkpoint = retrieval_checkpoint(file, context, _language_model)
+    return replace(checkpoint, notes=(*notes, *checkpoint.notes))
+
+
+def _language_model(file: GgufFile, context: int | None) -> Checkpoint:
+    path = file.path
     family, model = config_from_gguf(file)
     if file.metadata.get(f"{family.gguf.architecture}.nextn_predict_layers") and not any(
         name.startswith("blk.0.") for name in file.tensors
@@ -54,7 +67,7 @@ def gguf_checkpoint(file: GgufFile, context: int | None) -> Checkpoint:
         frozenset(Config(path, file.metadata).token_ids(key))
         for key in (END_TOKENS, "tokenizer.ggml.suppress_tokens")
     )
-    return Checkpoint(family, network, file, ends, sampling, suppressed, file.tensors, tuple(notes))
+    return Checkpoint(family, network, file, ends, sampling, suppressed, file.tensors)
 
 
 def config_from_gguf(file: GgufFile) -> tuple[Family, ModelConfig]:
@@ -62,7 +75,10 @@ def config_from_gguf(file: GgufFile) -> tuple[Family, ModelConfig]:
     if name == gemma4.ASSISTANT_ARCHITECTURE:
         raise only_a_head(file.path)
     if not (family := gguf_family(name)):
-        raise unknown_family(file.path, name, [each.gguf.architecture for each in all_families()])
+        from forerun._models.families.encoders import ENCODERS
+
+        known = [*all_families(), *(encoder.family for encoder in ENCODERS)]
+        raise unknown_family(file.path, name, [each.gguf.architecture for each in known])
     return family, read_form(family.gguf, file, file.metadata)
 
 

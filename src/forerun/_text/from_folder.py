@@ -1,5 +1,6 @@
 """A vocabulary from a model's folder."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +16,19 @@ from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping, w
 
 _STANDARD_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip")
+_PIECES = "vocab.txt"
+_WORD_PIECE_TOKENS = {f"{n}_token": f"[{n.upper()}]" for n in ("unk", "sep", "pad", "cls", "mask")}
 
 
 def vocabulary_from_folder(folder: Path, files: ModelFiles | None = None) -> Vocabulary:
     path, files = folder / "tokenizer.json", files or ModelFiles()
-    if not files.exists(path):
+    has_pieces = has_word_pieces(folder, files)
+    if not (has_pieces or files.exists(path)):
         other = ", and its tekken.json cannot be read" * files.exists(folder / "tekken.json")
         raise ModelError(
             f"{folder} has no tokenizer.json{other}; add it, or name a source that has one with "
             "the tokenizer option"
         )
-    text = read_text(path, files)
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # the library raises a bare Exception, or panics
-        raise damaged(path, str(error)) from None
-
     config, old = (
         Config(path, read_json(path, files, optional=True))
         for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json")
@@ -40,6 +36,11 @@ def vocabulary_from_folder(folder: Path, files: ModelFiles | None = None) -> Voc
     # As in transformers, the older file wins unless the newer one lists the added tokens.
     configs = (old, config) if "added_tokens_decoder" in config else (config, old)
     named = _named_tokens(configs[0]) | _named_tokens(configs[1])
+    if has_pieces:
+        named = _WORD_PIECE_TOKENS | named
+        tokenizer = _from_word_pieces(folder / _PIECES, config, named, files)
+    else:
+        tokenizer = _from_json(path, files)
     _add_listed_tokens(tokenizer, config.section("added_tokens_decoder"))
     _mark_special(tokenizer, [*named.values(), *_extra_tokens(config), *_extra_tokens(old)])
     start, end = (
@@ -53,6 +54,54 @@ def vocabulary_from_folder(folder: Path, files: ModelFiles | None = None) -> Voc
     return settle_markers(
         tokenizer, named, [] if end is None else [end], _templates(folder, config, files)
     )
+
+
+def has_word_pieces(folder: Path, files: ModelFiles) -> bool:
+    """Whether its tokenizer is only a list of WordPiece's pieces, as older encoders have."""
+    return not files.exists(folder / "tokenizer.json") and files.exists(folder / _PIECES)
+
+
+def folder_templates(folder: Path, files: ModelFiles) -> dict[str, str]:
+    path = folder / "tokenizer_config.json"
+    return _templates(folder, Config(path, read_json(path, files, optional=True)), files)
+
+
+def _from_json(path: Path, files: ModelFiles) -> Tokenizer:
+    text = read_text(path, files)
+    try:
+        return Tokenizer.from_str(text)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library raises a bare Exception, or panics
+        raise damaged(path, str(error)) from None
+
+
+def _from_word_pieces(
+    path: Path, config: Config, named: dict[str, str], files: ModelFiles
+) -> Tokenizer:
+    from forerun._text.encoder_tokenizers import set_pair_wrapping, word_piece
+
+    kind = config.text("tokenizer_class", "Bert")
+    if not re.fullmatch(r"(Bert|DistilBert|Electra)(Tokenizer(Fast)?)?", kind):
+        raise config.unsupported(f"a {kind!r} without its tokenizer.json")
+    pieces = [line.rstrip() for line in read_text(path, files).removesuffix("\n").split("\n")]
+    unknown, start, end = (named[f"{name}_token"] for name in ("unk", "cls", "sep"))
+    if lacking := [token for token in (unknown, start, end) if token not in pieces]:
+        raise damaged(path, f"it has no line with {lacking[0]!r}")
+    lower_case = config.flag("do_lower_case", True)
+    tokenizer = word_piece(
+        pieces,
+        unknown,
+        lower_case=lower_case,
+        strip_accents=config.flag("strip_accents", lower_case),
+        splits_chinese=config.flag("tokenize_chinese_chars", True),
+    )
+    set_pair_wrapping(tokenizer, pieces.index(start), pieces.index(end))
+    added = Config(
+        more := path.with_name("added_tokens.json"), read_json(more, files, optional=True)
+    )
+    tokenizer.add_tokens(sorted(added.values, key=lambda token: added.count(token, least=0)))
+    return tokenizer
 
 
 def _content(value: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""A vocabulary from GGUF metadata: byte-level BPE, or BPE with byte fallback."""
+"""A vocabulary from GGUF metadata: byte-level BPE, BPE with byte fallback, WordPiece or Unigram."""
 
 import enum
 import itertools
@@ -12,6 +12,7 @@ from forerun._formats.gguf import GgufFile
 from forerun._models.config import Config
 from forerun._models.families import gguf_family
 from forerun._text.corrections import GEMMA4_TAGS, is_gemma4, require_start
+from forerun._text.encoder_tokenizers import set_pair_wrapping, unigram, word_piece
 from forerun._text.markers import settle_markers
 from forerun._text.split_rules import SPLIT_RULES, SplitRule
 from forerun._text.vocabulary import BrokenTemplate, Vocabulary, set_wrapping
@@ -44,6 +45,7 @@ NAMED_TOKENS = {
 END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _ADDED = frozenset((TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))
 _LONGEST_PIECE = 256
+_WORD_PIECE, _UNIGRAM = "bert", "t5"  # GGUF names each kind of tokenizer after a model that has it
 
 Ids = dict[str, int]
 Merges = list[Any]  # pairs of tokens
@@ -51,7 +53,7 @@ Merges = list[Any]  # pairs of tokens
 
 def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
     config = Config(file.path, file.metadata, PREFIX)
-    has_gemma4s_kind = _has_gemma4s_kind(config)
+    has_gemma4s_kind, kind = _has_gemma4s_kind(config), config.text("model", "")
     rule = None if has_gemma4s_kind else _split_rule(config)
     tokens: list[str] = config.items("tokens", str)
     types: list[int] = [TokenType.NORMAL] * len(tokens)
@@ -76,6 +78,11 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
             tokenizer = _byte_level(config, rule, tokens, types)
         elif has_gemma4s_kind:
             tokenizer = _with_byte_fallback(*_listed_merges(config, tokens, types), "<unk>", False)
+        elif kind == _WORD_PIECE:
+            tokens = list(map(_as_word_piece, tokens, types))
+            tokenizer = _word_piece(config, tokens, ids)
+        elif kind == _UNIGRAM:
+            tokenizer = _unigram(config, tokens, types, ids)
         else:
             tokenizer = _sentencepiece(config, tokens, types)
         control = GEMMA4_TAGS if is_gemma4(tokenizer) else frozenset()
@@ -97,6 +104,8 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
         raise damaged(file.path, f"its tokenizer is inconsistent ({error})") from None
     start, end = ids.get("bos_token_id"), ids.get("eos_token_id")
     set_wrapping(tokenizer, [start] if starts else [], [end] if ends else [])
+    if kind in (_WORD_PIECE, _UNIGRAM) or config.get("pre") == "roberta-bpe":
+        _wrap_for_encoder(config, tokenizer, ids)
     if has_gemma4s_kind or is_gemma4(tokenizer):
         require_start(tokenizer, start)
 
@@ -117,9 +126,9 @@ def _has_gemma4s_kind(config: Config) -> bool:
 
 
 def _split_rule(config: Config) -> SplitRule | None:
-    """The pre-tokenizer's rule, or None for SentencePiece, which does not split text."""
+    """The pre-tokenizer's rule, or None for the kinds of tokenizer that have no choice of one."""
     kind = config.text("model", "none")
-    if kind == "llama":
+    if kind in ("llama", _WORD_PIECE, _UNIGRAM):
         return None
     if kind != "gpt2":
         problem = "has no tokenizer" if kind == "none" else f"has a tokenizer of the kind {kind!r}"
@@ -200,3 +209,44 @@ def _with_byte_fallback(ids: Ids, merges: Merges, unknown: str | None, prefixed:
         ]
     )
     return tokenizer
+
+
+def _as_word_piece(token: str, type: int) -> str:
+    """The converter marks the pieces that start a word, where WordPiece marks the others."""
+    if token.startswith("▁"):
+        return token[1:]
+    is_marker = type in _ADDED or (token.startswith("[") and token.endswith("]"))
+    return token if is_marker else f"##{token}"
+
+
+def _word_piece(config: Config, pieces: list[str], ids: Ids) -> Tokenizer:
+    # Older files do not say, but only a vocabulary that keeps case has capitals.
+    lower_case = config.flag("normalizer.lowercase", "A" not in pieces)
+    strip_accents = config.flag("normalizer.strip_accents", lower_case)
+    unknown = pieces[ids["unknown_token_id"]] if "unknown_token_id" in ids else "[UNK]"
+    return word_piece(pieces, unknown, lower_case=lower_case, strip_accents=strip_accents)
+
+
+def _unigram(config: Config, tokens: list[str], types: list[int], ids: Ids) -> Tokenizer:
+    scored = list(zip(tokens, config.items("scores", float, len(tokens)), strict=True))
+    unknown = ids.get("unknown_token_id")
+    charsmap = config.items("precompiled_charsmap", int) if "precompiled_charsmap" in config else []
+    return unigram(
+        scored,
+        types.index(TokenType.UNKNOWN) if unknown is None else unknown,
+        bytes(byte & 0xFF for byte in charsmap),  # they may be signed
+        prefixed=config.flag("add_space_prefix"),
+        tidy=config.flag("remove_extra_whitespaces"),
+    )
+
+
+def _wrap_for_encoder(config: Config, tokenizer: Tokenizer, ids: Ids) -> None:
+    """Older files have no flags for this, and some have no ids."""
+    start, end = ids.get("bos_token_id"), ids.get("eos_token_id")
+    if config.get("model") == _WORD_PIECE:
+        start = tokenizer.token_to_id("[CLS]") if start is None else start
+        end = ids.get("seperator_token_id", tokenizer.token_to_id("[SEP]") or end)
+    elif not (config.flag("add_bos_token", True) and config.flag("add_eos_token", True)):
+        return
+    if start is not None and end is not None:
+        set_pair_wrapping(tokenizer, start, end)

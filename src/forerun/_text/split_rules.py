@@ -45,7 +45,7 @@ def _cased_words(ending: str, digits: str) -> tuple[str]:
 
 
 _RULES = {
-    ("gpt-2", "phi-2", "granite-docling"): SplitRule((GPT2_WORDS,)),
+    ("gpt-2", "phi-2", "granite-docling", "roberta-bpe"): SplitRule((GPT2_WORDS,)),
     ("smollm", "starcoder", "refact"): SplitRule((DIGIT, GPT2_WORDS)),  # Granite 3 is "refact"
     ("llama-bpe", "llama3", "llama-v3", "lfm2"): SplitRule(
         _words(_THREE_DIGITS), whole_words=True, starts=True

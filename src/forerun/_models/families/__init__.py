@@ -2,9 +2,22 @@
 
 import functools
 import importlib
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from forerun._models.family import Family
+
+
+class RerankerForm(NamedTuple):
+    """A family's reranker is a language model that answers a question about a pair.
+
+    The family's file has this as `RERANKER`.
+    """
+
+    name: str  # a pattern that such a model's name has
+    template: str  # with {query} and {document}
+    answers: tuple[str, str]  # the tokens for a match and for none
 
 
 @functools.cache
@@ -21,3 +34,7 @@ def gguf_family(architecture: object) -> Family | None:
     """Several families may be written as one architecture. It is read as the one of that name."""
     fitting = [family for family in all_families() if family.gguf.architecture == architecture]
     return min(fitting, key=lambda family: family.name != architecture, default=None)
+
+
+def reranker_form(family: Family) -> RerankerForm | None:
+    return getattr(sys.modules.get(f"{__name__}.{family.name}"), "RERANKER", None)
