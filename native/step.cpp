@@ -24,6 +24,7 @@ void check_chain(const Span& span) {
   for (const Supplied& rows : span.supplied) {
     require(0 <= rows.first && 0 <= rows.count && rows.count <= chain - rows.first,
             "supplied rows lie outside the chain");
+    require(rows.width > 0, "the supplied rows are too narrow");
   }
   require(span.bounds.empty() || int(span.bounds.size()) == chain, "each token needs a bound");
   for (int i = 0; i < int(span.bounds.size()); ++i) {

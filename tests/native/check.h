@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdio>
 #include <random>
+#include <stdexcept>
 #include <vector>
 
 #include "kernels.h"
@@ -23,6 +24,17 @@ inline std::mt19937 random_bits(7);
   } while (false)
 #define CHECK_NEAR(got, expected, tolerance) CHECK(std::abs((got) - (expected)) <= (tolerance))
 
+// Whether the call is refused, as one with a bad shape or index has to be.
+template <class Call>
+bool refused(const Call& call) {
+  try {
+    call();
+  } catch (const std::invalid_argument&) {
+    return true;
+  }
+  return false;
+}
+
 inline std::vector<float> random_floats(size_t count, float deviation = 1) {
   std::normal_distribution<float> normal(0, deviation);
   std::vector<float> values(count);
@@ -31,7 +43,9 @@ inline std::vector<float> random_floats(size_t count, float deviation = 1) {
 }
 
 void test_blocks(const Kernels& kernels);
+void test_encoder(const Kernels& kernels);
 void test_kernels(const Kernels& kernels);
+void test_lora(const Kernels& kernels);
 void test_q8_cache(const Kernels& kernels);
 void test_threads(const Kernels& kernels);
 

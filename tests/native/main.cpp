@@ -15,6 +15,8 @@ int main() {
     test_kernels(*kernels);
     test_q8_cache(*kernels);
     test_blocks(*kernels);
+    test_lora(*kernels);
+    test_encoder(*kernels);
     test_threads(*kernels);
     std::printf("tested %s\n", kernels->name);
   }

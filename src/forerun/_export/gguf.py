@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forerun._api.adapters import refuse_adapters
 from forerun._api.fetching import fetch_whole_model
-from forerun._api.opening import open_model
+from forerun._api.opening import open_model, require_language_model
 from forerun._backends.native.backend import pack_weights
 from forerun._backends.native.packing import is_exact
 from forerun._backends.native.threads import start_threads
@@ -56,6 +56,7 @@ def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, in
 def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) -> dict[str, int]:
     path = fetch_whole_model(source, options)
     checkpoint, vocabulary = open_model(path, options, files)
+    require_language_model(checkpoint, "an export")
     refuse_adapters(checkpoint, options, "an export")
     network, existing = checkpoint.network, stamp_at(target)
     if existing and any(existing.same_file(file.stamp) for file in network.files):

@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun._api.adapters import refuse_adapters
 from forerun._api.fetching import fetch_whole_model
-from forerun._api.opening import open_checkpoint, open_vocabulary
+from forerun._api.opening import open_checkpoint, open_vocabulary, require_language_model
 from forerun._backends.native.weights import parameters_by_format
 from forerun._errors import ForerunError, SettingError
 from forerun._extras import hushed, import_extra
@@ -117,6 +117,7 @@ def _open(source: str, options: LoadOptions, files: ModelFiles) -> tuple[Checkpo
     path = fetch_whole_model(source, options)
     with files.together():
         checkpoint = open_checkpoint(path, options.context, files)
+        require_language_model(checkpoint, "an export")
         refuse_adapters(checkpoint, options, "an export")
         if not options.context and checkpoint.network.context > USUAL_CONTEXT:
             checkpoint = open_checkpoint(path, USUAL_CONTEXT, files)

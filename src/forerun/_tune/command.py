@@ -14,7 +14,7 @@ from forerun._api.fetching import fetch_whole_model
 from forerun._api.heads import Heads
 from forerun._api.loading import load
 from forerun._api.model import runtime_of
-from forerun._api.opening import open_model
+from forerun._api.opening import open_model, require_language_model
 from forerun._errors import ForerunError, ModelError, SettingError
 from forerun._formats.atomic import explaining_writes, replacing
 from forerun._formats.handles import ModelFiles
@@ -51,6 +51,7 @@ def tune(
         )
     with ModelFiles() as files:
         checkpoint, vocabulary = open_model(path, options, files)
+        require_language_model(checkpoint, "tuning a draft head")
         refuse_adapters(checkpoint, options, "a tune")
         network, result = checkpoint.network, None
         usual, _ = Heads(checkpoint, vocabulary, options, files).attempt(lambda n: n.draft_head)

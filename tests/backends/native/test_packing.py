@@ -126,13 +126,37 @@ def test_every_finite_half_survives():
         Span([[0]], 0, [0, 0], positions=[0]),
         Span([[0]], 0, [0, 0], bounds=[1, 1]),
         Span([[0]], 0, [0, 0], bounds=[3, 2]),
+        Span([[0]], 0, [0], adapter=0),
+        Span([[0]], 0, [0], adapter=-2),
+        Span([[0]], 0, [0], offsets=[0]),
+        Span([[0]], 0, [0], offsets=[0, -(2**30)]),
+        Span([[0]], 0, [0], supplied=[(1, np.ones((1, 40), np.float32))]),
+        Span([[0]], 0, [0], supplied=[(-1, np.ones((1, 40), np.float32))]),
+        Span([[0]], 0, [0], supplied=[(0, np.ones((2, 40), np.float32))]),
+        Span([[0]], 0, [0], supplied=[(0, np.ones((1, 0), np.float32))]),
     ],
 )
 def test_the_core_checks_every_index(span):
     matrix = pack(np.ones((5, 40), np.float32), Source.F32, 5, 40, Format.q8)
     plan = lookup_plan(matrix, "portable")
-    with pytest.raises(ValueError, match=r"range|page|token|rows|table"):
+    with pytest.raises(ValueError, match=r"range|page|token|rows|table|adapter"):
         plan.run([span])
+    if not span.want:
+        with pytest.raises(ValueError, match=r"range|page|token|rows|table|adapter"):
+            plan.encode([span])
+
+
+def test_the_core_copies_only_rows_that_it_has():
+    plan = _native.Plan("portable", TEAM, ())
+    tensor = plan.add_tensor(3, _native.RowSet.all)
+    plan.supply(0, tensor, False)
+    rows, out = np.arange(6, dtype=np.float32).reshape(2, 3), np.zeros((2, 3), np.float32)
+    assert plan.encode([Span([], 0, [0, 0], supplied=[(0, rows)])])
+    plan.copy_rows(tensor, out)
+    assert np.array_equal(out, rows)
+    for shape in (3, 3), (2, 4):
+        with pytest.raises(ValueError, match="wrong shape"):
+            plan.copy_rows(tensor, np.zeros(shape, np.float32))
 
 
 def test_the_core_checks_buffer_sizes():

@@ -35,8 +35,8 @@ def fit(stored: StoredAdapter, checkpoint: Checkpoint, name: str | None, source:
     linears = {weight: term for weight, spec in specs.items() if (term := fitter.linear(spec))}
     reorder_heads(linears, network.blocks, tiled=stored.architecture is not None)
     embedding = fitter.embedding(network.embedding)
-    copies = fitter.copies({"embedding": network.embedding, "head": network.head.weight})
     fitter.require_all_used(network.specs)
+    copies = fitter.copies({"embedding": network.embedding, "head": network.head.weight})
     if not (linears or embedding):
         raise fitter.misfit("it changes none of the model's matrices")
 
