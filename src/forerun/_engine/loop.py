@@ -53,6 +53,7 @@ class Loop:
         )
         self.jobs: dict[Sequence, Job] = {}
         self._salts: Counter[bytes] = Counter()
+        self._lasting_salts = {b""}  # whose pages outlast their jobs; an adapter has its own
         self._in_flight: list[tuple[Any, list[_Part]]] = []  # (ticket, parts) for each step
         self._unread_prefill = 0
         self._flight_began = 0.0
@@ -61,6 +62,8 @@ class Loop:
     def add(self, job: Job) -> None:
         self.jobs[job.sequence] = job
         self._salts[job.sequence.salt] += 1
+        if not job.sharing.private:
+            self._lasting_salts.add(job.sequence.salt)
         self.scheduler.add(job.sequence)
         if job.placed:
             assert self._pictures
@@ -232,7 +235,7 @@ class Loop:
             failed = [self.jobs[sequence] for sequence in self.scheduler.running]
             for job in failed:
                 self.retire(job, error)
-            for salt in {b"", *self._salts}:
+            for salt in {*self._lasting_salts, *self._salts}:
                 self.cache.forget(salt)
             return
         self._measure([parts for _, parts in steps], time.perf_counter() - self._flight_began)

@@ -61,8 +61,8 @@ class PromptIndex:
             if (block := self._blocks.get(key)) is None or block.failure:
                 block = self._blocks[key] = Block(prompt.tokens[first:stop])
                 new.append(weakref.ref(block))
-            # The next turn has another last block. A salt means that nothing is to be kept.
-            if stop - start >= _SMALL_BLOCK_TOKENS and not prompt.salt:
+            # The next turn has another last block. Of a private prompt nothing is kept.
+            if stop - start >= _SMALL_BLOCK_TOKENS and not prompt.sharing.private:
                 self._keep(key, block)
             found.append((first, block))
         if new:

@@ -66,6 +66,7 @@ class ChatPictures:
         before, after = probe.around_picture(self._vision.markers.picture)
         for number in set(numbers):
             mark, own = marks.mark(number), self._layouts[number].text
+            own = own.replace(self._vision.markers.row, self._vocabulary.picture_row)
             text = text.replace(self._written + mark, own).replace(mark, before + own + after)
         return text
 
@@ -77,7 +78,7 @@ class ChatPictures:
                 f"the model's chat template leaves out {self._marks.names[min(lost)]}; "
                 "put it in a user's message"
             )
-        row = self._vocabulary.tokenizer.token_to_id(markers.row)
+        row = self._vocabulary.tokenizer.token_to_id(self._vocabulary.picture_row)
         slots = [slot for slot, token in enumerate(ids) if token == row]
         if len(slots) != (expected := sum(self._rows[number] for number in numbers)):
             raise ModelError(

@@ -70,6 +70,7 @@ class Vocabulary:
         self.templates = templates  # by name; "default" is the usual one
         self.default_system: str | None = None  # the model's own, if it is not in its template
         self._vision: Vision | None = None
+        self.picture_row = ""  # the token that spells each of a picture's rows
         self._bytes: dict[int, bytes] = {}
         # A random string that no input will contain. It marks placeholders in rendered text.
         self._nonce = "Z" + secrets.token_hex(12)
@@ -87,16 +88,16 @@ class Vocabulary:
         if not vision:
             return
         picture, row, row_id = vision.markers
-        spelt = picture + vision.layout(*_LARGE_PICTURE).text.replace(row, "") + row
-        added = {t.content: t for t in self.tokenizer.get_added_tokens_decoder().values()}
+        spelt = picture + vision.layout(*_LARGE_PICTURE).text.replace(row, "")
+        if row_id is not None and self.tokenizer.token_to_id(row) is None:
+            row = self.tokenizer.id_to_token(row_id)  # a file may lack one that is never looked up
+        self.picture_row = row
+        added = self.tokenizer.get_added_tokens_decoder().values()
+        texts = {*re.findall(r"<[^<>\s]+>", spelt), row} - {t.content for t in added if t.special}
         changed = [
             AddedToken(text, special=True, normalized=False)
-            for text in sorted({*re.findall(r"<[^<>\s]+>", spelt), row})
-            if not (text in added and added[text].special)
-            # A file may lack the row's token if the model never looks it up.
-            and (
-                self.tokenizer.token_to_id(text) is not None or (text == row and row_id is not None)
-            )
+            for text in sorted(texts)
+            if self.tokenizer.token_to_id(text) is not None
         ]
         if changed:
             self.tokenizer.add_tokens(changed)
