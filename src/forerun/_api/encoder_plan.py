@@ -9,9 +9,13 @@ from forerun._backends.protocol import Capabilities
 from forerun._cache.layout import CacheLayout
 from forerun._errors import ModelError, SettingError
 from forerun._formats.files import shown_bytes
+from forerun._formats.tensors import FLOAT_TYPES
 from forerun._machine import usable_cores
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.network import Network
+from forerun._models.retrieval.encoder import EncoderNetwork
+from forerun._models.weight import Weight
+from forerun._native import Format
 from forerun._settings.options import NO_HEAD, LoadOptions, Quant, torch_only
 
 
@@ -36,7 +40,7 @@ def forecast_encoder(
     name: str, checkpoint: Checkpoint, options: LoadOptions, memory: int
 ) -> Forecast:
     network = checkpoint.network
-    formats, size = encoder_formats(network.weights, options.quant), _size(network, options.quant)
+    formats, size = formats_of(network, options.quant), _size(network, options.quant)
     capabilities = Capabilities(
         name="native",
         device="cpu",
@@ -63,8 +67,14 @@ def forecast_encoder(
     return Forecast(capabilities, memory, shortage, size)
 
 
+def formats_of(network: Network, quant: Quant) -> dict[Weight, Format]:
+    assert isinstance(network, EncoderNetwork)
+    floats = (weight for weight in network.sensitive if weight.stored.type in FLOAT_TYPES)
+    return encoder_formats(network.weights, quant) | encoder_formats(list(floats), "none")
+
+
 def _size(network: Network, quant: Quant) -> int:
-    return sum(packed_size(*each) for each in encoder_formats(network.weights, quant).items())
+    return sum(packed_size(*each) for each in formats_of(network, quant).items())
 
 
 def _idle_options(options: LoadOptions) -> list[str]:

@@ -15,6 +15,7 @@ from forerun._api.memory import Fit, crowding, enter_in_ledger
 from forerun._api.model import Model
 from forerun._api.opening import equipped, open_drafts, open_model, open_vocabulary
 from forerun._api.runtime import Runtime
+from forerun._api.vision import attempt_with_vision
 from forerun._backends.choose import choose_device, open_backends
 from forerun._backends.native.backend import NativeBackend
 from forerun._backends.protocol import Backend, Capabilities, HeadBackend
@@ -26,6 +27,7 @@ from forerun._formats.handles import ModelFiles, Touched, require_one_version
 from forerun._formats.source import is_program
 from forerun._machine import usable_memory
 from forerun._models.adapter import Adapter
+from forerun._models.checkpoint import Checkpoint
 from forerun._models.network import ModelInfo, Network, files_of
 from forerun._models.retrieval import recipe_of, unable
 from forerun._progress import wanted
@@ -177,9 +179,13 @@ def _require_loadable(name: str, path: Path, options: LoadOptions, files: ModelF
     checkpoint, vocabulary = open_model(path, options, files)
     checkpoint = equipped(checkpoint, vocabulary, options, files)
     drafts = open_drafts(name, vocabulary, options, files)
-    heads = Heads(checkpoint, vocabulary, options, files)
-    if shortage := forecast_with_head(name, heads, drafts, usable_memory()).shortage:
-        raise shortage
+
+    def require_room(seeing: Checkpoint) -> None:
+        heads = Heads(seeing, vocabulary, options, files)
+        if shortage := forecast_with_head(name, heads, drafts, usable_memory()).shortage:
+            raise shortage
+
+    attempt_with_vision(checkpoint, vocabulary, options, require_room)
 
 
 def _parts(name: str, path: Path, options: LoadOptions) -> "Parts | OpenEncoder":
@@ -206,9 +212,13 @@ def _checkpoint_parts(
                 raise
             checkpoint, recipe = unable(checkpoint, error), None
     network, drafts = checkpoint.network, open_drafts(name, vocabulary, options, files)
-    backends, notes = Heads(checkpoint, vocabulary, options, files).attempt(
-        lambda headed: _open_backends(name, [headed, *drafts], vocabulary, options)
-    )
+
+    def open_with_head(seeing: Checkpoint) -> tuple[list[Backend], list[str]]:
+        return Heads(seeing, vocabulary, options, files).attempt(
+            lambda headed: _open_backends(name, [headed, *drafts], vocabulary, options)
+        )
+
+    backends, notes = attempt_with_vision(checkpoint, vocabulary, options, open_with_head)
     backends[0].capabilities.notes.extend(notes)
     end_tokens, sampling = checkpoint.end_tokens, checkpoint.sampling
     longest, info = network.config.contexts[1], network.info

@@ -89,8 +89,13 @@ def preview_checkpoint(name: str, path: Path, options: LoadOptions, files: HubFi
     if stand_in := files.stand_ins.get(path):
         place = None if stand_in.lacks_weights else stand_in.offer.earlier()
     head, notes = found.capabilities.draft_head, list(map(files.with_hub_names, notes))
+    lora = found.capabilities.lora
+    if isinstance(lora, dict):
+        lora = {name: files.with_hub_names(source) for name, source in lora.items()}
+    elif lora:
+        lora = files.with_hub_names(lora)
     capabilities = dataclasses.replace(
-        found.capabilities, notes=notes, draft_head=head and files.with_hub_names(head)
+        found.capabilities, notes=notes, lora=lora, draft_head=head and files.with_hub_names(head)
     )
     return Preview(
         info=describe(name, network.info, capabilities, vocabulary, recipe_of(checkpoint)),

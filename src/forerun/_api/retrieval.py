@@ -1,10 +1,9 @@
 """Loads what embeds or reranks: a whole text encoder, or the readout of a language model."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from forerun._api.encoder_plan import forecast_encoder
+from forerun._api.encoder_plan import forecast_encoder, formats_of
 from forerun._api.retriever import Retriever
 from forerun._backends.native.backend import choose_instruction_set
 from forerun._backends.native.encoder import NativeRunner
@@ -23,6 +22,7 @@ from forerun._models.retrieval.encoder import EncoderNetwork
 from forerun._models.retrieval.recipe import Dense, Recipe
 from forerun._models.retrieval.vectors import Readout, TextEncoder
 from forerun._models.weight import Weight
+from forerun._native import Format
 from forerun._settings.options import LoadOptions
 from forerun._text.retrieval_inputs import Inputs
 from forerun._text.room import Room
@@ -47,7 +47,8 @@ def open_encoder(
     if shortage:
         raise shortage
     network = cast(EncoderNetwork, checkpoint.network)
-    runner, notes = _runner(network.weights, "encoder", network, options, options.threads)
+    formats = formats_of(network, options.quant)
+    runner, notes = _runner(formats, "encoder", network, options, options.threads)
     capabilities = dataclasses.replace(planned, notes=[*planned.notes, *notes])
     encoder = TextEncoder(network, recipe, runner)
     return OpenEncoder(checkpoint, vocabulary, capabilities, encoder, runner)
@@ -59,7 +60,8 @@ def open_readout(
     """It runs on the engine's own thread, and natively whatever runs the model."""
     if recipe.answers:
         recipe = dataclasses.replace(recipe, layers=(_answers(network, recipe, vocabulary),))
-    return Readout(recipe, _runner(recipe.weights, "readout", network, options, 1)[0])
+    formats = encoder_formats(recipe.weights, "none")
+    return Readout(recipe, _runner(formats, "readout", network, options, 1)[0])
 
 
 def retriever(
@@ -76,13 +78,16 @@ def retriever(
 
 
 def _runner(
-    weights: Sequence[Weight], kind: str, owner: Network, options: LoadOptions, threads: int | None
+    formats: dict[Weight, Format],
+    kind: str,
+    owner: Network,
+    options: LoadOptions,
+    threads: int | None,
 ) -> tuple[NativeRunner, list[str]]:
     team, mapped = start_threads(threads), MappedWeights()
-    if weights:
-        formats = encoder_formats(weights, options.quant)
+    if formats:
         mapped.add(formats, kind, owner.files, team, bool(options.progress))
-        require_one_version(files_of(weights))
+        require_one_version(files_of(formats))
     return NativeRunner(mapped, choose_instruction_set(), team), mapped.notes
 
 

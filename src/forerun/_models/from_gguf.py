@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from forerun._errors import ModelError
 from forerun._formats.files import damaged
 from forerun._formats.gguf import GgufFile, read_gguf
 from forerun._formats.handles import ModelFiles
@@ -74,6 +75,11 @@ def config_from_gguf(file: GgufFile) -> tuple[Family, ModelConfig]:
     name = Config(file.path, file.metadata).text("general.architecture")
     if name == gemma4.ASSISTANT_ARCHITECTURE:
         raise only_a_head(file.path)
+    if name == "clip":
+        raise ModelError(
+            f"{file.path} is an mmproj file, which holds only a model's picture encoder; name the "
+            "model's own GGUF file, and give this one as mmproj unless it lies beside it"
+        )
     if not (family := gguf_family(name)):
         from forerun._models.families.encoders import ENCODERS
 

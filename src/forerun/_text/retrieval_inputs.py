@@ -1,7 +1,6 @@
 """Makes what a model reads of a text to embed, or of a query and a document to rank."""
 
 import functools
-import itertools
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -31,9 +30,9 @@ class Inputs:
     """Each method that takes a `name` calls its input that in an error."""
 
     def __init__(self, vocabulary: Vocabulary, recipe: Recipe, room: Room) -> None:
-        self._vocabulary, self._recipe, self._room = vocabulary, recipe, room
         if recipe.lower_case:
-            _add_lower_case(vocabulary.tokenizer)
+            vocabulary = _in_lower_case(vocabulary)
+        self._vocabulary, self._recipe, self._room = vocabulary, recipe, room
         self._before, self._after = wrapping(vocabulary.tokenizer)
         self._messages = recipe.messages
         chat = vocabulary.templates.get("default", "")
@@ -171,6 +170,9 @@ def _shares(first: int, second: int, room: int) -> tuple[int, int]:
     return (longer, shorter) if first > second else (shorter, longer)
 
 
-def _add_lower_case(tokenizer: Tokenizer) -> None:
-    steps = itertools.chain([normalizers.Lowercase()], filter(None, [tokenizer.normalizer]))
-    tokenizer.normalizer = normalizers.Sequence(list(steps))
+def _in_lower_case(own: Vocabulary) -> Vocabulary:
+    """A copy, since a model that also generates has to keep its case for that."""
+    tokenizer = Tokenizer.from_str(own.tokenizer.to_str())
+    later = [tokenizer.normalizer] if tokenizer.normalizer is not None else []
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
+    return Vocabulary(tokenizer, own.named_tokens, own.end_tokens, own.templates)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MODULES = "modules.json"
 BIDIRECTIONAL = "use_bidirectional_attention"
 CLASSIFIER_TENSOR = "cls.output.weight"
+BY_NAME = "it is taken for a reranker by its name, and gets its makers' prompt for that"
 UNABLE = "it can neither embed nor rerank"
 _README_BYTES = 1 << 14
 

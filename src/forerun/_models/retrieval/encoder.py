@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forerun._models.blocks.base import NormConfig, WeightSource, WeightSpec
+from forerun._models.blocks.post_norm import PostNormLayer
 from forerun._models.encoder import EncoderBuilder, EncoderOps
 from forerun._models.family import Family
 from forerun._models.model_config import ModelConfig
@@ -35,6 +36,11 @@ class EncoderNetwork(Network):
     config: EncoderConfig
     embedding_norm: Norm | None
     token_types: Weight | None  # flattened
+
+    @property
+    def sensitive(self) -> list[Weight]:
+        """The last values' matrices. In 8 bits they cause a third of a short text's error."""
+        return [b.qkv[-1].weight for b in self.blocks[-2:] if isinstance(b, PostNormLayer)]
 
     def forward(self, ops: EncoderOps[Any]) -> list[Any]:
         """Each row is supplied with the embedding of its token type."""

@@ -21,6 +21,7 @@ from forerun._models.from_folder import open_folder, read_config
 from forerun._models.model_config import checked
 from forerun._models.retrieval import (
     BIDIRECTIONAL,
+    BY_NAME,
     MODULES,
     folder_names,
     has_classifier,
@@ -123,6 +124,7 @@ def _taught(
         recipe = replace(recipe, use="rerank", layers=(_classifier(head, size),))
     elif form and is_named_reranker(checkpoint.family, folder_names(config, files)):
         recipe = replace(recipe, use="rerank", answers=form.answers)
+        notes.append(BY_NAME)
     elif writes:
         return checkpoint
     if recipe.answers and not writes:
@@ -130,6 +132,8 @@ def _taught(
     recipe = with_inputs(recipe, folder, body, files, notes)
     if recipe.use == "rerank" and form:
         recipe = replace(recipe, pair_template=form.template)
+    if recipe.use == "rerank" and not (form or recipe.messages):
+        raise config.unsupported("a reranker whose files do not give its prompt")
     return with_recipe(checkpoint, recipe, notes)
 
 

@@ -11,7 +11,13 @@ from forerun._models.families import reranker_form
 from forerun._models.families.encoders import ENCODERS
 from forerun._models.family import GGUF_FUSED_QKV, GgufHeader
 from forerun._models.finder import Finder
-from forerun._models.retrieval import CLASSIFIER_TENSOR, gguf_names, is_named_reranker, unable
+from forerun._models.retrieval import (
+    BY_NAME,
+    CLASSIFIER_TENSOR,
+    gguf_names,
+    is_named_reranker,
+    unable,
+)
 from forerun._models.retrieval.encoder import EncoderFamily, build_encoder
 from forerun._models.retrieval.recipe import Pooling, Recipe, dense, with_recipe
 
@@ -35,24 +41,36 @@ def retrieval_checkpoint(
     after = tuple(f"{name}." for name in (_RANKING | _EMBEDDING).values())
     body = {name: tensor for name, tensor in file.tensors.items() if not name.startswith(after)}
     checkpoint = language_model(GgufFile(file.path, file.metadata, body), context)
-    size, form = checkpoint.network.config.hidden_size, reranker_form(checkpoint.family)
-    recipe = Recipe(use="embedding", hidden_size=size, pooling=("lasttoken",))
     # The converter leaves a reranker's own head out, and then the file looks as if it were tied.
-    recipe = replace(recipe, writes=len(body) == len(file.tensors))
-    is_named = form and is_named_reranker(checkpoint.family, gguf_names(file))
-    if form and is_named and CLASSIFIER_TENSOR not in file.tensors:
-        recipe = replace(recipe, use="rerank", answers=form.answers)
+    writes = len(body) == len(file.tensors)
+    try:
+        return _taught(checkpoint, writes, file)
+    except ModelError as error:
+        if not writes:
+            raise
+        return unable(checkpoint, error)
+
+
+def _taught(checkpoint: Checkpoint, writes: bool, file: GgufFile) -> Checkpoint:
+    """With the recipe of a language model that was taught to embed or to rerank."""
+    size, form = checkpoint.network.config.hidden_size, reranker_form(checkpoint.family)
+    recipe = Recipe(use="embedding", hidden_size=size, writes=writes, pooling=("lasttoken",))
+    config, notes = Config(file.path, file.metadata), list[str]()
+    if form and writes and is_named_reranker(checkpoint.family, gguf_names(file)):
+        recipe, notes = replace(recipe, use="rerank", answers=form.answers), [BY_NAME]
     else:
-        try:
-            recipe = _read(recipe, file, [])
-        except ModelError as error:
-            if not recipe.writes:
-                raise
-            return unable(checkpoint, error)
+        recipe = _read(recipe, file, notes)
     if recipe.use == "rerank":
-        template = Config(file.path, file.metadata).text(_TEMPLATE, form.template if form else "")
-        recipe = replace(recipe, pair_template=template or None)
-    return with_recipe(checkpoint, recipe, [])
+        template = config.text(_TEMPLATE, form.template if form else "")
+        if not ("{query}" in template and "{document}" in template):
+            raise config.invalid(_TEMPLATE, "a text with {query} and {document}")
+        recipe = replace(recipe, pair_template=template)
+    elif recipe.pooling == ("lasttoken",) and not config.flag("tokenizer.ggml.add_eos_token"):
+        notes.append(
+            "its file puts no end token after a text; if the original model does, write that "
+            "token at the end of each text"
+        )
+    return with_recipe(checkpoint, recipe, notes)
 
 
 def _encoder(encoder: EncoderFamily, file: GgufFile, context: int | None) -> Checkpoint:
