@@ -20,7 +20,7 @@ for job in folders:
         kind.no_mtp = kind.mtp_only = False
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", folder + flag + ".gguf"]
     if flag:
-        sys.argv.append(flag)
+        sys.argv += flag.split()
     elif "qwen3_5" in folder or "qwen4" in folder:
         sys.argv += ["--no-mtp"] * ("mtp_num" not in open(folder + "/config.json").read())
     runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")

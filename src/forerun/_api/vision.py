@@ -1,6 +1,6 @@
 """Finds a model's picture encoder. A model whose own encoder is of no use still loads for text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -89,6 +89,7 @@ def _of_gguf(
     checkpoint: Checkpoint, model: GgufFile, options: LoadOptions, files: ModelFiles
 ) -> tuple[Vision | None, str | None]:
     """As `_of_folder`. A file that the user named has to work."""
+    paths: Sequence[Path | GgufFile]
     if named := options.mmproj:
         paths = [locate_mmproj(named, progress=bool(options.progress))]
     else:
@@ -102,7 +103,7 @@ def _of_gguf(
     problem = None
     for path in paths:
         try:
-            mmproj = read_gguf(path, files)
+            mmproj = path if isinstance(path, GgufFile) else read_gguf(path, files)
             return vision_from_mmproj(checkpoint, model, mmproj, options.image_max_tokens), None
         except ModelError as error:
             if named or isinstance(error, Touched):

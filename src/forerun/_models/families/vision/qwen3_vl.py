@@ -207,10 +207,12 @@ def _read_gguf(source: VisionSource) -> QwenVision:
     is_vl = source.text.prefix.startswith("qwen3vl")
     if (wanted := source.text.get("n_deepstack_layers", len(taps) * is_vl)) != len(taps):
         raise source.misfit(f"it has {len(taps)} deepstack layers, not {wanted}")
-    patch = config.count("patch_size")
+    patch, names, kernel = config.count("patch_size"), _GGUF_TENSORS, "v.patch_embd.weight"
+    if "v.blk.0.attn_q.weight" in source.tensors:  # ollama keeps these apart, and the kernel whole
+        names = names | {role: keys.MMPROJ_TENSORS[role] for role in QKV}
     sizes = _Sizes(
         patch=patch,
-        frames=0,
+        frames=0 if f"{kernel}.1" in source.tensors else source.shape(kernel, 5)[2],
         merge=config.count("spatial_merge_size", 2),
         side=config.count("image_size", least=patch) // patch,
         rope_base=USUAL_BASE,
@@ -220,7 +222,7 @@ def _read_gguf(source: VisionSource) -> QwenVision:
         ],
         taps={tap: tap for tap in taps},
     )
-    return _build(source, tower, _GGUF_TENSORS, sizes)
+    return _build(source, tower, names, sizes)
 
 
 FAMILY = VisionFamily(
