@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from forerun._errors import ModelError, SettingError
-from forerun._formats.adapter_files import base_of, is_adapter, no_base
+from forerun._formats.adapter_files import NoBase, base_of, is_adapter, no_base
+from forerun._formats.files import read_json
 from forerun._formats.folder_names import TEMPLATE_FILES, TOKENIZER_FILES
 from forerun._formats.handles import ModelFiles
 from forerun._formats.hub_errors import NotOnHub
@@ -48,9 +49,21 @@ def with_base(
         raise
     if is_adapter(base, files):
         raise no_base(name, f"names another adapter, {source}, as its base model")
+    if _is_for_training(base, files):
+        raise NoBase(
+            f"{name} is a LoRA adapter for {source}, whose bitsandbytes weights cannot be read; "
+            "name the model that they were made from, and give the adapter as the lora option"
+        )
     saved = any(os.path.lexists(path / file) for file in (*TOKENIZER_FILES, *TEMPLATE_FILES))
     tokenizer = options.tokenizer or (str(path) if saved else None)
     return base, dataclasses.replace(options, lora=str(path), tokenizer=tokenizer)
+
+
+def _is_for_training(base: Path, files: ModelFiles) -> bool:
+    """QLoRA's adapters often name a copy of their base in four bits."""
+    config = read_json(base / "config.json", files, optional=True) if base.is_dir() else {}
+    quantization = config.get("quantization_config")
+    return isinstance(quantization, dict) and quantization.get("quant_method") == "bitsandbytes"
 
 
 def refuse_adapter(name: str, path: Path, files: ModelFiles) -> None:

@@ -14,6 +14,7 @@ TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 SENTENCE_FILES = ("config_sentence_transformers.json", "sentence_bert_config.json", MODULES)
 
 _TEXT_FILES = (*TEMPLATE_FILES, "processor_config.json", "special_tokens_map.json", "vocab.txt")
+_OLD_SENTENCE_FILES = ("sentence_roberta_config.json", "sentence_xlm-roberta_config.json")
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _TEMPLATE = re.compile(r"additional_chat_templates/.*\.jinja")
 _OF_A_MODULE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors)")
@@ -23,9 +24,11 @@ def small_files(names: Collection[str], *, weights: bool) -> list[str]:
     """All but the main weights, in the order of a download. Without `weights`, a tokenizer's."""
     wanted = sorted(filter(_TEMPLATE.fullmatch, names))
     wanted += [*_TEXT_FILES, *_CONFIG_FILES, *TOKENIZER_FILES]
+    if "vocab.txt" in names and "tokenizer.json" not in names:
+        wanted.append("added_tokens.json")
     if weights:
         modules = sorted(filter(is_of_a_module, names)) if MODULES in names else []
-        wanted += [PREPROCESSOR, *modules, *SENTENCE_FILES]
+        wanted += [PREPROCESSOR, *modules, *_OLD_SENTENCE_FILES, *SENTENCE_FILES]
     return [name for name in wanted if name in names]
 
 

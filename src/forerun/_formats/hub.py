@@ -76,7 +76,8 @@ class Offer:
 
     def _choose(self) -> None:
         files, selector, kind = self.files, self._selector, self._kind
-        has_folder, adapters = bool(files.keys() & {SINGLE, INDEX}), adapter_folders(files)
+        has_folder = bool(files.keys() & {SINGLE, INDEX})
+        adapters = adapter_folders(files) if self._weights else []
         means_adapter = kind == "adapter" or selector or not (has_folder or self._has_ggufs)
         if kind == "mmproj":
             self.gguf = _choose_mmproj(self.label, files, selector)

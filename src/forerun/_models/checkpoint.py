@@ -25,8 +25,8 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]  # all that its files have
     notes: tuple[str, ...] = ()  # for the user: about what its files say
     system: str | None = None  # its own system text, for a chat that has none
-    projector: Path | None = None  # the mmproj file that a manifest names
-    adapter: Path | None = None  # likewise, a LoRA adapter for every request
+    projector: Path | GgufFile | None = None  # a manifest's mmproj file, or one within its model
+    adapter: Path | None = None  # a manifest's LoRA adapter, for every request
 
 
 class OnlyAHead(ModelError):

@@ -15,6 +15,8 @@ from forerun._formats.handles import ModelFiles
 from forerun._formats.ollama_store import Manifest, read_manifest
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.from_gguf import gguf_checkpoint
+from forerun._models.ollama_gguf import UNUSED_ENCODER
+from forerun._models.retrieval import recipe_of
 from forerun._settings.generation import check_settings
 
 # Ollama's parameter -> our setting.
@@ -40,7 +42,8 @@ _UNUSED = {
 
 def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoint:
     manifest = read_manifest(path, files)
-    checkpoint = gguf_checkpoint(read_gguf_parts(manifest.weights, files), context)
+    written = read_gguf_parts(manifest.weights, files)
+    checkpoint = _with_projector(gguf_checkpoint(written, context), manifest, written)
     file = checkpoint.files
     assert isinstance(file, GgufFile)
     parameters: dict[str, Any] = {}
@@ -53,7 +56,9 @@ def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoin
         sampling["stop"] = stops
     texts = [read_text(blob, files) for blob in manifest.layers.get("system", ())]
     system = texts[-1] if texts and texts[-1].strip() else None
-    notes = _layer_notes(manifest, "tokenizer.chat_template" in file.metadata, system)
+    notes = [] if recipe_of(checkpoint) else _chat_notes(manifest, file, system)
+    others = (kind for kind in manifest.layers if kind not in _READ)
+    notes += [_UNUSED.get(kind, f"ollama's layer {kind!r} is not applied") for kind in others]
     if unused:
         notes.append(f"these parameters of ollama's are not applied: {', '.join(unused)}")
     return dataclasses.replace(
@@ -62,9 +67,21 @@ def open_ollama(path: Path, context: int | None, files: ModelFiles) -> Checkpoin
         sampling=checkpoint.sampling | sampling,
         notes=(*checkpoint.notes, *notes),
         system=system,
-        projector=manifest.layer("projector"),
         adapter=_adapter(manifest, files),
     )
+
+
+def _with_projector(checkpoint: Checkpoint, manifest: Manifest, written: GgufFile) -> Checkpoint:
+    projector: Path | GgufFile | None = manifest.layer("projector")
+    notes = checkpoint.notes
+    if not projector and UNUSED_ENCODER in notes:
+        from forerun._models.ollama_mmproj import inner_mmproj
+
+        if projector := inner_mmproj(written, checkpoint.family.gguf.architecture):
+            hears = any(name.startswith("a.") for name in written.tensors)
+            notes = tuple(note for note in notes if note != UNUSED_ENCODER)
+            notes += ("the encoder for sound in its file is not used",) * hears
+    return dataclasses.replace(checkpoint, projector=projector, notes=notes)
 
 
 def _adapter(manifest: Manifest, files: ModelFiles) -> Path | None:
@@ -104,17 +121,16 @@ def _control_tokens(file: GgufFile, texts: tuple[str, ...]) -> dict[str, int]:
     return {token: id for id, (token, type) in pairs if type == _CONTROL and token in texts}
 
 
-def _layer_notes(manifest: Manifest, has_template: bool, system: str | None) -> list[str]:
+def _chat_notes(manifest: Manifest, file: GgufFile, system: str | None) -> list[str]:
     notes, layers = [], manifest.layers
     if system:
         start = textwrap.shorten(system, 80, placeholder=" ...")
         notes.append(f"a chat with no system message gets ollama's for this model ({start!r})")
-    if not has_template:
+    if "tokenizer.chat_template" not in file.metadata:
         notes.append(
             "its file has no chat template, and ollama's own is not applied; a chat needs the "
             "original model as the tokenizer option"
         )
     elif layers.keys() & {"template", "prompt"}:
         notes.append("ollama's Go template is not applied; the model's own chat template is")
-    others = (kind for kind in layers if kind not in _READ)
-    return notes + [_UNUSED.get(kind, f"ollama's layer {kind!r} is not applied") for kind in others]
+    return notes

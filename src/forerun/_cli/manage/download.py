@@ -85,7 +85,7 @@ def _base(source: str, path: Path) -> str | None:
     return None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Job:
     progress: bool
     checks: bool
@@ -143,10 +143,13 @@ class _Job:
                         )
             except Unavailable:
                 raise
-            except (OnlyAHead, OnlyAnMmproj, NoBase):
+            except (OnlyAHead, OnlyAnMmproj):
                 pass  # it is checked when its model is loaded
             except RangesIgnored:
                 say(f"note: {source} is not checked, since the server sends only whole files")
+            except NoBase as error:
+                say(f"note: {error}")
+                self.with_base = False
             except ModelError as error:
                 raise ModelError(f"{error}. To download it anyway, add --force") from None
             files.keep_small_files()

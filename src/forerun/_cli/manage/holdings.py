@@ -21,7 +21,7 @@ from forerun._formats.local_models import stored_models
 from forerun._formats.mmproj_files import mmprojs_beside
 from forerun._formats.mmproj_names import gguf_mmprojs
 from forerun._formats.names import PROGRAMS
-from forerun._formats.ollama_store import is_manifest, read_manifest, weights_at
+from forerun._formats.ollama_store import is_manifest, read_manifest
 from forerun._formats.packed import packed_files, packed_sources
 from forerun._formats.safetensors import INDEX, SINGLE
 from forerun._formats.source import local_path
@@ -45,7 +45,7 @@ def holdings() -> list[Holding]:
     for program in PROGRAMS:
         for source, path in stored_models(program).items():
             claimed.update(copies := packed_files(files := own_files(path)))
-            size = size_of([*files, *_companions(path)])
+            size = size_of([*files, *_mmproj(path)])
             found.append(Holding(source, path, size, size_of(copies), program))
     own: dict[Path, list[Path]] = {}
     for packed, file in packed_sources().items():
@@ -80,19 +80,19 @@ def own_files(path: Path) -> list[Path]:
         inner = path.glob("*/*.safetensors")
         return top + [file for file in inner if is_of_a_module(file.relative_to(path).as_posix())]
     if is_manifest(path):
-        with contextlib.suppress(ModelError):
-            return weights_at(path)
+        with ModelFiles() as files, contextlib.suppress(ModelError):
+            manifest = read_manifest(path, files)
+            return [*manifest.weights, *manifest.layers.get("adapter", ())]
         return []
     return [path.with_name(name) for name in part_names(path.name)]
 
 
-def _companions(path: Path) -> list[Path]:
-    """The picture encoder and the adapter of a model in another program's store."""
+def _mmproj(path: Path) -> list[Path]:
+    """Of a model in another program's store: one file, or none."""
     with ModelFiles() as files, contextlib.suppress(ModelError):
         if not is_manifest(path):
             return mmprojs_beside(path, files)[:1]
-        manifest = read_manifest(path, files)
-        return list(filter(None, map(manifest.layer, ("projector", "adapter"))))
+        return read_manifest(path, files).layers.get("projector", [])[:1]
     return []
 
 

@@ -8,7 +8,9 @@ from forerun._cli.flags import options_from
 from forerun._cli.manage.naming import add_source, source_from
 from forerun._cli.report import counted
 from forerun._cli.terminal import write_text
+from forerun._formats.adapter_files import base_of, is_adapter
 from forerun._formats.files import shown_bytes
+from forerun._formats.remote import HubFiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,17 +19,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    facts = preview(source_from(arguments), options_from(arguments))
+    source, options = source_from(arguments), options_from(arguments)
+    facts = preview(source, options)
+    base = _base(source) if facts.info.lora and not options.get("lora") else None
     if arguments.json:
-        print(json.dumps(facts.to_dict()))
+        print(json.dumps(facts.to_dict() | ({"base_model": base} if base else {})))
         return
-    for label, text in _lines(facts):
+    for label, text in _lines(facts, base):
         if text:  # a program from another exporter says little about itself
             write_text(f"{label:<15}{text}\n")
 
 
-def _lines(facts: Preview) -> list[tuple[str, str]]:
+def _base(source: str) -> str | None:
+    """If an adapter is named as the model."""
+    with HubFiles() as files:
+        path = files.find(source)
+        return base_of(source, path, files) if is_adapter(path, files) else None
+
+
+def _lines(facts: Preview, base: str | None) -> list[tuple[str, str]]:
     info = facts.info
+    adapters = [info.lora or ""]
+    if isinstance(info.lora, dict):
+        adapters = [f"{name}: {source}" for name, source in info.lora.items()]
+    only_retrieves = bool(info.capabilities) and "completion" not in info.capabilities
     place = [
         f"{info.backend} on {info.device}",
         info.instruction_set,
@@ -42,17 +57,24 @@ def _lines(facts: Preview) -> list[tuple[str, str]]:
         f"{name} {value:g}" if isinstance(value, float) else f"{name} {json.dumps(value)}"
         for name, value in facts.sampling.items()
     )
+    writing = [
+        ("chat template", "yes" if facts.chat_template else "none; use --raw"),
+        ("sampling", sampling or "the model sets no defaults"),
+    ]
     return [
         ("model", info.source),
+        ("base model", base or ""),
         ("path", str(facts.path or "none; it is supported, but not downloaded")),
         ("family", info.family + (f", {counted(facts.layers, 'layer')}" if facts.layers else "")),
         ("parameters", f"{info.parameters:,}" if info.parameters else ""),
         ("vocabulary", f"{info.vocabulary:,} tokens"),
         ("context", f"{info.context:,} tokens"),
-        ("chat template", "yes" if facts.chat_template else "none; use --raw"),
-        ("sampling", sampling or "the model sets no defaults"),
+        ("capabilities", ", ".join(info.capabilities)),
+        ("embedding", counted(info.embedding_size, "dimension") if info.embedding_size else ""),
+        *([] if only_retrieves else writing),
         ("stored as", _shares(facts.stored_formats)),
         ("run as", "; ".join(filter(None, run_as))),
+        *(("adapter", str(adapter)) for adapter in adapters),
         ("draft head", info.draft_head or ""),
         ("KV cache", cache if info.cache_bytes else ""),
         (

@@ -5,8 +5,11 @@ import dataclasses
 import json
 import os
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from forerun import ForerunError, ModelError
+from forerun._api.adapters import with_adapters
+from forerun._api.encoder_plan import forecast_encoder
 from forerun._api.memory import Fit
 from forerun._api.opening import open_checkpoint, require_vocabulary
 from forerun._backends.choose import visible_accelerator
@@ -14,20 +17,32 @@ from forerun._backends.native.backend import plan_capabilities
 from forerun._cli.config import config_file, read_config
 from forerun._cli.manage.holdings import Holding, holdings, own_files, size_of
 from forerun._cli.terminal import say, write_text
+from forerun._formats.adapter_files import NoBase, base_of, is_adapter
 from forerun._formats.files import shown_bytes
 from forerun._formats.handles import ModelFiles
 from forerun._formats.hub_cache import hub_folder
+from forerun._formats.mmproj_files import holds_mmproj
 from forerun._formats.names import PROGRAMS, program_of
 from forerun._formats.ollama_store import is_manifest, unreadable_stores
 from forerun._formats.packed import cache_folder
 from forerun._formats.packed_budget import VARIABLE, budget
 from forerun._formats.prefix_folder import disk_cache_usage
+from forerun._formats.source import locate_offline
 from forerun._machine import usable_memory
-from forerun._models.checkpoint import OnlyAHead
+from forerun._models.checkpoint import Checkpoint, OnlyAHead
 from forerun._models.heads.tuned import tuned_folder
+from forerun._models.retrieval import is_encoder, recipe_of
 from forerun._settings.options import LoadOptions
 
-_HEAD = "a draft head, which its model uses"
+
+class _Verdict(NamedTuple):
+    kind: Literal["model", "embedding", "rerank", "adapter", "mmproj", "draft_head"]
+    what: str = ""  # in words, for anything but a model that writes
+    problem: str | None = None  # why a load with no options would refuse it
+
+
+_HEAD, _MMPROJ = "a draft head, which its model uses", "a picture encoder, for a GGUF model"
+_USES = {"embedding": "an embedding model", "rerank": "a reranker"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,9 +92,9 @@ def _mention_presets() -> None:
 
 
 def _facts(model: Holding) -> dict[str, object]:
-    problem = _problem(model.path) if model.path else None
-    runs = problem is None if model.path else None
-    return dataclasses.asdict(model) | {"path": _place(model), "runs": runs, "problem": problem}
+    kind, _, problem = _judge(model.path) if model.path else (None, "", None)
+    facts = {"kind": kind, "runs": problem is None if model.path else None, "problem": problem}
+    return dataclasses.asdict(model) | {"path": _place(model), **facts}
 
 
 def _place(model: Holding) -> Path | None:
@@ -97,27 +112,61 @@ def _row(model: Holding) -> tuple[str, str, str, str]:
         downloaded, remark = shown_bytes(model.downloaded_bytes), "" if model.path else "incomplete"
     if program := program_of(model.source):
         remark = f"from {PROGRAMS[program]}"
-    if model.path and (problem := _problem(model.path)):
-        # Only the cause; `forerun info` gives the remedy too.
-        place = _place(model) or model.path
-        cause = problem.replace(f"{place}{os.sep}", "").replace(str(place), "it")
-        cause = cause if problem == _HEAD else f"cannot run: {cause.partition('; ')[0]}"
-        remark = "; ".join(filter(None, [remark, cause]))
-    return model.source, downloaded, packed, remark
+    remarks = [remark]
+    if model.path:
+        _, what, problem = _judge(model.path)
+        remarks.append(what)
+        if problem and problem != what:  # only the cause; `forerun info` gives the remedy too
+            place = _place(model) or model.path
+            cause = problem.replace(f"{place}{os.sep}", "").replace(str(place), "it")
+            remarks.append(f"cannot run: {cause.partition('; ')[0]}")
+    return model.source, downloaded, packed, "; ".join(filter(None, remarks))
 
 
-def _problem(path: Path) -> str | None:
-    """Why a load with no options would refuse it."""
-    options, memory = LoadOptions(), usable_memory()
+def _judge(path: Path) -> _Verdict:
     try:
         with ModelFiles() as files:
-            checkpoint = open_checkpoint(path, None, files)
-            plan_capabilities(checkpoint.network, options, memory)
-            require_vocabulary(checkpoint, files)
+            if is_adapter(path, files):
+                return _of_adapter(path, files)
+            if holds_mmproj(path, files):
+                return _Verdict("mmproj", _MMPROJ, _MMPROJ)
+            return _of_model(open_checkpoint(path, None, files), files)
     except OnlyAHead:
-        return _HEAD
+        return _Verdict("draft_head", _HEAD, _HEAD)
     except ModelError as error:
-        return str(error)
+        return _Verdict("model", problem=str(error))
+
+
+def _of_model(checkpoint: Checkpoint, files: ModelFiles) -> _Verdict:
+    options, memory, recipe = LoadOptions(), usable_memory(), recipe_of(checkpoint)
+    if checkpoint.adapter:
+        checkpoint = with_adapters(checkpoint, options, files)
+    verdict = _Verdict(recipe.use, _USES[recipe.use]) if recipe else _Verdict("model")
+    if is_encoder(checkpoint):
+        require_vocabulary(checkpoint, files)
+        shortage = forecast_encoder("it", checkpoint, options, memory).shortage
+        return verdict._replace(problem=str(shortage) if shortage else None)
+    plan_capabilities(checkpoint.network, options, memory)
+    require_vocabulary(checkpoint, files)
     if visible_accelerator() == "cuda":  # whose own memory only PyTorch can tell, and slowly
-        return None
-    return Fit([checkpoint.network], list, memory).shortage("it", options.quant)
+        return verdict
+    fit = Fit([checkpoint.network], list, memory)
+    return verdict._replace(problem=fit.shortage("it", options.quant))
+
+
+def _of_adapter(path: Path, files: ModelFiles) -> _Verdict:
+    """One that names no base, or whose base is not here, still runs as the lora option."""
+    try:
+        base = base_of("it", path, files)
+    except NoBase:
+        return _Verdict("adapter", "a LoRA adapter")
+    what = f"a LoRA adapter for {base}"
+    try:
+        checkpoint = open_checkpoint(locate_offline(base), None, files)
+    except ModelError:
+        return _Verdict("adapter", what)
+    try:
+        with_adapters(checkpoint, LoadOptions(lora=str(path)), files)
+    except ModelError as error:
+        return _Verdict("adapter", what, str(error))
+    return _Verdict("adapter", what)
