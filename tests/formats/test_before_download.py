@@ -76,7 +76,7 @@ def unsupported(kind, models, folder):
     (whole,), (shards,) = models["whole"], models["shards"]
     shutil.copytree(shards, folder)
     if kind in ("family", "switch"):
-        edit = {"model_type": "bert"} if kind == "family" else {"hidden_act": "quintic"}
+        edit = {"model_type": "t5"} if kind == "family" else {"hidden_act": "quintic"}
         edit_json(folder / "config.json", **edit)
         return files_of(folder), *edit.values()
     if kind == "no tokenizer":
@@ -88,8 +88,8 @@ def unsupported(kind, models, folder):
         safetensors.numpy.save_file({k: v.astype(np.int32) for k, v in tensors.items()}, last)
         return files_of(folder), "I32"
     if kind == "architecture":
-        path = write_values(folder / "m.gguf", "bert", {}, {"x": np.zeros((2048, 1024))})
-        return files_of(path), "'bert'"
+        path = write_values(folder / "m.gguf", "t5", {}, {"x": np.zeros((2048, 1024))})
+        return files_of(path), "'t5'"
     if kind == "split rule":
         return {"m.gguf": whole.read_bytes().replace(b"gpt-2", b"other")}, "other"
 
@@ -144,12 +144,12 @@ def test_every_command_that_fetches_checks_first(hub, models, command, tmp_path)
 
 def test_options_are_checked_with_the_model(hub, models, tiny_folder, tmp_path, monkeypatch):
     hub.repositories["o/m"] = files_of(*models["shards"])
-    hub.repositories["o/bert"] = unsupported("family", models, tmp_path / "bert")[0]
+    hub.repositories["o/t5"] = unsupported("family", models, tmp_path / "t5")[0]
     spaced_tokenizer(other := tmp_path / "other")
     hub.repositories["o/other"] = files_of(save_model(other, random_model(vocab_size=268)))
     for source, options, cause in [
-        ("o/m", {"draft_model": "o/bert"}, "o/bert/config.json"),
-        (tiny_folder, {"draft_model": "o/bert"}, "'bert'"),
+        ("o/m", {"draft_model": "o/t5"}, "o/t5/config.json"),
+        (tiny_folder, {"draft_model": "o/t5"}, "'t5'"),
         ("o/m", {"draft_model": "o/other"}, "o/other has another vocabulary"),
         ("o/m", {"context": 601}, "made for 600"),
     ]:
