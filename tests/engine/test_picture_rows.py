@@ -16,6 +16,7 @@ from support.fake_vision import ROW_ID, load_seeing, noise, png, rows_of, showin
 from support.heads import save_with_mtp
 from support.scenarios import interrupt_some
 from support.tiny import user
+from support.vision import picture, save_vision_model
 
 import forerun
 from forerun._backends.protocol import Interrupted
@@ -78,7 +79,7 @@ def test_rows_bounds_and_positions_are_as_in_transformers(tiny_folder, tiny_refe
 def test_only_the_same_picture_shares_work(block_folders, name, on_disk, tmp_path, monkeypatch):
     monkeypatch.setenv("FORERUN_CACHE", str(tmp_path))
     folder, options = block_folders(name), KINDS[name] | {"disk_cache_bytes": on_disk << 26}
-    chats = [showing(WORDS, picture, WORDS) for picture in (A, B, A, B)]
+    chats = [showing(WORDS, data, WORDS) for data in (A, B, A, B)]
     with load_seeing(folder, prefix_cache=False, **KINDS[name]) as plain:
         expected = [plain.generate(chat, **SETTINGS).logprobs for chat in chats[:2]] * 2
         ids = plain.tokenizer.encode_chat(chats[0])
@@ -181,6 +182,19 @@ def test_one_seed_gives_one_text(block_folders, tiny_folder, tmp_path, name, kin
                 assert [r.logprobs for r in results] == [r.logprobs for r in expected]
                 assert_all_released(busy)
     plain.close()
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "qwen3_5", "gemma3", "gemma4-a4b"])
+def test_one_seed_gives_one_text_with_each_familys_encoder(tmp_path, name):
+    save_vision_model(tmp_path, name)
+    one, other = picture(60, 40), picture(40, 60, 1)
+    chats = [showing(WORDS, one, "?"), showing(WORDS, other, one, "?"), showing(one, WORDS)]
+    with forerun.load(tmp_path, threads=1, prefix_cache=False) as plain:
+        expected = [plain.generate(chat, speculate="off", **SETTINGS).logprobs for chat in chats]
+    with forerun.load(tmp_path, threads=2, prefill_chunk=7, draft_model=tmp_path) as busy:
+        for mode in "draft", "lookahead":
+            results = busy.generate_batch(chats, speculate=mode, **SETTINGS)
+            assert [result.logprobs for result in results] == expected
 
 
 def test_a_preempted_answer_gets_its_pictures_again(tiny_folder):

@@ -90,7 +90,8 @@ class Vocabulary:
         picture, row, row_id = vision.markers
         spelt = picture + vision.layout(*_LARGE_PICTURE).text.replace(row, "")
         if row_id is not None and self.tokenizer.token_to_id(row) is None:
-            row = self.tokenizer.id_to_token(row_id)  # a file may lack one that is never looked up
+            # A file may lack a token that the model never looks up.
+            row = self.tokenizer.id_to_token(row_id) or row
         self.picture_row = row
         added = self.tokenizer.get_added_tokens_decoder().values()
         texts = {*re.findall(r"<[^<>\s]+>", spelt), row} - {t.content for t in added if t.special}
