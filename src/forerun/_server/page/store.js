@@ -1,4 +1,4 @@
-// The records of conversations, in format 2, which docs/chat.md describes.
+// The records of conversations, in format 2, which docs/page.md describes.
 //
 // Each turn, setting and draft has a key of its own, and only the tab that began a turn writes it.
 // Tabs therefore need no lock, and none can overwrite another's work.
