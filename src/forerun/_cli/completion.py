@@ -36,6 +36,9 @@ def complete(parser: argparse.ArgumentParser) -> None:
 
 def _values(*, prefix: str, action: argparse.Action, **context: Any) -> list[str]:
     """What a value may be, going by its name in the help, such as auto|q8 or JSON|FILE."""
+    if action.dest == "lora":  # [NAME=]SOURCE
+        name, sign, path = prefix.rpartition("=")
+        return [name + sign + file for file in FilesCompleter()(prefix=path, **context)]
     kinds = str(action.metavar).split("|")
     values = [kind for kind in kinds if re.fullmatch("[a-z0-9_-]+", kind)]
     if action.metavar in _MODELS:

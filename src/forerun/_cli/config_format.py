@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun import ForerunError, SettingError
+from forerun._cli.adapters import Adapters, require_loaded, with_adapter
 from forerun._cli.config import Config, Preset
 from forerun._cli.flags import names_a_file, parse_value, suggestion
 from forerun._cli.inputs import read_text_file
@@ -66,6 +67,10 @@ def _config(table: dict[str, Any], folder: Path) -> Config:
     for preset in presets.values():
         named: dict[Key, str] = {("source",): preset.source}
         named |= {("options", k): v for k, v in preset.options.items() if k in SOURCE_OPTIONS}
+        if isinstance(lora := preset.options.get("lora"), dict):
+            named |= {("options", "lora", name): source for name, source in lora.items()}
+        elif lora:
+            named["options", "lora"] = lora
         for key, source in named.items():
             if (other := presets.get(source)) and other.source != source:
                 raise SettingError(
@@ -96,6 +101,8 @@ def _preset(name: str, value: object, folder: Path) -> Preset:
     options, settings = (_values(table.get(part, {}), (*key, part), folder) for part in _KINDS)
     try:
         resolve_options(options)
+        if "lora" in settings and "lora" in options:
+            require_loaded(settings["lora"], options["lora"])
         GenerationSettings(**settings).constraint  # noqa: B018 - it raises if there are several
     except SettingError as error:
         raise SettingError(f"in [{_spelled(key)}], {error}") from None
@@ -111,7 +118,9 @@ def _values(value: object, key: Key, folder: Path) -> dict[str, Any]:
 def _value(kind: Kind, value: Any, key: Key, folder: Path) -> Any:
     """A value is as in Python, or is the text that its flag would take, such as "512M"."""
     try:
-        if isinstance(value, str) and kind.parse:
+        if kind is _KINDS["options"]["lora"]:
+            value = _adapters(value, folder)
+        elif isinstance(value, str) and kind.parse:
             if kind.metavar == SOURCE.metavar:
                 value = _anchored(value, folder)
             elif kind.in_file and names_a_file(value, folder):
@@ -123,6 +132,20 @@ def _value(kind: Kind, value: Any, key: Key, folder: Path) -> Any:
         problem = problem.replace("True or False", "true or false, without quotes")
         joint = " " if problem.startswith("must") else ": "
         raise SettingError(f"{_spelled(key)}{joint}{problem}") from None
+
+
+def _adapters(value: Any, folder: Path) -> Any:
+    """Also from the texts of one --lora or several. What is of the wrong type stays as it is."""
+    texts = [value] if isinstance(value, str) else value
+    if isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts):
+        adapters: Adapters = None
+        for text in texts:
+            is_path = text and os.path.lexists(folder / text)
+            adapters = with_adapter(adapters, str(folder / text) if is_path else text)
+        value = adapters
+    if isinstance(value, dict):
+        return {k: _anchored(v, folder) if isinstance(v, str) else v for k, v in value.items()}
+    return _anchored(value, folder) if isinstance(value, str) else value
 
 
 def _anchored(source: str, folder: Path) -> str:

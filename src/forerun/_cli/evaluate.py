@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 import forerun
 from forerun import Model, ModelError, SettingError
-from forerun._cli.flags import add_model_flags, load_model
+from forerun._cli.adapters import choose_adapter
+from forerun._cli.flags import add_adapter_choice, add_model_flags, load_model
 from forerun._cli.inputs import read_input
 from forerun._cli.terminal import say
 from forerun._formats.source import is_program
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the figures as JSON")
     unused = "prefix_cache", "disk_cache_bytes", "draft_model", "draft_head"
     add_model_flags(parser, without=unused)
+    add_adapter_choice(parser)
 
 
 @dataclass
@@ -58,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     ):
         if value is not None:
             whole(least).check(flag, value)
-    text, sums = read_input(arguments.text), _Sums()
+    text, sums, lora = read_input(arguments.text), _Sums(), choose_adapter(arguments)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(load_model(arguments, prefix_cache=False, draft_head=False))
         reference = stack.enter_context(_load_reference(arguments)) if arguments.reference else None
@@ -74,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
             ids = ids[: 1 + (arguments.max_tokens or sums.tokens + window) - sums.tokens]
             if len(ids) < 2:
                 break
-            _add_window(sums, model, reference, ids)
+            _add_window(sums, model, lora, reference, ids)
             done(len(model.tokenizer.decode(ids[1:])))
     if not sums.tokens:
         raise SettingError(f"{arguments.text} is too short; give a text of at least two tokens")
@@ -122,12 +124,14 @@ def _windows(model: Model, reference: Model | None, text: str, size: int) -> Ite
     yield waiting
 
 
-def _add_window(sums: _Sums, model: Model, reference: Model | None, ids: list[int]) -> None:
+def _add_window(
+    sums: _Sums, model: Model, lora: str | None, reference: Model | None, ids: list[int]
+) -> None:
     sums.tokens += len(ids) - 1
     if reference is None:
-        sums.surprise -= sum(entry.logprob for entry in model.score(ids[:1], ids[1:]))
+        sums.surprise -= sum(entry.logprob for entry in model.score(ids[:1], ids[1:], lora=lora))
         return
-    ours, theirs = model.logits(ids[:-1]), reference.logits(ids[:-1])
+    ours, theirs = model.logits(ids[:-1], lora=lora), reference.logits(ids[:-1])
     width = min(ours.shape[1], theirs.shape[1])  # spare rows of a vocabulary may differ
     for first in range(0, len(ours), _ROWS):
         got, expected = (_log_softmax(x[first : first + _ROWS, :width]) for x in (ours, theirs))

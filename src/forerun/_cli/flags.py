@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import forerun
+from forerun._cli.adapters import CHOICE, AddAdapter
 from forerun._cli.inputs import read_input
 from forerun._settings.fields import Kind, need
 from forerun._settings.generation import GenerationSettings, check_settings
@@ -89,8 +90,18 @@ def add_model_flags(
 
 def add_setting_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     note = "A sampling setting that is left out comes from the model, if the model has one."
-    without = {*without, "lora"}  # that flag is the option's
     _add_fields(parser.add_argument_group("settings", note), GenerationSettings, without, {})
+
+
+def add_adapter_choice(parser: argparse.ArgumentParser) -> None:
+    """For a command that has no other setting."""
+    others = {field.name for field in dataclasses.fields(GenerationSettings)} - {"lora"}
+    _add_fields(parser.add_argument_group("settings"), GenerationSettings, others, {})
+
+
+def flag_name(setting: str) -> str:
+    """Its name among the arguments, and with dashes its flag."""
+    return CHOICE if setting == "lora" else setting
 
 
 def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -98,7 +109,7 @@ def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    return check_settings(_given(arguments, GenerationSettings) | {"lora": None})
+    return check_settings(_given(arguments, GenerationSettings))
 
 
 def load_model(arguments: argparse.Namespace, **overrides: Any) -> forerun.Model:
@@ -133,9 +144,14 @@ def names_a_file(text: str, folder: Path = Path()) -> bool:
 
 def _given(arguments: argparse.Namespace, table: type[Any]) -> dict[str, Any]:
     values = {
-        field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(table)
+        field.name: getattr(arguments, _name_in(table, field.name), None)
+        for field in dataclasses.fields(table)
     }
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _name_in(table: type[Any], field: str) -> str:
+    return flag_name(field) if table is GenerationSettings else field
 
 
 def _shown(value: object) -> str:
@@ -153,14 +169,18 @@ def _add_fields(
     for field in dataclasses.fields(table):
         if field.name in without:
             continue
+        name = _name_in(table, field.name)
         # A command may have a flag of its own by such a name, as bench has --max-tokens.
-        group.set_defaults(declared=(*(group.get_default("declared") or ()), field.name))
+        group.set_defaults(declared=(*(group.get_default("declared") or ()), name))
         kind, description = field.metadata["kind"], field.metadata["help"]
         if field.default not in (None, ()):
             description += f" (default: {_shown(field.default)})"
         description = helps.get(field.name, description)
-        flag = "--" + field.name.replace("_", "-")
-        if kind.parse is None:
+        flag = "--" + name.replace("_", "-")
+        if name == "lora":
+            description += "; may be repeated"
+            group.add_argument(flag, action=AddAdapter, metavar=kind.metavar, help=description)
+        elif kind.parse is None:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=description)
         else:
             group.add_argument(

@@ -10,6 +10,7 @@ from forerun import Chunk, Model, Result, SettingError
 from forerun._api.handle import RequestHandle
 from forerun._api.model import runtime_of
 from forerun._api.runtime import Prompt
+from forerun._cli.adapters import choose_adapter
 from forerun._cli.attachments import MOST_BYTES, message_with, read_attachment
 from forerun._cli.flags import Quiet, add_model_flags, add_setting_flags, load_model, settings_from
 from forerun._cli.inputs import STDIN, piped_input_waits, read_input, stdin_is_piped
@@ -67,6 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def answer(arguments: argparse.Namespace, piped: str | None = None) -> None:
     """`piped` is the text of standard input, if the caller has read it. It precedes the prompt."""
+    choose_adapter(arguments)
     settings = settings_from(arguments)
     samples = whole(1).check("--num-samples", arguments.num_samples)
     if "logprobs" in settings and not arguments.json:

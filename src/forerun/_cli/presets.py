@@ -3,8 +3,11 @@
 import argparse
 import copy
 
+from forerun._cli.adapters import CHOICE, names_of
 from forerun._cli.config import Config, Preset, read_config
+from forerun._cli.flags import flag_name
 from forerun._cli.terminal import say
+from forerun._errors import SettingError
 from forerun._settings.options import DEFAULT_MODEL
 from forerun._settings.structure import CONSTRAINTS
 
@@ -54,7 +57,15 @@ def _fill_in(arguments: argparse.Namespace, preset: Preset) -> list[str]:
             arguments.system = preset.system
     # An answer has one constraint at most, so a flag's replaces the preset's of any kind.
     constrained = any(getattr(arguments, name, None) is not None for name in CONSTRAINTS)
-    for name, value in (preset.options | preset.settings).items():
+    settings = {flag_name(name): value for name, value in preset.settings.items()}
+    if flagged := getattr(arguments, "lora", None):
+        if flagged in names_of(preset.options.get("lora")):
+            raise SettingError(
+                f"--lora loads an adapter; --use-lora {flagged} chooses the preset's"
+            )
+        if settings.get(CHOICE) not in names_of(flagged):  # it goes with the adapters it was for
+            settings.pop(CHOICE, None)
+    for name, value in (preset.options | settings).items():
         if name not in getattr(arguments, "declared", ()):
             unused.append(name)
         elif getattr(arguments, name) is None and not (constrained and name in CONSTRAINTS):
