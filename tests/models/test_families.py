@@ -244,7 +244,7 @@ REFUSALS = [
     ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ("gpt2", {"activation_function": "gelu"}, "activation 'gelu'"),
     ("gpt2", {"n_layer": 1}, "n_layer.*is 1"),
-    ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+    ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ("gemma3", {"attn_logit_softcapping": 9.0}, "attn_logit_softcapping"),
     ("gemma3", {"rope_parameters": LINEAR}, "rope_parameters.*full_attention"),
     ("qwen3", {"layer_types": [FULL, "linear_attention"]}, "type 'linear_attention'"),

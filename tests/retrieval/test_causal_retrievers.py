@@ -102,6 +102,7 @@ def test_the_conversion_to_a_classifier(original, expected, tmp_path):
         assert model.info.capabilities == ["rerank"]
 
 
+@pytest.mark.slow
 def test_the_files_of_sentence_transformers(tmp_path):
     from sentence_transformers import CrossEncoder
 

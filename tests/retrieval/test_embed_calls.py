@@ -85,6 +85,7 @@ def test_a_long_text_is_refused_or_cut(minilm, reranker):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_a_huge_text_takes_little_memory(embedders):
     script = """
 import forerun, re, sys

@@ -55,6 +55,7 @@ def test_a_family(embedders, name):
 
 
 @pytest.mark.parametrize("name", ["bert", "embedding_gemma", "qwen3_embedding"])
+@pytest.mark.slow
 def test_the_current_layout(embedders, name, tmp_path):
     sentence_transformer(embedders(name)).save(str(tmp_path), create_model_card=False)
     expected = sentence_transformer(tmp_path).encode([*TEXTS, LONG])

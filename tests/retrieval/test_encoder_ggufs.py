@@ -36,7 +36,8 @@ def folders(embedders, tmp_path_factory):
 
     place = tmp_path_factory.mktemp("rerankers")
     made = {name: embedders(name) for name in EMBEDDERS}
-    made |= {f"{kind} pairs": cross_encoder(place / kind, kind) for kind in ("bert", "xlm-roberta")}
+    for kind in "bert", "xlm-roberta", "roberta":
+        made[f"{kind} pairs"] = cross_encoder(place / kind, kind)
     made["qwen3 pairs"] = qwen3_reranker(place / "Qwen3-Reranker-8B", tied=False)
     forerun.load(MINILM).close()
     made["minilm"] = place / "minilm"
@@ -82,8 +83,9 @@ def test_a_quantised_file_is_run_as_it_is(folders, tmp_path):
         assert cosines(model.embed(TEXTS), theirs).min() > 0.998
 
 
-def test_a_cross_encoder(folders):
-    folder = folders["xlm-roberta pairs"]
+@pytest.mark.parametrize("kind", ["xlm-roberta", "roberta"])
+def test_a_cross_encoder(folders, kind):
+    folder = folders[f"{kind} pairs"]
     scores = forerun.load(f"{folder}.gguf", quant="none").rerank(QUERY, TEXTS)
     np.testing.assert_allclose(scores, cross_encoder_scores(folder, QUERY, TEXTS), atol=5e-3)
 

@@ -36,7 +36,7 @@ TEXTS = [
 @pytest.mark.parametrize("name", [MINILM, pytest.param(MULTILINGUAL, marks=pytest.mark.slow)])
 def test_vectors_agree(name):
     reference = sentence_transformer(name)
-    expected = reference.encode(TEXTS)
+    expected = reference.encode(TEXTS, batch_size=1)
     for quant, least in ("none", 0.9999), ("q8", 0.998):
         with forerun.load(name, quant=quant) as model:
             vectors = model.embed(TEXTS, truncate=True)

@@ -83,7 +83,7 @@ def cross_encoder_scores(folder, query, documents, **options):
     from sentence_transformers import CrossEncoder
 
     model = CrossEncoder(str(folder), device="cpu", activation_fn=torch.nn.Identity(), **options)
-    return model.predict([(query, document) for document in documents])
+    return model.predict([(query, document) for document in documents], batch_size=1)
 
 
 def word_pieces(folder, lower_case=True):

@@ -104,7 +104,8 @@ def vocabulary_from_gguf(file: GgufFile) -> Vocabulary:
         raise damaged(file.path, f"its tokenizer is inconsistent ({error})") from None
     start, end = ids.get("bos_token_id"), ids.get("eos_token_id")
     set_wrapping(tokenizer, [start] if starts else [], [end] if ends else [])
-    if kind in (_WORD_PIECE, _UNIGRAM) or config.get("pre") == "roberta-bpe":
+    has_pairs = starts and ends and config.get("add_sep_token")
+    if has_pairs or kind in (_WORD_PIECE, _UNIGRAM) or config.get("pre") == "roberta-bpe":
         _wrap_for_encoder(config, tokenizer, ids)
     if has_gemma4s_kind or is_gemma4(tokenizer):
         require_start(tokenizer, start)
