@@ -123,6 +123,13 @@ def test_refusals(tmp_path, llama, changes, words):
         forerun.load(root / "F32.gguf", lora=path)
 
 
+def test_gpt2s_converted_adapters_are_refused(tmp_path, llama, block_folders):
+    """The converter transposes them like the base's matrices. In a square one no shape shows it."""
+    path = write_adapter(tmp_path / "a.gguf", llama[0] / "peft", "gpt2")
+    with pytest.raises(ModelError, match=r"transposes.*use the PEFT folder"):
+        forerun.load(block_folders("gpt2"), lora=path)
+
+
 def test_an_ollama_models_own_adapter_is_applied_or_refused(tmp_path, monkeypatch, llama, capsys):
     root, expected = llama
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))

@@ -69,6 +69,7 @@ def test_pefts_variants(tmp_path, block_folders, family, config, words):
         ({"lora_alpha": float("nan")}, "lora_alpha in .* must be a positive number"),
         ({"rank_pattern": {"q_proj(": 5}}, "rank_pattern in .* regular expressions"),
         ({"alpha_pattern": {"q_proj": "big"}}, "alpha_pattern.q_proj in"),
+        ({"alpha_pattern": {"q_proj": None}}, "alpha_pattern.q_proj in"),
         ({"alpha_pattern": ["q_proj"]}, "alpha_pattern in .* an object"),
     ],
 )

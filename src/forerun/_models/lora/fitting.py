@@ -58,6 +58,9 @@ class _Fitter:
         self._used: dict[str, Weight] = {}  # each module's A, which a fused tensor's parts share
         if self._is_gguf and stored.architecture != family.gguf.architecture:
             raise self.misfit(f"it is for the architecture {stored.architecture!r}")
+        if self._is_gguf and family.hf.transposed:
+            what = f"factors that llama.cpp's converter transposes for a {family.name} model"
+            raise unsupported(stored.path, what, "use the PEFT folder that it was made from")
         self._tables = _name_tables(family, self._is_gguf)
 
     def linear(self, spec: WeightSpec) -> LowRank | None:

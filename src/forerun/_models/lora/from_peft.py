@@ -132,6 +132,8 @@ def _setting(config: Config, patterns: str, module: str, usual: str) -> tuple[Co
     """Where a module's value is: at the first pattern that its name ends in, or the usual key."""
     section = config.section(patterns)
     for pattern in section.values:
+        if pattern not in section:
+            raise section.invalid(pattern, "a number")
         try:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return section, pattern
