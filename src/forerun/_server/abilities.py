@@ -6,13 +6,17 @@ from forerun._api.model import runtime_of
 from forerun._errors import SettingError
 from forerun._server.catalogue import ModelEntry
 from forerun._server.fields import Object
+from forerun._server.pictures import PICTURE_LIMITS
 from forerun._settings.generation import Speculate
 
 
 def abilities(entry: ModelEntry) -> Object:
     """Of a model that is not loaded, only what its headers show is known; the rest is None."""
     model, card = entry.instance.model, entry.instance.card
+    capabilities = entry.capabilities
     facts: Object = {
+        "capabilities": capabilities,
+        "picture_limits": PICTURE_LIMITS if "vision" in (capabilities or ()) else None,
         "status": entry.instance.state,
         "max_model_len": card and card.context,
         "max_total_tokens": card and min(card.context, card.cache_tokens),

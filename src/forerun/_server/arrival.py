@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from forerun._errors import ForerunError
 from forerun._server.bodies import Body, blame_body
 from forerun._server.errors import ApiError
+from forerun._server.exchange import Exchange
 from forerun._server.fields import RequestBody
 from forerun._server.served import ServedModel
 
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 @dataclass(kw_only=True)
 class Arrival(Generic[Body]):
+    exchange: Exchange
     schema: type[Body]
     name: str | None  # of the model that it asks for
     streams: bool
@@ -41,6 +43,8 @@ class Arrival(Generic[Body]):
                 return await self.read(lambda body: work(model, body, self.called))
             finally:
                 self.parsed = None
+                for note in model.pictures.notes:
+                    self.exchange.note(note)
 
 
 def _composed(work: Callable[[Body], T], parsed: Callable[[], Body]) -> Callable[[], T]:

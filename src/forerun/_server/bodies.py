@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
@@ -13,6 +13,7 @@ from forerun._errors import ContextLengthError, ForerunError, setting_at_fault
 from forerun._server import limits
 from forerun._server.errors import ApiError
 from forerun._server.fields import ModelRequest, RequestBody
+from forerun._server.raw_body import STAND_IN, RawBody
 from forerun._server.unknown_fields import sift
 from forerun._settings.sizes import json_excess
 
@@ -21,25 +22,27 @@ _CONTAINERS = (dict, list)
 Body = TypeVar("Body", bound=ModelRequest)
 
 
-async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
+async def read_body(request: Request, schema: type[Body], hold: Callable[[int], None]) -> RawBody:
     """`hold` is told the size so far, and may refuse it."""
-    _require_small(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+    size = int(request.headers.get("content-length", 0))
+    body = RawBody(size, takes_pictures=schema.takes_pictures)
+    deadline = asyncio.get_running_loop().time() + limits.BODY_SECONDS
     try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
+        async with asyncio.timeout_at(deadline) as timeout:
             async for piece in request.stream():
-                body += piece
-                _require_small(len(body))
-                hold(len(body))
+                body.add(piece)
+                hold(len(body.data))
+                if body.is_large:
+                    timeout.reschedule(deadline + len(body.data) / limits.SLOWEST_UPLOAD)
     except (TimeoutError, ClientDisconnect):
         message = f"the body did not arrive whole within {limits.BODY_SECONDS:g} s; send it again"
         raise ApiError(message, status=408, headers={"Connection": "close"}) from None
-    return bytes(body)
+    return body
 
 
-def parse_body(data: bytes, schema: type[Body]) -> Body:
+def parse_body(raw: RawBody, schema: type[Body]) -> Body:
     try:
-        given = _parsed(data)
+        given = _parsed(raw)
         if not isinstance(given, dict):
             raise ApiError("the body must be a JSON object")
         _check_contents(given, schema.chat_fields)
@@ -51,9 +54,12 @@ def parse_body(data: bytes, schema: type[Body]) -> Body:
         raise ApiError(f"the body is not valid JSON ({error})") from None
     sift(schema, given)  # first, since a typo also makes a field missing
     try:
-        return schema.model_validate(given)
+        body = schema.model_validate(given)
     except ValidationError as error:
         raise _explain(error, given) from None
+    if raw.is_large:  # what looked like a picture may stand where only text can
+        raw.require_little_text(sum(map(len, body.pictures())))
+    return body
 
 
 def blame_body(error: ForerunError, schema: type[RequestBody]) -> ApiError:
@@ -64,21 +70,19 @@ def blame_body(error: ForerunError, schema: type[RequestBody]) -> ApiError:
     return ApiError(str(error), setting and schema.field_for(setting))
 
 
-def _require_small(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        message = f"the body is over the limit of {limits.BODY_BYTES:,} bytes; send less"
-        raise ApiError(message, status=413, code="request_too_large")
-
-
-def _parsed(data: bytes) -> Any:
+def _parsed(raw: RawBody) -> Any:
+    data, pictures = raw.split()
     text = data.decode(json.detect_encoding(data), "surrogatepass")
     if excess := json_excess(text):
         raise ApiError(f"the body has {excess}; send less", code="request_too_large")
-    return json.loads(text, parse_constant=_no_constant)
 
+    def constant(name: str) -> str:
+        """One of the client's own is one too many, wherever it stands."""
+        if name != STAND_IN or (picture := next(pictures, None)) is None:
+            raise ValueError(f"{name} is not a number")
+        return picture
 
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")
+    return json.loads(text, parse_constant=constant)
 
 
 def _too_deep() -> ApiError:
@@ -100,7 +104,7 @@ def _check_fields(fields: list[Any] | dict[str, Any], *, is_chat: bool) -> None:
         items = list(itertools.chain.from_iterable(itertools.chain(level, values)))
         kinds = set(map(type, items))
         if str in kinds and not is_chat:  # encoding fails on a lone surrogate
-            "".join([item for item in items if type(item) is str]).encode()
+            "".join([item for item in items if type(item) is str and not item.isascii()]).encode()
         if kinds.isdisjoint(_CONTAINERS):
             return
         level = [item for item in items if type(item) in _CONTAINERS]

@@ -11,6 +11,8 @@ from typing import Any
 from forerun._api.model import Model, runtime_of
 from forerun._formats.local_models import matching_sources
 from forerun._server.errors import ApiError
+from forerun._server.facts import sees
+from forerun._server.pictures import Pictures
 from forerun._server.residency import Instance
 from forerun._server.served import ServedModel
 
@@ -29,6 +31,17 @@ class ModelEntry:
     system: str | None = None
     aliases: Set[str] = frozenset()  # in lower case
 
+    @property
+    def capabilities(self) -> list[str] | None:
+        """Until it is loaded, only what its headers show. None if those have not been read."""
+        instance = self.instance
+        if instance.model:
+            return instance.model.info.capabilities
+        if not (card := instance.card):
+            return None
+        found = (card.writes and "completion", instance.sees and "vision", card.retrieval)
+        return [name for name in found if isinstance(name, str)]
+
     def served(self, model: Model) -> ServedModel:
         runtime = runtime_of(model)
         return ServedModel(
@@ -36,6 +49,7 @@ class ModelEntry:
             runtime=runtime,
             tokenizer=model.tokenizer,
             defaults=self.defaults,
+            pictures=Pictures(self.name, sees="vision" in runtime.info.capabilities),
             system=runtime.vocabulary.default_system if self.system is None else self.system,
         )
 
@@ -58,8 +72,8 @@ class Catalogue:
         if time.monotonic() - self._last_listed < max_age:
             return self.entries
         await self.refresh()
-        if unread := {entry.instance for entry in self.entries if not entry.instance.card}:
-            await asyncio.to_thread(_read_cards, unread)
+        if unread := [e for e in self.entries if not e.instance.card or e.instance.sees is None]:
+            await asyncio.to_thread(_read_headers, unread)
         self._last_listed = time.monotonic()
         return self.entries
 
@@ -100,10 +114,13 @@ class Catalogue:
         return [entry for entry in found if entry.source in best] or found
 
 
-def _read_cards(instances: Set[Instance]) -> None:
-    for instance in instances:
+def _read_headers(entries: Sequence[ModelEntry]) -> None:
+    for entry in entries:
         with contextlib.suppress(Exception):  # a request for it gets the error
-            instance.read_card()
+            if not entry.instance.card:
+                entry.instance.read_card()
+            if entry.instance.sees is None:
+                entry.instance.sees = sees(entry.source, entry.options)
 
 
 def _names(entries: Sequence[ModelEntry]) -> str:

@@ -45,6 +45,8 @@ class Exchange:
                 f"generated={sum(s.generated_tokens for s in stats)}",
                 f"first_token={stats[0].ttft_ms / 1000:.2f}s",
             ]
+            if stats[0].vision_ms:
+                words.append(f"vision={stats[0].vision_ms / 1000:.2f}s")
             rates = {"prefill": stats[0].prefill_tps, "decode": stats[0].decode_tps}
             words += [f"{name}={rate:.1f}tok/s" for name, rate in rates.items() if rate]
         words.append(f"time={seconds:.2f}s")

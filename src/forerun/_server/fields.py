@@ -1,6 +1,6 @@
 """What every dialect's request schemas are built from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -40,6 +40,11 @@ class ModelRequest(RequestBody):
     model: str | None = Field(None, description="With one model, any name gets it.")
     # Its fields in which half a character is mended, since clients cut a chat's text anywhere.
     chat_fields: ClassVar[tuple[str, ...]] = ("messages", "tools")
+    takes_pictures: ClassVar[bool] = False
+
+    def pictures(self) -> Iterable[str]:
+        """The strings that are read as pictures, and so do not count as the body's text."""
+        return ()
 
     @property
     def streams(self) -> bool:

@@ -1,10 +1,15 @@
 """The server's limits. docs/server.md states each figure."""
 
-BODY_BYTES = 4 * 2**20
+BODY_BYTES = 4 * 2**20  # without its pictures
+PICTURE_BYTES = 64 * 2**20  # of all the pictures in a request, as Base64
 BODY_SECONDS = 30.0  # for a request's body to arrive
+SLOWEST_UPLOAD = 2**20  # bytes that earn a body with pictures one more second
 HELD_BYTES = 2**28  # of all the bodies that are arriving or waiting to be checked
 SMALL_BODY_BYTES = 2**16  # such a body is taken even beyond that limit
+HELD_BYTES_WITH_PICTURES = 3 * 2**26  # a body over BODY_BYTES leaves the rest to others
+QUEUED_PICTURE_BYTES = 2**29  # of all the answers that are running or waiting
 JSON_DEPTH = 64
+INPUTS = 2048  # texts to embed, or documents to rerank, in one request
 UNKNOWN_FIELDS = 64
 CHOICES = 128  # in one request: prompts times n
 STOP_STRINGS = 32

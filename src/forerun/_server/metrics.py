@@ -37,6 +37,7 @@ class Metrics:
         self._first_token = seconds("time_to_first_token", "From a request to its first token")
         self._per_token = seconds("time_per_output_token", "An answer's mean after its first token")
         self._queue = seconds("queue", "Waiting before prefill began")
+        self._vision = seconds("vision", "Waiting for pictures, of the answers that had to")
         running = Gauge("forerun_running_answers", "Answers being computed", registry=registry)
         waiting = Gauge("forerun_waiting_answers", "Answers in the queue", registry=registry)
         running.set_function(lambda: load()[0])
@@ -51,5 +52,7 @@ class Metrics:
             counter.inc(getattr(stats, name))
         self._first_token.observe(stats.ttft_ms / 1000)
         self._queue.observe(stats.queue_ms / 1000)
+        if stats.vision_ms:
+            self._vision.observe(stats.vision_ms / 1000)
         if stats.decode_tps:
             self._per_token.observe(1 / stats.decode_tps)

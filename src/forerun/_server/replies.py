@@ -102,6 +102,10 @@ class Reply(Response, Generic[Body]):
         await response(self._scope, self._receive, self._send)
 
     async def _stream(self, request: PreparedRequest) -> None:
+        batches, first = self._batches(request.generation, patience=0), list[Update]()
+        if request.model.pictures.size:  # a damaged one is found before any of the prompt is read
+            with self._kept_alive():
+                first = await anext(batches)
         await self._begin_stream()
         with self._kept_alive():
             await self._score(request)
@@ -112,10 +116,14 @@ class Reply(Response, Generic[Body]):
             for frames in opening:
                 await self._write(frames)
             self._streaming = request
-            async for updates in self._batches(request.generation, patience=0):
-                if frames := "".join(map(request.frames, updates)):
-                    await self._write(frames)
+            await self._write_updates(request, first)
+            async for updates in batches:
+                await self._write_updates(request, updates)
         await self._write(request.closing_frames(), last=True)
+
+    async def _write_updates(self, request: PreparedRequest, updates: list[Update]) -> None:
+        if frames := "".join(map(request.frames, updates)):
+            await self._write(frames)
 
     async def _begin_stream(self) -> None:
         if not self._started:

@@ -44,6 +44,7 @@ class Instance:
     ) -> None:
         self.name, self.load, self._read_card = name, load, read_card
         self.card: ModelCard | None = None  # once it has been read
+        self.sees: bool | None = None  # whether it has a picture encoder, once it has been listed
         self.model: Model | None = None
         self.users: set[Lease] = set()
         self.waiting: set[Lease] = set()

@@ -6,7 +6,7 @@ import functools
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.requests import Request
@@ -60,21 +60,27 @@ class Service:
         """Reads and checks a body."""
         exchange = exchange_of(request.scope)
         place = exchange.holdings.enter_context(contextlib.ExitStack())
-        data = await read_body(request, place.enter_context(self._holding()))
+        raw = await read_body(request, schema, place.enter_context(self._holding()))
         called = time.perf_counter()
         place.enter_context(self._queued())
-        parse: Callable[[], Body] = functools.partial(parse_body, data, schema)
+        parse: Callable[[], Body] = functools.partial(parse_body, raw, schema)
         # Parsed, a body may take many times its size, so a large one waits as it came.
-        parse = functools.cache(parse) if len(data) <= limits.SMALL_BODY_BYTES else parse
+        parse = functools.cache(parse) if len(raw.data) <= limits.SMALL_BODY_BYTES else parse
+
+        is_large = raw.is_large
+
+        def threads() -> Executor:
+            return self._large_preparer if is_large else self._preparers
 
         def look() -> tuple[str | None, bool, float | None, list[str]]:
             body = parse()
             return body.model, body.streams, body.keep_seconds, unknown_fields(body)
 
-        name, streams, keep_seconds, unknown = await off_the_loop(self._preparers, schema, look)
+        name, streams, keep_seconds, unknown = await off_the_loop(threads(), schema, look)
         for field in unknown:
             exchange.note(f"the unknown field {field!r} is ignored")
         return Arrival(
+            exchange=exchange,
             schema=schema,
             name=name,
             streams=streams,
@@ -83,7 +89,7 @@ class Service:
             parsed=parse,
             served=functools.partial(self.served, request.scope, name, keep_seconds),
             place=place,
-            threads=lambda: self._preparers,
+            threads=threads,
         )
 
     async def prepare(
@@ -120,6 +126,7 @@ class Service:
         """Gives a request its places in the queue. Leaving cancels whatever is unfinished."""
         try:
             self._require_room(request.answers)
+            self._require_room_for_pictures(request.model.pictures.size)
             self.requests.add(request)
             yield
         finally:
@@ -153,6 +160,8 @@ class Service:
         once their work is done.
         """
         self._preparers = ThreadPoolExecutor(4, "forerun-prepare")
+        # Bodies that pictures make large take turns, so that they cannot hold up the others.
+        self._large_preparer = ThreadPoolExecutor(1, "forerun-prepare")
 
     def _load(self) -> tuple[int, int]:
         """How many answers are running, and how many are waiting, for a pass or for a model."""
@@ -180,6 +189,12 @@ class Service:
         if self._preparing + taken + answers > limits.QUEUE:
             raise _busy(f"the queue is full (it holds {limits.QUEUE} answers)")
 
+    def _require_room_for_pictures(self, size: int) -> None:
+        """An answer keeps the files of its pictures until it ends."""
+        most = limits.QUEUED_PICTURE_BYTES
+        if size and size + sum(r.model.pictures.size for r in self.requests) > most:
+            raise _busy(f"the queue is full (it holds {most:,} bytes of pictures)")
+
     @contextlib.contextmanager
     def _holding(self) -> Iterator[Callable[[int], None]]:
         """Counts one body, as it grows, among all those in memory."""
@@ -189,8 +204,11 @@ class Service:
             nonlocal held
             self._held_bytes += size - held
             held = size
-            if self._held_bytes > limits.HELD_BYTES and size > limits.SMALL_BODY_BYTES:
-                raise _busy(f"over {limits.HELD_BYTES:,} bytes of requests are waiting")
+            most = (
+                limits.HELD_BYTES_WITH_PICTURES if size > limits.BODY_BYTES else limits.HELD_BYTES
+            )
+            if self._held_bytes > most and size > limits.SMALL_BODY_BYTES:
+                raise _busy(f"over {most:,} bytes of requests are waiting")
 
         try:
             yield hold

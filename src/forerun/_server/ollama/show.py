@@ -3,22 +3,17 @@
 import asyncio
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from forerun._api.model import runtime_of
-from forerun._api.opening import open_model, open_vocabulary
 from forerun._errors import ForerunError
-from forerun._formats.handles import ModelFiles
-from forerun._formats.source import is_program, locate_offline, offline
 from forerun._server.catalogue import ModelEntry
 from forerun._server.errors import ApiError
 from forerun._server.exchange import LOG, one_line
+from forerun._server.facts import Facts, facts_of, read_facts
 from forerun._server.fields import Object
 from forerun._server.ollama.listing import details, modified_at
 from forerun._server.residency import Instance
-from forerun._settings.options import resolve_options
-from forerun._text.capabilities import text_capabilities
-from forerun._text.vocabulary import BrokenTemplate, Vocabulary
 
 # Our setting -> the parameter that a request would set it by.
 _PARAMETERS = {
@@ -31,17 +26,11 @@ _PARAMETERS = {
 _TAKES_SUFFIX = "{# The model can also fill in between .Prompt and .Suffix. #}"
 
 
-class _Facts(NamedTuple):
-    template: str
-    capabilities: list[str]
-    sampling: Mapping[str, Any]  # the model's own defaults
-
-
 class Descriptions:
     """Used only from the event loop."""
 
     def __init__(self) -> None:
-        self._facts: dict[Instance, _Facts] = {}
+        self._facts: dict[Instance, Facts] = {}
         self._reading = asyncio.Lock()  # editors ask about all models at once
 
     async def of(self, entry: ModelEntry) -> Object:
@@ -56,51 +45,38 @@ class Descriptions:
         context = min(card.context, card.cache_tokens)
         parameters = [("num_ctx", context), *_parameters({**facts.sampling, **entry.defaults})]
         lines = [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in parameters]
-        system = [f'SYSTEM """{entry.system}"""'] if entry.system else []
-        modelfile = [f"FROM {entry.name}", *system, *(f"PARAMETER {line}" for line in lines)]
+        system = facts.system if entry.system is None else entry.system
+        modelfile = [f"FROM {entry.name}", *[f'SYSTEM """{system}"""'] * bool(system)]
+        modelfile += [f"PARAMETER {line}" for line in lines]
+        size = facts.embedding_size
         return {
             "modelfile": "\n".join(modelfile) + "\n",
             "parameters": "\n".join(lines),
             "template": facts.template + _TAKES_SUFFIX * ("insert" in facts.capabilities),
-            **({"system": entry.system} if entry.system else {}),
+            **({"system": system} if system else {}),
             "details": details(entry),
             "model_info": {
                 "general.architecture": card.family,
                 "general.basename": entry.name,
                 "general.parameter_count": card.parameters,
                 f"{card.family}.context_length": context,
+                **({f"{card.family}.embedding_length": size} if size else {}),
             },
             "capabilities": facts.capabilities,
             "modified_at": modified_at(entry),
         }
 
-    async def _facts_of(self, entry: ModelEntry) -> _Facts:
+    async def _facts_of(self, entry: ModelEntry) -> Facts:
         instance = entry.instance
         if instance.model:
-            runtime = runtime_of(instance.model)
-            template = _template(runtime.vocabulary)
-            self._facts[instance] = _Facts(template, runtime.info.capabilities, runtime.defaults)
+            self._facts[instance] = facts_of(runtime_of(instance.model))
         elif instance not in self._facts:
             async with self._reading:
                 if instance not in self._facts:
-                    self._facts[instance] = await asyncio.to_thread(_read, entry)
+                    self._facts[instance] = await asyncio.to_thread(
+                        read_facts, entry.source, entry.options
+                    )
         return self._facts[instance]
-
-
-def _read(entry: ModelEntry) -> _Facts:
-    options, path = resolve_options(entry.options), locate_offline(entry.source)
-    with offline(), ModelFiles() as files:
-        if is_program(path):
-            vocabulary, sampling = open_vocabulary(path, options, files), {}
-        else:
-            checkpoint, vocabulary = open_model(path, options, files)
-            sampling = checkpoint.sampling
-    return _Facts(_template(vocabulary), text_capabilities(vocabulary), sampling)
-
-
-def _template(vocabulary: Vocabulary) -> str:
-    template = vocabulary.templates.get("default", "")
-    return "" if isinstance(template, BrokenTemplate) else template
 
 
 def _parameters(settings: Mapping[str, Any]) -> list[tuple[str, object]]:

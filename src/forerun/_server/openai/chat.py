@@ -23,7 +23,7 @@ class PreparedChat(PreparedChoices):
             settings["logprobs"] = body.top_logprobs or 0
         elif body.top_logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-        chat = model.with_system(messages)
+        chat = model.prompt(messages)
         if body.response_format and (description := body.response_format.description):
             chat = with_instruction(chat, description, model.runtime.room)
         self.generate([chat], settings, given.get("max_tokens"), called)

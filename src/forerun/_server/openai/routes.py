@@ -96,9 +96,12 @@ def _decode(model: ServedModel, body: DetokenizeRequest, called: float) -> Respo
 
 
 def _add_models(router: APIRouter, service: Service) -> None:
-    def card(entry: ModelEntry) -> Object:
+    def card(entry: ModelEntry, request: Request) -> Object:
         head = {"id": entry.name, "object": "model", "created": service.started}
-        return head | {"owned_by": "forerun", **abilities(entry)} | for_anthropic(entry)
+        facts = abilities(entry)
+        if "anthropic-version" in request.headers:  # its field of this name has another form
+            del facts["capabilities"]
+        return head | {"owned_by": "forerun", **facts} | for_anthropic(entry)
 
     def for_anthropic(entry: ModelEntry) -> Object:
         """Its clients list models at the same path."""
@@ -110,11 +113,11 @@ def _add_models(router: APIRouter, service: Service) -> None:
     async def models(request: Request) -> Response:
         """The models, of which the first is the default."""
         max_age = _POLL_SECONDS if is_poll(request.scope) else 0
-        cards = list(map(card, await service.catalogue.listed(max_age)))
+        cards = [card(entry, request) for entry in await service.catalogue.listed(max_age)]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
+    async def model(request: Request, name: str) -> Response:
         """One model, by its id."""
         await service.catalogue.listed()
-        return json_response(card(await service.catalogue.find(name, exact=True)))
+        return json_response(card(await service.catalogue.find(name, exact=True), request))

@@ -3,9 +3,19 @@
 The names and docstrings of these classes appear in /openapi.json.
 """
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, NotRequired, Self
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator, with_config
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+    with_config,
+)
 from typing_extensions import TypedDict  # before Python 3.12, Pydantic takes no other
 
 from forerun._server import foreign, limits
@@ -23,13 +33,24 @@ from forerun._server.fields import (
     Unsupported,
     refused,
 )
+from forerun._server.pictures import urls_in
 from forerun._settings.sizes import TOOL_COUNT
 
 
-def _refusal_as_text(part: object) -> object:
-    if isinstance(part, dict) and part.get("type") == "refusal" and "refusal" in part:
-        return {"type": "text", "text": part["refusal"]}
+def _in_usual_form(part: object) -> object:
+    match part:
+        case {"type": "refusal", "refusal": text}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": str(url)}:
+            return {"type": "image_url", "image_url": {"url": url}}
+        case {"type": "image" | "input_image"}:
+            raise ValueError('a picture must be a part of the type "image_url", with a data URL')
     return part
+
+
+def _kind_of(part: object) -> str:
+    is_picture = isinstance(part, dict) and part.get("type") == "image_url"
+    return "PicturePart" if is_picture else "TextPart"
 
 
 _Legacy = Annotated[None, refused("use tools and tool_choice")]
@@ -45,12 +66,33 @@ class TextPart(TypedDict):
     text: str
 
 
+@with_config(ConfigDict(strict=True, extra="ignore"))
+class PictureUrl(TypedDict):
+    """Only a data URL, such as "data:image/png;base64,...". The detail has no effect."""
+
+    url: str
+    detail: NotRequired[str | None]
+
+
+@with_config(ConfigDict(strict=True, extra="ignore"))
+class PicturePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: PictureUrl
+
+
+_Part = Annotated[
+    Annotated[TextPart, Tag("TextPart")] | Annotated[PicturePart, Tag("PicturePart")],
+    Discriminator(_kind_of),
+    BeforeValidator(_in_usual_form),
+]
+
+
 @with_config(ConfigDict(strict=True, extra="allow"))
 class Message(TypedDict):
     """Other fields, such as name and reasoning_content, go to the chat template as they are."""
 
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
-    content: NotRequired[str | List[Annotated[TextPart, BeforeValidator(_refusal_as_text)]] | None]
+    content: NotRequired[str | List[_Part] | None]
     tool_calls: NotRequired[List[Object] | None]
     tool_call_id: NotRequired[str | None]
     audio: NotRequired[Unsupported]
@@ -137,6 +179,8 @@ class TemplateFields(RequestBody):
 
 
 class ChatRequest(GenerationRequest, TemplateFields, ThoughtFields):
+    takes_pictures = True
+
     messages: List[Message] = Field(min_length=1)
     max_tokens: MostTokens | None = None
     max_completion_tokens: MostTokens | None = None
@@ -178,6 +222,9 @@ class ChatRequest(GenerationRequest, TemplateFields, ThoughtFields):
         }
     )
 
+    def pictures(self) -> Iterable[str]:
+        return urls_in(self.messages)
+
     @classmethod
     def field_for(cls, setting: str) -> str | None:
         return "messages" if setting == "prompt" else super().field_for(setting)
@@ -196,10 +243,14 @@ class CompletionRequest(GenerationRequest):
 
 class TokenizeRequest(ModelRequest, TemplateFields):
     lacking = {"chat_template": foreign.LACKING["chat_template"]}  # noqa: RUF012
+    takes_pictures = True
 
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content", "text"))
     add_special_tokens: bool | None = None
     messages: List[Message] | None = None
+
+    def pictures(self) -> Iterable[str]:
+        return urls_in(self.messages or ())
 
     @model_validator(mode="after")
     def _is_text_or_chat(self) -> Self:
