@@ -14,9 +14,13 @@ import time
 from pathlib import Path
 
 import pytest
+from support.adapters import save_adapter
 from support.batch import batch_here, numbered, records, running, wait_for_lines, write_requests
 from support.command import assert_one_line_error, forerun_command
+from support.encoders import bert
+from support.fake_vision import png
 from support.tiny import user
+from support.vision import save_vision_model
 
 from forerun import SettingError
 from forerun._batch.cluster import divide
@@ -222,6 +226,26 @@ def test_a_local_job_goes_on_at_an_address_in_several_datasets(job, head, capfd)
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "2 workers with 1 thread" in done.stderr, done.stderr
     assert_as_without_ray(capfd, job)
+
+
+@real_ray
+def test_texts_adapters_and_pictures_at_an_address(job, head, capfd):
+    bert(Path("encoder"))
+    write_requests(Path("texts"), [7, *(f"Text {n}" for n in range(600))])
+    Path("seeing").mkdir()
+    model = save_vision_model(Path("seeing"))
+    save_adapter(Path("adapter"), model, target_modules=".*text_model.*q_proj")
+    Path("a.png").write_bytes(png(20, 20))
+    write_requests(Path("asks"), numbered(2, images=["a.png"], lora="x", logprobs=1, seed=1))
+    for name, errors, *flags in [
+        ("texts", 1, "-m", "encoder"),
+        ("asks", 0, "-m", "seeing", "--lora=x=adapter", "--max-tokens=2"),
+    ]:
+        there, here = Path(f"{name}.ray"), Path(f"{name}.local")
+        done = forerun_command("batch", name, there, *flags, "--ray", head.address)
+        assert done.returncode == 0 and f" and {errors} error" in done.stderr, done.stderr
+        batch_here(capfd, name, here, *flags)
+        assert records(there) == records(here)
 
 
 @real_ray

@@ -14,9 +14,8 @@ from support.batch import batch_here, numbered, records, running, wait_for_lines
 from support.command import assert_one_line_error
 from support.tiny import edit_json, random_model, save_model
 
+from forerun._batch.fingerprints import digest
 from forerun._batch.reading import open_input
-from forerun._batch.requests import Recipe
-from forerun._batch.state import fingerprint
 
 IN, OUT, STATE = Path("in.jsonl"), Path("out.jsonl"), Path("out.jsonl.resume")
 
@@ -212,8 +211,7 @@ def test_a_job_stored_in_version_1_goes_on(capfd, tiny_folder, flags):
 
 def test_a_large_model_is_told_apart_by_samples_from_all_over(tmp_path):
     path, digests = tmp_path / "model.gguf", set()
-    recipe = Recipe(model=str(path), options={}, settings={}, raw=False, system=None, seed=0)
     for start in (0, 8 << 20, 15 << 20):
         path.write_bytes((bytes(start) + b"\1" * 100_000).ljust(16 << 20, b"\0"))
-        digests.add(fingerprint(recipe))
+        digests.add(digest([path]))
     assert len(digests) == 3

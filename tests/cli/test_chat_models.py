@@ -122,7 +122,7 @@ def test_a_file_goes_with_the_next_message_only(chat, tmp_path):
 
 def test_files_that_cannot_be_sent(chat, tmp_path):
     (tmp_path / "long").write_text("7" * 9000)
-    (tmp_path / "binary").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+    (tmp_path / "binary").write_bytes(b"\x7fELF\2\1\1\0\0\0")
     done = chat(
         ["/file absent", "/file -", "/file binary", "/file long", "One", "/unset file", "/retry"]
     )

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import queue
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import forerun
@@ -18,7 +18,7 @@ from forerun._events import result_of
 _MOST_AHEAD = 4096  # requests begun after the oldest unanswered one; their records stay in memory
 _MOST_CHARACTERS = 2**25  # of the requests in flight
 _MOST_LOGPROBS = 2**21  # in a record: tokens times (1 + top logprobs)
-_REQUEST_ERRORS = SettingError, ContextLengthError, ModelError
+REQUEST_ERRORS = SettingError, ContextLengthError, ModelError
 
 
 class Record(NamedTuple):
@@ -39,6 +39,9 @@ class Answerer:
             self.model.close()
             raise
 
+    def records(self, entries: Iterable[Entry]) -> Iterator[Record]:
+        return answers(self, entries)
+
     def begin(self, entry: Entry, ended: Callable[[], object]) -> Callable[[], Record]:
         """Starts a request, and returns the function that gives its record.
 
@@ -53,7 +56,7 @@ class Answerer:
             if most < (settings.get("max_tokens") or math.inf):
                 settings = settings | {"max_tokens": int(most) + 1}
             handle = runtime_of(self.model).generation([request.prompt], settings).warn_of_notes()
-        except _REQUEST_ERRORS as error:
+        except REQUEST_ERRORS as error:
             record = self._failure(entry, head, error)
             ended()
             return lambda: record
@@ -67,7 +70,7 @@ class Answerer:
                         f"a record holds at most {_MOST_LOGPROBS:,} logprobs, which is {most:,} "
                         "tokens of this answer; lower logprobs or max_tokens"
                     )
-            except _REQUEST_ERRORS as error:
+            except REQUEST_ERRORS as error:
                 return self._failure(entry, head, error)
             return Record(entry.number, json.dumps(head | result.to_dict()), None)
 
@@ -127,9 +130,3 @@ def answers(answerer: Answerer, entries: Iterable[Entry]) -> Iterator[Record]:
         characters += len(entry.text)
     while running:
         yield take()
-
-
-def answer_here(answerer: Answerer, entries: Iterable[Entry]) -> Generator[Record, None, None]:
-    """`answers`, and then closes the model."""
-    with answerer.model:
-        yield from answers(answerer, entries)

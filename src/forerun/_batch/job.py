@@ -8,6 +8,7 @@ from pathlib import Path
 
 from forerun import ForerunError, SettingError
 from forerun._batch.answering import Record
+from forerun._batch.fingerprints import fingerprints
 from forerun._batch.reading import Entry, Input, open_input
 from forerun._batch.requests import Recipe, parse
 from forerun._batch.state import describe, read_state, state_path, write_state
@@ -34,7 +35,8 @@ class BatchJob:
         self.recipe = recipe
         if output.resumable and output.size and not earlier:
             raise self._refusal(f"exists, and there is no {path.name} to say whose it is")
-        self.state = describe(recipe, source)
+        self.files = fingerprints(recipe)
+        self.state = describe(recipe, source, self.files)
         if not output.resumable:
             return
         if not (earlier and output.size):
@@ -84,12 +86,14 @@ class BatchJob:
             return False
         if not entry or not isinstance(record, dict) or record.get("line") != entry.line:
             return False
-        if "error" in record:
-            self._count(f"line {entry.line}: {record['error']}")
+        if error := record.get("error"):
+            message = error.get("message") if isinstance(error, dict) else error  # OpenAI's form
+            self._count(f"line {entry.line}: {message}")
             return True
         with contextlib.suppress(SettingError):
-            fields = parse(entry)
-            expected = fields["id"], self.recipe.seed_of(entry, fields)
+            writes = self.recipe.use == "completion"
+            fields = parse(entry, bare=not writes)
+            expected = fields["id"], self.recipe.seed_of(entry, fields) if writes else None
             if (record.get("id"), record.get("seed")) == expected:
                 self._count(None)
                 return True
@@ -102,7 +106,9 @@ class BatchJob:
 
 
 @contextlib.contextmanager
-def open_job(recipe: Recipe, input: str, output: str) -> Iterator[BatchJob]:
+def open_job(
+    recipe_for: Callable[[Input], Recipe], input: str, output: str, *, plain: bool
+) -> Iterator[BatchJob]:
     require_apart(input, output)
-    with open_input(input) as source, open_output(output) as sink:
-        yield BatchJob(recipe, source, sink)
+    with open_input(input, plain=plain) as source, open_output(output) as sink:
+        yield BatchJob(recipe_for(source), source, sink)

@@ -20,12 +20,14 @@ import ray.data
 
 import forerun
 from forerun import ForerunError, ModelError
-from forerun._batch.answering import Answerer, Record, answers
+from forerun._batch.answering import Record
 from forerun._batch.cluster import Split
+from forerun._batch.fingerprints import Fingerprints, fingerprints
 from forerun._batch.interrupts import ctrl_c_last
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe
-from forerun._batch.state import fingerprint
+from forerun._batch.retrieving import GROUP_TEXTS
+from forerun._batch.workers import AnyAnswerer, open_answerer
 from forerun._extras import diverted_stderr
 from forerun._formats.local_models import full_source
 from forerun._formats.source import local_path
@@ -33,6 +35,7 @@ from forerun._settings.options import NO_HEAD, SOURCE_OPTIONS
 
 _BLOCK_REQUESTS = 16
 _DATASET_REQUESTS = 16384  # for each worker, so that loading the model again costs little
+_DATASET_TEXTS = 65536  # likewise, to embed or rerank
 _DATASET_CHARACTERS = 1 << 26
 _MOST_STARTS = 5  # for each worker, with no block finished meanwhile
 _SETTLING_SECONDS = 30
@@ -55,8 +58,8 @@ class Starts:
 class Worker:
     """Blocks and errors travel pickled, so that Ray changes nothing in them."""
 
-    def __init__(self, recipe: Recipe, model_fingerprint: str, version: str, starts: Any) -> None:
-        self._answerer: Answerer | ForerunError
+    def __init__(self, recipe: Recipe, files: Fingerprints, version: str, starts: Any) -> None:
+        self._answerer: AnyAnswerer | ForerunError
         try:
             if version != forerun.__version__:
                 raise ForerunError(
@@ -67,9 +70,12 @@ class Worker:
                     "Ray's workers keep dying, perhaps for lack of memory; try fewer --workers or "
                     "a lower --cache-bytes"
                 )
-            if fingerprint(recipe) != model_fingerprint:
-                raise ModelError(f"a worker's {recipe.model} is not the same as the one here")
-            self._answerer = Answerer(recipe)
+            if fingerprints(recipe) != files:
+                raise ModelError(
+                    f"a worker's {recipe.model}, or a file that goes with it, is not the same as "
+                    "the one here"
+                )
+            self._answerer = open_answerer(recipe)
         except ForerunError as error:
             self._answerer = error
 
@@ -80,13 +86,13 @@ class Worker:
         if isinstance(self._answerer, ForerunError):
             return self._answerer
         try:
-            return sorted(answers(self._answerer, entries))
+            return sorted(self._answerer.records(entries))
         except ForerunError as error:
             return error
 
 
 def answer_on_ray(
-    recipe: Recipe, model_fingerprint: str, entries: Iterator[Entry], split: Split
+    recipe: Recipe, files: Fingerprints, entries: Iterator[Entry], split: Split
 ) -> Generator[Record, None, None]:
     """Yields the records as they are finished, in any order."""
     _configure(split.workers)
@@ -99,10 +105,17 @@ def answer_on_ray(
     options: dict[str, Any] = recipe.options | {"threads": split.threads, "progress": False}
     sources = options.keys() & SOURCE_OPTIONS
     options |= {key: _absolute(options[key]) for key in sources if options[key] != NO_HEAD}
+    if isinstance(lora := options.get("lora"), dict):
+        options["lora"] = {name: _absolute(source) for name, source in lora.items()}
+    elif lora:
+        options["lora"] = _absolute(lora)
     recipe = dataclasses.replace(recipe, model=_absolute(recipe.model), options=options)
     # A block ends only with its slowest request, so extra blocks are needed to keep a batch full.
     most_blocks = max(2, 2 * recipe.in_flight // _BLOCK_REQUESTS)
-    while blocks := _next_blocks(entries, split.workers):
+    sizes = _BLOCK_REQUESTS, _DATASET_REQUESTS
+    if recipe.use != "completion":
+        most_blocks, sizes = 2, (GROUP_TEXTS, _DATASET_TEXTS)
+    while blocks := _next_blocks(entries, split.workers, *sizes):
         # The first worker to be ready should not take all of a short job.
         at_once = min(most_blocks, -(-len(blocks) // split.workers))
         pool = ray.data.ActorPoolStrategy(
@@ -114,7 +127,7 @@ def answer_on_ray(
         try:
             dataset = ray.data.from_items(blocks, override_num_blocks=len(blocks)).map_batches(
                 Worker,
-                fn_constructor_args=(recipe, model_fingerprint, forerun.__version__, starts),
+                fn_constructor_args=(recipe, files, forerun.__version__, starts),
                 batch_size=None,
                 compute=pool,
                 num_cpus=split.threads,
@@ -170,14 +183,16 @@ def _join_all_but(earlier: set[threading.Thread]) -> None:
         threads[0].join(left)
 
 
-def _next_blocks(entries: Iterator[Entry], workers: int) -> list[dict[str, bytes]]:
+def _next_blocks(
+    entries: Iterator[Entry], workers: int, in_block: int, for_each: int
+) -> list[dict[str, bytes]]:
     taken, characters = [], 0
     for entry in entries:
         taken.append(entry)
         characters += len(entry.text)
-        if len(taken) == workers * _DATASET_REQUESTS or characters >= _DATASET_CHARACTERS:
+        if len(taken) == workers * for_each or characters >= _DATASET_CHARACTERS:
             break
-    size = max(1, min(_BLOCK_REQUESTS, len(taken) // workers))
+    size = max(1, min(in_block, len(taken) // workers))
     return [{"entries": pickle.dumps(taken[at : at + size])} for at in range(0, len(taken), size)]
 
 

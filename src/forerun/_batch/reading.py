@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from forerun import ForerunError, SettingError
-from forerun._batch.splitting import BrokenArray, split
+from forerun._batch.splitting import BrokenArray, looks_like_json, plain_lines, split
 
 _OTHER_FORMATS = {b"\x1f\x8b": "a gzip", b"PK\x03\x04": "a zip or Excel", b"PAR1": "a Parquet"}
 
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 class Input:
     """The constructor reads the whole file once, so that an unreadable one fails at the start."""
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
+    def __init__(self, file: BinaryIO, name: str, plain: bool) -> None:
         self.name, self._file = name, file
         self._stamp = self._current_stamp()
         file.seek(0)
@@ -42,6 +42,11 @@ class Input:
         # Undecodable bytes become lone surrogates, which spoil only their request.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         self._text = io.TextIOWrapper(file, encoding, errors)
+        with self._explained():
+            # It has a text on each line.
+            self.is_plain = plain or (
+                name.lower().endswith(".txt") and not looks_like_json(self._text)
+            )
 
         self.count, digest = 0, hashlib.sha256()
         for entry in self.entries():
@@ -51,11 +56,18 @@ class Input:
 
     def entries(self) -> Iterator[Entry]:
         """Reads from the start of the file. Only one such iterator can be in use at a time."""
-        try:
-            for number, piece in enumerate(split(self._text), 1):
+        with self._explained():
+            for number, piece in enumerate(
+                (plain_lines if self.is_plain else split)(self._text), 1
+            ):
                 self._require_unchanged()
                 yield Entry(number, *piece)
             self._require_unchanged()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except BrokenArray as error:
             raise ForerunError(f"in {self.name}, {error}") from None
         except UnicodeError:
@@ -77,7 +89,7 @@ class Input:
 
 
 @contextlib.contextmanager
-def open_input(name: str) -> Iterator[Input]:
+def open_input(name: str, *, plain: bool = False) -> Iterator[Input]:
     """The name "-" stands for standard input. A pipe is first copied to a temporary file."""
     if name == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise SettingError("IN is -, but nothing is piped in; name a file")
@@ -93,7 +105,7 @@ def open_input(name: str) -> Iterator[Input]:
                 file.flush()
         except OSError as error:
             raise _unreadable(shown, error) from None
-        yield Input(file, shown)
+        yield Input(file, shown, plain)
 
 
 def _unreadable(name: str, error: OSError) -> ForerunError:

@@ -6,16 +6,18 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from forerun import Request, SettingError, Settings
+from forerun._batch.pictures import anchored, with_images
 from forerun._batch.reading import Entry
 from forerun._batch.splitting import LONGEST
 from forerun._settings.generation import check_settings
 from forerun._settings.options import resolve_options
 from forerun._settings.sizes import json_excess
 
-_KEYS = ("id", "prompt", "messages", *Settings.__annotations__)
+_KEYS = ("id", "prompt", "messages", "images", *Settings.__annotations__)
 _SAMPLE_COUNTS = ("n", "num_samples")
 _EXACT_IN_JSON = 2**53
 _FORM = '{"prompt": "Hello"} or {"messages": [{"role": "user", "content": "Hello"}]}'
@@ -28,10 +30,13 @@ class Recipe:
 
     model: str
     options: dict[str, Any]
-    settings: dict[str, Any]  # without the seed
+    settings: dict[str, Any]  # without the seed; or the arguments of embed or rerank
     raw: bool
     system: str | None
     seed: int | None  # None until the job has been given one
+    use: str = "completion"  # or "embedding" or "rerank"
+    name: str = ""  # the model as the user named it, which a worker on Ray cannot tell
+    folder: Path = Path()  # where a picture's relative path starts
 
     @property
     def in_flight(self) -> int:
@@ -56,7 +61,7 @@ class Recipe:
     def seed_of(self, entry: Entry, fields: dict[str, Any]) -> Any:
         """Half-finished jobs depend on this rule, so it may not change."""
         if (own := fields.get("seed")) is not None:
-            return _whole(own)
+            return whole_if_integer(own)
         digest = hashlib.sha256(f"{self.seed}:{entry.number}".encode()).digest()
         return int.from_bytes(digest[:8]) % _EXACT_IN_JSON
 
@@ -84,13 +89,19 @@ class Recipe:
             isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)
         ):
             raise SettingError('messages must be a list like [{"role": "user", "content": "Hi"}]')
-        own = {key: _whole(fields[key]) for key in fields if key in Settings.__annotations__}
+        own = {
+            key: whole_if_integer(fields[key]) for key in fields if key in Settings.__annotations__
+        }
         settings = self.settings | check_settings(own | {"seed": self.seed_of(entry, fields)})
-        return Request(self.prompt(messages or prompt), **settings)
+        if (images := fields.get("images")) not in (None, []):
+            messages = with_images(prompt, images)
+        return Request(
+            self.prompt(anchored(messages, self.folder) if messages else prompt), **settings
+        )
 
 
-def parse(entry: Entry) -> dict[str, Any]:
-    """A request's keys, always with an id."""
+def parse(entry: Entry, *, bare: bool = False) -> dict[str, Any]:
+    """A request's keys, always with an id. With `bare`, a string alone is a text."""
     if len(entry.text) > LONGEST:
         raise SettingError(f"the request has over {LONGEST:,} characters")
     if excess := json_excess(entry.text):
@@ -100,16 +111,21 @@ def parse(entry: Entry) -> dict[str, Any]:
     try:
         fields = _decoder.decode(entry.text)
     except json.JSONDecodeError as error:
-        raise SettingError(f"not valid JSON: {_explained(error)}") from None
+        is_plain = bare and not entry.text.startswith(("{", "["))
+        hint = "; --lines reads a plain text from each line" * is_plain
+        raise SettingError(f"not valid JSON: {_explained(error)}{hint}") from None
     except SettingError:
         raise
     except (ValueError, RecursionError):
         raise SettingError("the request is nested too deeply, or has too long a number") from None
+    if bare and isinstance(fields, str):
+        fields = {"text": fields}
     if not isinstance(fields, dict):
-        raise SettingError(f"the request is not a JSON object; write {_FORM}")
+        form = '{"text": "Hello"}' if bare else _FORM
+        raise SettingError(f"the request is not a JSON object; write {form}")
     if fields.get("id") is None:
         fields["id"] = entry.number
-    if not _can_be_copied(fields["id"]):
+    if not (_can_be_copied(fields["id"]) and _can_be_copied(fields.get("custom_id"))):
         raise SettingError("the id has a number that JSON cannot hold, or is nested too deeply")
     return fields
 
@@ -131,7 +147,7 @@ def _can_be_copied(value: Any, depth: int = 32) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def _whole(value: Any) -> Any:
+def whole_if_integer(value: Any) -> Any:
     """Turns 64.0 into 64, since data frames write floats in an integer column that has gaps."""
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_IN_JSON
     return int(value) if is_whole else value

@@ -1,5 +1,6 @@
 """Cuts text into requests without parsing them, so that a broken one harms no other."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
@@ -29,6 +30,21 @@ def split(file: TextIO) -> Iterator[Piece]:
     head = file.read(_BLOCK).lstrip(_BLANK)
     file.seek(0)
     return _Array(file).pieces() if _opens_array(head) else _objects(file)
+
+
+def plain_lines(file: TextIO) -> Iterator[Piece]:
+    """Each line that is not blank, as a request with it as the prompt."""
+    file.seek(0)
+    for number, line in enumerate(_lines(file), 1):
+        if line.strip(_BLANK):
+            prompt = line.removesuffix("\n").lstrip("\ufeff")
+            yield Piece(number, json.dumps({"prompt": prompt}, ensure_ascii=False))
+
+
+def looks_like_json(file: TextIO) -> bool:
+    file.seek(0)
+    head = file.read(_BLOCK).lstrip(_BLANK)
+    return bool(re.match(r'\[\s*(?:[]{"]|$)', head) or re.search(r"(?m)^[ \t]*\{", head))
 
 
 def _opens_array(head: str) -> bool:

@@ -1,19 +1,28 @@
-"""Text files that go to the model with a message."""
+"""Text files and pictures that go to the model with a message."""
 
+import argparse
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from forerun._cli.inputs import read_text_file, shown_name
+from forerun._cli.inputs import IsPicture, read_bytes, read_text_file, shown_name
 from forerun._cli.terminal import say
+from forerun._formats import pictures
 from forerun._settings.structure import without_lone_surrogates
 
 MOST_BYTES = 2**26  # many times what the longest context of any model holds
 
+Part = dict[str, Any]
+
+_PICTURE_ENDING = re.compile(r"(?i)\.(png|jpe?g|webp|gif|bmp|tiff?|avif)\b")
+_LONGEST_SEARCHED = 4096  # characters; a longer text was pasted, not typed
+_WORD = re.compile(r"""'(/[^']+)'|"([^"]+\.\w+)"|((?:\\.|\S)+)""")
+
 
 class Attachment(NamedTuple):
     name: str  # as the user gave it
-    text: str
+    text: str = ""
+    picture: Part | None = None  # it holds the file's content, so a saved chat needs no path
 
     def framed(self) -> str:
         """Its name, then a Markdown code block whose fence nothing in the text can close."""
@@ -21,16 +30,55 @@ class Attachment(NamedTuple):
         return f"{self.name}:\n{fence}\n{self.text}\n{fence}"
 
 
+class PictureName(str):
+    """A value of --image. These share a list with those of --file, which keeps their order."""
+
+
+def add_attachment_flags(parser: argparse.ArgumentParser, how: str) -> None:
+    for flag, kind, what in (("--file", str, "a text file"), ("--image", PictureName, "a picture")):
+        parser.add_argument(
+            flag,
+            dest="file",
+            action="append",
+            type=kind,
+            default=[],
+            metavar="FILE",
+            help=f"attach {what}{how}; may be repeated",
+        )
+
+
 def read_attachment(file: str, name: str | None = None) -> Attachment:
-    """The newline that ends the last line is dropped."""
+    """A picture is known by its content. Of a text, the newline that ends it is dropped."""
     name = without_lone_surrogates(name or shown_name(file))
-    text = read_text_file(file, MOST_BYTES).removesuffix("\n")
+    if isinstance(file, PictureName):
+        return attached_picture(read_bytes(file, pictures.MOST_BYTES), name)
+    try:
+        text = read_text_file(file, MOST_BYTES).removesuffix("\n")
+    except IsPicture as found:
+        return attached_picture(found.data, name)
     if not text.strip():
         say(f"note: {name} is empty")
     return Attachment(name, text)
 
 
-def message_with(attachments: Iterable[Attachment], *texts: str, framed: bool = True) -> str:
-    """The files come first, so that another question about them finds them in the cache."""
-    files = (file.framed() if framed else file.text for file in attachments)
-    return "\n\n".join(filter(None, [*files, *texts]))
+def attached_picture(data: bytes, name: str) -> Attachment:
+    return Attachment(name, picture=pictures.picture_part(data, name))
+
+
+def message_with(
+    attachments: Sequence[Attachment], *texts: str, framed: bool = True
+) -> str | list[Part]:
+    """Pictures, then files, then the rest: another question about them finds them in the cache."""
+    files = (file.framed() if framed else file.text for file in attachments if not file.picture)
+    text = "\n\n".join(filter(None, [*files, *texts]))
+    parts = [attachment.picture for attachment in attachments if attachment.picture]
+    return parts + [{"type": "text", "text": text}] * bool(text) if parts else text
+
+
+def picture_named_in(text: str) -> str | None:
+    """The path of a picture among the words. ollama would attach it, but here words stay words."""
+    for match in _WORD.finditer(text if len(text) <= _LONGEST_SEARCHED else ""):
+        word = match[1] or match[2] or re.sub(r"\\(.)", r"\1", match[3]).strip("()'`,;:?!")
+        if _PICTURE_ENDING.search(word) and pictures.is_picture_file(word := word.rstrip(".")):
+            return word
+    return None

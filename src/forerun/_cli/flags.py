@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 import forerun
 from forerun._cli.adapters import CHOICE, AddAdapter
 from forerun._cli.inputs import read_input
-from forerun._settings.fields import Kind, need
+from forerun._cli.uses import USES, refuse_before_download, require_use
+from forerun._settings.fields import SOURCE, Kind, need
 from forerun._settings.generation import GenerationSettings, check_settings
-from forerun._settings.options import DEFAULT_MODEL, LoadOptions
+from forerun._settings.options import LoadOptions
 
 
 class Parser(argparse.ArgumentParser):
@@ -68,6 +69,7 @@ def add_model_flags(
     helps: Mapping[str, str] | None = None,
     *,
     several: bool = False,
+    use: str = "completion",
 ) -> None:
     """`helps` has the help for flags that mean something else to this command.
 
@@ -81,10 +83,11 @@ def add_model_flags(
         action="append" if several else "store",
         metavar="SOURCE",
         help=f"a preset, a Hugging Face name, NAME:FILE.gguf, a folder or a file"
-        f"{'; may be repeated' if several else ''}. "
-        f"The config file can set another default (default: {DEFAULT_MODEL})",
+        f"{'; may be repeated' if several else ''}"
+        f"{'. The config file can set another default' if use == 'completion' else ''}"
+        f" (default: {USES[use].default})",
     )
-    parser.set_defaults(reads_config=several)
+    parser.set_defaults(reads_config=several, use=use)
     _add_fields(group, LoadOptions, without, helps or {})
 
 
@@ -113,7 +116,16 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_model(arguments: argparse.Namespace, **overrides: Any) -> forerun.Model:
-    return forerun.load(arguments.model, **(options_from(arguments) | overrides))
+    """Refuses a model that is not made for the command."""
+    name, options = SOURCE.check("source", arguments.model), options_from(arguments) | overrides
+    refuse_before_download(name, arguments.use, options)
+    model = forerun.load(name, **options)
+    try:
+        require_use(name, arguments.use, model.info.capabilities, model.info.notes)
+    except forerun.SettingError:
+        model.close()
+        raise
+    return model
 
 
 def parse_value(kind: Kind, text: str) -> Any:

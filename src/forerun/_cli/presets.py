@@ -7,8 +7,8 @@ from forerun._cli.adapters import CHOICE, names_of
 from forerun._cli.config import Config, Preset, read_config
 from forerun._cli.flags import flag_name
 from forerun._cli.terminal import say
+from forerun._cli.uses import USES
 from forerun._errors import SettingError
-from forerun._settings.options import DEFAULT_MODEL
 from forerun._settings.structure import CONSTRAINTS
 
 _OTHER_MODELS = ("draft_model", "tokenizer", "reference")  # flags that name a second model
@@ -23,7 +23,9 @@ def with_config(flags: argparse.Namespace) -> argparse.Namespace:
     if len(named) > 1 or (not named and getattr(flags, "source_required", False)):
         return flags  # the command refuses that
     config = read_config()
-    name = getattr(flags, named[0]) if named else config.model or DEFAULT_MODEL
+    use = getattr(flags, "use", "completion")
+    default = (config.model if use == "completion" else None) or USES[use].default
+    name = getattr(flags, named[0]) if named else default
     arguments = with_model(flags, name, config)
     if "source" in arguments:
         arguments.source = None

@@ -1,5 +1,7 @@
 """Stats for people."""
 
+from collections.abc import Iterable
+
 from forerun import Info, Stats
 
 
@@ -31,13 +33,16 @@ def describe(info: Info) -> str:
 
 def report(info: Info, stats: Stats, finish_reason: str, seed: int) -> str:
     s = stats
+    pictures = [("pictures", s.vision_ms, "decoded and encoded")] if s.vision_ms else []
     lines = [
         ("load", s.load_ms, describe(info)),
         (
             "first token",
             s.ttft_ms,
-            f"tokenize {duration(s.tokenize_ms)} + queue {duration(s.queue_ms)} + prefill",
+            f"tokenize {duration(s.tokenize_ms)} + queue {duration(s.queue_ms)}"
+            f"{' + pictures' * len(pictures)} + prefill",
         ),
+        *pictures,
         (
             "prefill",
             s.prefill_ms,
@@ -56,5 +61,10 @@ def report(info: Info, stats: Stats, finish_reason: str, seed: int) -> str:
             f"{generated(s)}{rate(s.total_tps)}, finish: {finish_reason}, seed {seed}",
         ),
     ]
-    table = [f"{label:<12}{duration(time):>8}  {detail}" for label, time, detail in lines]
-    return "\n".join(table + [f"note: {note}" for note in info.notes])
+    return table(lines, info.notes)
+
+
+def table(lines: Iterable[tuple[str, float, str]], notes: Iterable[str]) -> str:
+    """Each line has a label, milliseconds and details."""
+    rows = [f"{label:<12}{duration(time):>8}  {detail}" for label, time, detail in lines]
+    return "\n".join(rows + [f"note: {note}" for note in notes])

@@ -4,8 +4,15 @@ import argparse
 
 from forerun import SettingError
 from forerun._cli import generate
-from forerun._cli.attachments import MOST_BYTES
-from forerun._cli.inputs import STDIN, read_text_file, stdin_is_piped, stdin_is_terminal
+from forerun._cli.attachments import MOST_BYTES, Attachment, attached_picture
+from forerun._cli.inputs import (
+    STDIN,
+    IsPicture,
+    read_text_file,
+    shown_name,
+    stdin_is_piped,
+    stdin_is_terminal,
+)
 from forerun._cli.presets import with_config
 from forerun._cli.terminal import say
 from forerun._settings.fields import SOURCE
@@ -35,9 +42,12 @@ def run(flags: argparse.Namespace) -> int:
     flags.model, flags.source = SOURCE.check("the model", name), None
     flags.prompt = " ".join(flags.words) if flags.words else None
 
-    piped = ""
+    piped: str | Attachment = ""
     if stdin_is_piped() and STDIN not in generate.inputs_named(flags):
-        piped = read_text_file(STDIN, MOST_BYTES).removesuffix("\n")
+        try:
+            piped = read_text_file(STDIN, MOST_BYTES).removesuffix("\n")
+        except IsPicture as found:
+            piped = attached_picture(found.data, shown_name(STDIN))
     is_asked = piped or flags.prompt is not None or flags.prompt_file is not None
     if not (is_asked or (flags.file and (STDIN in flags.file or not stdin_is_terminal()))):
         return _chat(flags)

@@ -4,13 +4,14 @@ import argparse
 import contextlib
 
 from forerun import SettingError
-from forerun._cli.attachments import read_attachment
+from forerun._cli.attachments import add_attachment_flags, read_attachment
+from forerun._cli.chat.commands import COMMANDS, follow, resume
 from forerun._cli.chat.conversation import Conversation
 from forerun._cli.chat.lines import history_file, piped_lines, typed_lines
 from forerun._cli.chat.models import ChatModel
 from forerun._cli.chat.saved import read_chat
 from forerun._cli.chat.screen import note, open_screen
-from forerun._cli.chat.session import COMMANDS, Session
+from forerun._cli.chat.session import Session
 from forerun._cli.chat.settings import NOT_FOR_CHAT, SETTINGS
 from forerun._cli.flags import Quiet, add_model_flags, add_setting_flags, load_model
 from forerun._cli.inputs import STDIN, stdin_is_terminal
@@ -23,13 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--load", metavar="FILE", help="go on with a saved chat")
-    add(
-        "--file",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="attach a text file to the first message; may be repeated",
-    )
+    add_attachment_flags(parser, " to the first message")
     add("--no-markdown", action="store_true", help="show answers as the model wrote them")
     add("--no-history", action="store_true", help="keep no file of what you type")
     add("-q", "--quiet", action=Quiet, help="no progress and no stats")
@@ -43,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.flags.system is not None or conversation.system is None:
         conversation.system = arguments.system
     if STDIN in arguments.file:
-        raise SettingError("a chat reads its messages from standard input; give --file a file")
+        raise SettingError(
+            "a chat reads its messages from standard input; give --file a file, and --image too"
+        )
     attachments = [read_attachment(name) for name in arguments.file]
     typed = stdin_is_terminal()
 
@@ -51,19 +48,19 @@ def run(arguments: argparse.Namespace) -> int:
         session = Session(
             model,
             conversation,
-            attachments,
             open_screen(markdown=not arguments.no_markdown),
             typed=typed,
             quiet=arguments.quiet,
             progress=wanted(arguments.progress),
         )
+        session.attach(attachments)
         if not arguments.quiet:
             model.introduce()
         if arguments.load is not None:
-            session.resume(arguments.load)
+            resume(session, arguments.load)
         if not typed:
-            return 0 if session.follow(piped_lines()) else 1
+            return 0 if follow(session, piped_lines()) else 1
         note("/help lists the commands. Ctrl-C stops an answer, Ctrl-D leaves.")
         history = None if arguments.no_history else history_file()
-        session.follow(typed_lines(COMMANDS, SETTINGS, history))
+        follow(session, typed_lines(COMMANDS, SETTINGS, history))
         return 0

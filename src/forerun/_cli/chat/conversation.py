@@ -7,6 +7,8 @@ from typing import Any
 
 Message = dict[str, Any]
 
+PICTURE = "image_url"  # the type of such a part
+
 _SYSTEM_ROLES = ("system", "developer")
 _MOST_RESERVED = 1024  # tokens kept free for an answer whose length is not set
 
@@ -57,7 +59,18 @@ class Conversation:
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(p[p["type"]] for p in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part[part["type"]] for part in content if part["type"] != PICTURE)
+
+
+def pictures_in(*messages: Message) -> int:
+    contents = (message.get("content") for message in messages)
+    return sum(part["type"] == PICTURE for c in contents if isinstance(c, list) for part in c)
+
+
+def without_pictures(messages: list[Message]) -> list[Message]:
+    return [m | {"content": text_of(m)} if pictures_in(m) else m for m in messages]
 
 
 def with_answer(messages: list[Message], reasoning: str, text: str) -> list[Message]:
@@ -65,7 +78,10 @@ def with_answer(messages: list[Message], reasoning: str, text: str) -> list[Mess
     *earlier, reply = messages
     if reply["role"] != "assistant":
         earlier, reply = messages, {"role": "assistant"}
-    reply = reply | {"content": text_of(reply) + text}
+    if pictures_in(reply):
+        reply = reply | {"content": [*reply["content"], {"type": "text", "text": text}]}
+    else:
+        reply = reply | {"content": text_of(reply) + text}
     if reasoning:
         reply["reasoning_content"] = (reply.get("reasoning_content") or "") + reasoning
     return [*earlier, reply]

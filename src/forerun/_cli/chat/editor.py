@@ -34,7 +34,7 @@ class _Commands(NestedCompleter):
     def __init__(self, commands: Collection[str], settings: Collection[str]) -> None:
         names, paths = WordCompleter(list(settings)), PathCompleter(expanduser=True)
         after: dict[str, Completer] = {"set": names, "unset": names}
-        after |= dict.fromkeys(("save", "load", "file"), paths)
+        after |= dict.fromkeys(("save", "load", "file", "image"), paths)
         after["model"] = WordCompleter(model_names, ignore_case=True, sentence=True)
         super().__init__({f"/{name}": after.get(name) for name in commands})
         self._words = WordCompleter(list(self.options), sentence=True)

@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 
 from forerun import ForerunError
-from forerun._cli.chat.conversation import Message
+from forerun._cli.chat.conversation import PICTURE, Message
 from forerun._cli.inputs import read_input, typed_path
 from forerun._formats.atomic import explaining_writes, replacing
+from forerun._formats.pictures import is_data_url
+from forerun._text.picture_parts import PICTURE_TYPES
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
@@ -23,6 +25,12 @@ def read_chat(name: str) -> list[Message]:
     if not isinstance(messages, list):
         raise ForerunError(f"{name} is not a saved chat; it must be a list like [{_EXAMPLE}]")
     for number, message in enumerate(messages, 1):
+        if _points_elsewhere(message):
+            raise ForerunError(
+                f"message {number} of {name} has a picture that is not in the file, and a saved "
+                "chat never opens a path or a URL; put it there as "
+                '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
+            )
         if not _is_message(message):
             raise ForerunError(
                 f"message {number} of {name} needs a role and text, as in {_EXAMPLE}"
@@ -46,16 +54,33 @@ def _is_message(message: object) -> bool:
         case {"role": str(), "content": str()}:
             return True
         case {"role": str(), "content": list(parts)}:
-            return all(
-                isinstance(part, dict)
-                and part.get("type") in ("text", "refusal")
-                and isinstance(part.get(part["type"]), str)
-                for part in parts
-            )
+            return all(_is_text(part) or _is_picture(part) for part in parts)
         case {"role": str(), "tool_calls": [_, *_], **rest}:
             return rest.get("content") is None
         case {"role": "assistant" | "tool" | "function", "content": None}:
             return True
+    return False
+
+
+def _is_text(part: object) -> bool:
+    match part:
+        case {"type": "text", "text": str()} | {"type": "refusal", "refusal": str()}:
+            return True
+    return False
+
+
+def _is_picture(part: object) -> bool:
+    match part:
+        case {"type": kind, "image_url": {"url": str(url)} | str(url)} if kind == PICTURE:
+            return is_data_url(url)
+    return False
+
+
+def _points_elsewhere(message: object) -> bool:
+    match message:
+        case {"content": list(parts)}:
+            named = (p for p in parts if isinstance(p, dict) and p.get("type") in PICTURE_TYPES)
+            return not all(map(_is_picture, named))
     return False
 
 

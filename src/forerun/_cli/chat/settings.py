@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun import SettingError
+from forerun._cli.adapters import CHOICE
 from forerun._cli.flags import parse_value
 from forerun._settings.fields import Kind
 from forerun._settings.generation import GenerationSettings
@@ -26,6 +27,7 @@ _SWITCH_WORDS = {"on": True, "true": True, "yes": True, "off": False, "false": F
 def setting_named(word: str) -> str:
     """Takes a flag's spelling too."""
     name = word.lower().lstrip("-").replace("-", "_")
+    name = "lora" if name == CHOICE else name
     if name in NOT_FOR_CHAT:
         raise SettingError(f"a chat has no use for {name}; `forerun generate --json` takes it")
     if name not in SETTINGS:
