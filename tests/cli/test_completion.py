@@ -58,6 +58,8 @@ def test_commands_flags_choices_models_and_files(shell):
         ("--kv", "--kv-cache"),
         ("q", "q8"),
         ("--file not", "--file notes.txt"),
+        ("--image not", "--image notes.txt"),
+        ("--lora sql=not", "--lora sql=notes.txt"),
         (f"--draft-model {SMOLLM2[:-3]}", f"--draft-model {SMOLLM2}"),
     ):
         shell.press(f"{keys}\t")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.command import FORERUN, assert_one_line_error
 from support.encoders import QUERY, TEXTS, cross_encoder, embedding_gemma
+from support.fake_hub import FakeHub
 
 import forerun
 from forerun._cli import texts
@@ -108,6 +109,16 @@ def test_wrong_usage(call, embedder, tiny_folder):
 def test_other_commands_say_what_an_encoder_is_for(call, reranker, command):
     done = call(*command, "-m", reranker.info.source)
     assert_one_line_error(done, 2, "is a reranker", "`forerun rerank`")
+
+
+def test_the_wrong_kind_of_model_is_not_downloaded(call, tiny_folder, tmp_path, monkeypatch):
+    with FakeHub() as hub:
+        hub.serve_this_process(monkeypatch, tmp_path)
+        hub.repositories["a/b"] = {file.name: file.read_bytes() for file in tiny_folder.iterdir()}
+        done = call("embed", "A", "-m", "a/b")
+        hub.shutdown()
+    assert_one_line_error(done, 2, "a/b is a language model")
+    assert not hub.weight_bytes
 
 
 def test_a_chat_keeps_its_model_in_place_of_an_encoder(call, embedder, tiny_folder):

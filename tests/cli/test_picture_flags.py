@@ -14,7 +14,7 @@ from support.command import assert_one_line_error
 from support.fake_vision import load_seeing, parts, png
 from support.terminal import seen
 from support.tiny import user
-from support.vision import save_vision_model
+from support.vision import save_vision_gguf, save_vision_model
 
 import forerun
 from forerun._cli import generate, main, prefill
@@ -177,3 +177,17 @@ def test_a_batch(call, ask, seeing):
     assert call(*job, "-m", "copy").returncode == 0
     config.write_text(json.dumps(json.loads(config.read_text()) | {"image_mean": [0, 0, 0]}))
     assert_one_line_error(call(*job, "-m", "copy"), 1, "other files beside")
+
+
+def test_a_job_goes_on_only_with_its_mmproj(call, tmp_path):
+    (tmp_path / "hf").mkdir()
+    save_vision_gguf(tmp_path)
+    requests = write_requests(Path("in"), [{"prompt": "Hi"}])
+    job = "batch", requests, "out", "-m", "model.gguf", "--max-tokens=1"
+    assert call(*job).returncode == 0
+    data = Path("mmproj.gguf").read_bytes()
+    Path("mmproj.gguf").rename("eyes")
+    assert call(*job, "--mmproj=eyes").returncode == 0
+    assert_one_line_error(call(*job), 1, "its mmproj")
+    Path("mmproj.gguf").write_bytes(data[:-2000] + bytes(2000))
+    assert_one_line_error(call(*job), 1, "its mmproj")

@@ -1,16 +1,17 @@
 """What a model is for, and the refusal of one that does not suit the command."""
 
-import contextlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun import Info, SettingError
 from forerun._api.fetching import fetch_with_base
+from forerun._api.loading import _require_loadable
 from forerun._api.opening import open_checkpoint
 from forerun._formats.handles import ModelFiles
 from forerun._formats.source import has_owner, is_program, local_path
 from forerun._models.retrieval import UNABLE, recipe_of
+from forerun._progress import wanted
 from forerun._settings.options import DEFAULT_MODEL, LoadOptions, resolve_options
 
 
@@ -42,10 +43,6 @@ USES = {
 _SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-class _Suits(Exception):
-    """Ends a fetch before its download."""
-
-
 def require_use(name: str, use: str, able: Collection[str], notes: Collection[str] = ()) -> None:
     if use in able:
         return
@@ -73,13 +70,13 @@ def uses_at(path: Path, files: ModelFiles) -> list[str]:
     return [recipe.use, "completion"] if recipe.writes else [recipe.use]
 
 
-def refuse_before_download(name: str, use: str, options: Mapping[str, Any]) -> None:
-    """A model that is here already is left for the load to show."""
+def download_for(name: str, use: str, options: Mapping[str, Any]) -> None:
+    """As a load would, unless the headers show that the model is for something else."""
 
     def check(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> None:
         require_use(name, use, uses_at(path, files))
-        raise _Suits
+        _require_loadable(name, path, options, files)
 
     if has_owner(name) and not local_path(name):
-        with contextlib.suppress(_Suits):
-            fetch_with_base(name, resolve_options(options), check)
+        chosen = resolve_options({**options, "progress": wanted(options.get("progress"))})
+        fetch_with_base(name, chosen, check)
