@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 from support.command import assert_one_line_error, forerun_command
+from support.encoders import bert, cross_encoder
 from support.engine import wait_until
 from support.infill import infill_folder
 from support.server import CHAT, COMPLETIONS, error_of, serve_command
@@ -22,6 +23,10 @@ from forerun import ForerunError
 from forerun._cli import main, serving
 from forerun._server.listening import Address
 
+GENERATING = [
+    *(CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/api/chat", "/api/generate", "/infill"),
+    *("/v1/messages/count_tokens", "/api/show", "/tokenize"),
+]
 EXAMPLE = Path(__file__).parents[2] / "examples/lm-eval"
 DIRECT = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 
@@ -109,19 +114,35 @@ def test_leaving_loopback_without_a_key_warns(monkeypatch, capsys, flags, place,
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(tmp_path):
+@pytest.mark.parametrize(
+    ("make", "routes"),
+    [
+        (infill_folder, GENERATING),
+        (bert, ["/v1/embeddings", "/embedding", "/api/embed", "/api/embeddings"]),
+        (lambda folder: cross_encoder(folder, "bert"), ["/v1/rerank"]),
+    ],
+    ids=["completion", "embedding", "rerank"],
+)
+def test_schemathesis_finds_no_server_error(tmp_path, make, routes):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
     (tmp_path / "model").mkdir()
-    folder = infill_folder(tmp_path / "model")
+    folder = make(tmp_path / "model")
     with ThreadPoolExecutor(1) as pool, serve_command(folder, "--context", 128) as site:
         log = pool.submit(site.process.stderr.read)
         description = site.http.get("/openapi.json").json()
         # It may be left out after an earlier response, and then most cases would lack it.
         description["components"]["schemas"]["ResponsesRequest"]["required"] = ["input"]
+        # Any value for it is refused here, and the other routes have the same field.
+        del description["components"]["schemas"]["ResponsesRequest"]["properties"]["lora"]
+        description["components"]["schemas"]["RerankRequest"]["required"] += ["documents"]
         (tmp_path / "openapi.json").write_text(json.dumps(description))
         command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]
         command += ["--url", site.url, "--checks", f"{checks},response_schema_conformance"]
         command += ["--max-examples", "30", "--seed", "1", "--phases", "examples,coverage,fuzzing"]
+        if routes is GENERATING:
+            command += ["--exclude-path-regex", "embed|rerank"]
+        else:
+            command += ["--include-path-regex", f"^({'|'.join(routes)})$"]
         done = subprocess.run(
             command, cwd=tmp_path, env=os.environ | DIRECT, capture_output=True, timeout=400
         )
@@ -130,8 +151,7 @@ def test_schemathesis_finds_no_server_error(tmp_path):
         site.process.terminate()
         said = log.result()
     assert "Traceback" not in said
-    routes = [CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"]
-    for route in (*routes, "/infill", "/v1/messages/count_tokens", "/api/show", "/tokenize"):
+    for route in routes:
         counts = [said.count(f"POST {route} {status}") for status in (200, 400)]
         assert min(counts) >= 10, (route, counts)
 

@@ -140,8 +140,8 @@ def test_other_routes_say_what_to_do_instead(site):
         (lambda: client.copy("tiny", "new"), "[presets.NAME]"),
         (lambda: client.push("tiny"), "`hf upload"),
         (lambda: client.create_blob(site.folder / "config.json"), "`forerun serve -m PATH`"),
-        (lambda: client.embed("tiny", "a"), "embeddings"),
-        (lambda: client.embeddings("tiny", "a"), "embeddings"),
+        (lambda: client.embed("tiny", "a"), "an embedding model"),
+        (lambda: client.embeddings("tiny", "a"), "an embedding model"),
     ]
     for attempt, remedy in attempts:
         with pytest.raises(ollama.ResponseError, match=re.escape(remedy)) as caught:

@@ -414,7 +414,7 @@ def in_a_message(part):
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "required"),
         ({"input": [{"type": "compaction"}]}, "input[0].type", "'compaction'"),
         ({"input": [{"type": "function_call_ouput"}]}, "input[0].type", "not supported"),
-        (in_a_message({"type": "input_image"}), "input[0].content[0]", "pictures"),
+        (in_a_message({"type": "input_audio"}), "input[0].content[0]", "audio"),
         (in_a_message({"type": "input_file"}), "input[0].content[0]", "files"),
         ({"input": "a" * 9000}, "input", "context is 8192"),
         ({"tools": [{"type": "function", "function": FUNCTION}]}, "tools[0]", "beside type"),

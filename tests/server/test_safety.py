@@ -67,7 +67,7 @@ def nested(depth):
         ({"messages": [{"content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
         (
-            {"messages": user([{"type": "image_url", "image_url": {}}])},
+            {"messages": user([{"type": "input_audio", "input_audio": {}}])},
             "messages[0].content[0].type",
         ),
         ({"temperature": -1}, "temperature"),

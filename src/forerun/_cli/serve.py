@@ -7,12 +7,14 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from forerun import SettingError
+from forerun._cli.adapters import names_of, require_loaded
 from forerun._cli.config import read_config
 from forerun._cli.flags import add_model_flags, add_setting_flags, options_from, settings_from
 from forerun._cli.terminal import say
 from forerun._machine import usable_memory
 from forerun._settings.durations import parse_duration
 from forerun._settings.fields import whole
+from forerun._settings.layers import overridden
 from forerun._settings.options import DEFAULT_MODEL, NO_HEAD, SOURCE_OPTIONS, parse_bytes
 
 if TYPE_CHECKING:
@@ -119,30 +121,44 @@ def _specs(
     config = read_config()
     default = config.model or (None if arguments.all else DEFAULT_MODEL)
     names = list(dict.fromkeys(arguments.model or filter(None, [default])))
-    own = [name for name in SOURCE_OPTIONS if options.get(name) not in (None, NO_HEAD)]
-    if own and (arguments.all or len(names) > 1):
+    own = [name for name in (*SOURCE_OPTIONS, "lora") if options.get(name) not in (None, NO_HEAD)]
+    several = arguments.all or len(names) > 1
+    own += ["use_lora"] * ("lora" in settings)
+    if own and several:
         raise SettingError(
             f"--{own[0].replace('_', '-')} suits only one model; to serve it beside others, put it "
             "in a preset"
         )
     shared = {name: value for name, value in options.items() if name not in own}
+    shared_settings = {name: value for name, value in settings.items() if name != "lora"}
 
     def spec(name: str) -> ModelSpec:
         if not (preset := config.presets.get(name)):
-            return ModelSpec(source=name, options=options, settings=settings)
+            for_all = frozenset(options if several else ())
+            return ModelSpec(source=name, options=options, settings=settings, shared=for_all)
         if unfit := [setting for setting in _PER_REQUEST if setting in preset.settings]:
-            say(f"note: the preset {name} is served without {unfit[0]}, which only a request sets")
+            listed = ", ".join(unfit)
+            say(f"note: the preset {name} is served without {listed}, which only a request sets")
         its = {k: v for k, v in preset.settings.items() if k not in _PER_REQUEST}
+        is_named = name in names
+        if is_named and "lora" in options and its.get("lora") not in names_of(options["lora"]):
+            its.pop("lora", None)  # the choice goes with the adapters that it was for
         # Flags override a preset that the same command names, and only fill the gaps of others.
         return ModelSpec(
             name=name,
             source=preset.source,
             system=preset.system,
-            options=preset.options | options if name in names else shared | preset.options,
-            settings=its | settings if name in names else settings | its,
+            options=preset.options | options if is_named else shared | preset.options,
+            settings=overridden(its, settings) if is_named else overridden(shared_settings, its),
+            shared=frozenset(
+                shared.keys() - preset.options.keys() if several or not is_named else ()
+            ),
         )
 
-    return [spec(name) for name in names], [spec(n) for n in config.presets if n not in names]
+    asked = list(map(spec, names))
+    if "lora" in settings:
+        require_loaded(settings["lora"], asked[0].options.get("lora"))
+    return asked, [spec(n) for n in config.presets if n not in names]
 
 
 def api_key(arguments: argparse.Namespace) -> str | None:

@@ -68,7 +68,11 @@ class Serving:
             _PATIENCE_SECONDS, lambda: _say(f"Port {port} is open; {service.starting}")
         )
         presets = {spec.name for spec in self.presets}
-        asked = [entry for entry in self._offering.named if entry.name not in presets]
+        asked = [
+            entry
+            for entry in self._offering.named
+            if entry.name not in presets and not entry.parent
+        ]
         if len(asked) == 1 and not self.others:
             service.starting = f"loading {asked[0].name}"
             what = await self._load_now(asked[0])
@@ -80,7 +84,7 @@ class Serving:
             await service.catalogue.refresh()
             if not service.catalogue.entries:
                 raise ModelError("there is no model on this machine; `forerun pull` fetches one")
-            what = f"{service.catalogue.entries[0].name} by default"
+            what = f"{(await service.catalogue.find(None)).name} by default"
         if others := len(service.catalogue.entries) - 1:
             what += f", and {counted(others, 'other model')},"
         slow.cancel()
@@ -101,7 +105,7 @@ class Serving:
         for note in model.info.notes:
             _say(f"note: {note}")
         runtime = runtime_of(model)
-        if runtime.chat_template is None:
+        if runtime.chat_template is None and "completion" in model.info.capabilities:
             _say("note: the model has no usable chat template; use /v1/completions, not chat")
         if not self._service.starting:
             _say(f"Loaded {name} ({describe(model.info)}) in {runtime.load_ms / 1000:.1f} s")

@@ -4,6 +4,7 @@ from typing import get_args
 
 from forerun._api.model import runtime_of
 from forerun._errors import SettingError
+from forerun._server import limits
 from forerun._server.catalogue import ModelEntry
 from forerun._server.fields import Object
 from forerun._server.pictures import PICTURE_LIMITS
@@ -17,6 +18,7 @@ def abilities(entry: ModelEntry) -> Object:
     facts: Object = {
         "capabilities": capabilities,
         "picture_limits": PICTURE_LIMITS if "vision" in (capabilities or ()) else None,
+        "max_body_bytes": limits.BODY_BYTES,
         "status": entry.instance.state,
         "max_model_len": card and card.context,
         "max_total_tokens": card and min(card.context, card.cache_tokens),
@@ -26,6 +28,7 @@ def abilities(entry: ModelEntry) -> Object:
     if not model:
         return facts
     runtime = runtime_of(model)
+    speculations = get_args(Speculate) if "completion" in model.info.capabilities else ()
 
     def takes(speculate: str) -> bool:
         try:
@@ -37,5 +40,5 @@ def abilities(entry: ModelEntry) -> Object:
     return facts | {
         "max_model_len": runtime.info.context,
         "max_total_tokens": runtime.room.tokens,
-        "speculate": list(filter(takes, get_args(Speculate))),
+        "speculate": list(filter(takes, speculations)),
     }

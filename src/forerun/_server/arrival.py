@@ -12,7 +12,7 @@ from forerun._errors import ForerunError
 from forerun._server.bodies import Body, blame_body
 from forerun._server.errors import ApiError
 from forerun._server.exchange import Exchange
-from forerun._server.fields import RequestBody
+from forerun._server.fields import RequestBody, Use
 from forerun._server.served import ServedModel
 
 T = TypeVar("T")
@@ -23,6 +23,7 @@ class Arrival(Generic[Body]):
     exchange: Exchange
     schema: type[Body]
     name: str | None  # of the model that it asks for
+    use: Use | None
     streams: bool
     keep_seconds: float | None
     called: float  # a reading of time.perf_counter()

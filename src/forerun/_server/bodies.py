@@ -82,7 +82,10 @@ def _parsed(raw: RawBody) -> Any:
             raise ValueError(f"{name} is not a number")
         return picture
 
-    return json.loads(text, parse_constant=constant)
+    given = json.loads(text, parse_constant=constant)
+    if next(pictures, None):
+        raise ValueError("a quote is out of place")
+    return given
 
 
 def _too_deep() -> ApiError:

@@ -12,9 +12,11 @@ from forerun._api.model import Model, runtime_of
 from forerun._formats.local_models import matching_sources
 from forerun._server.errors import ApiError
 from forerun._server.facts import sees
+from forerun._server.fields import Use
 from forerun._server.pictures import Pictures
 from forerun._server.residency import Instance
 from forerun._server.served import ServedModel
+from forerun._server.uses import uses_among, wrong_use
 
 _NAMES_SHOWN = 20
 
@@ -30,17 +32,26 @@ class ModelEntry:
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # settings
     system: str | None = None
     aliases: Set[str] = frozenset()  # in lower case
+    parent: str | None = None  # for an adapter's name, the name of its model
 
     @property
     def capabilities(self) -> list[str] | None:
         """Until it is loaded, only what its headers show. None if those have not been read."""
         instance = self.instance
         if instance.model:
-            return instance.model.info.capabilities
-        if not (card := instance.card):
+            found = instance.model.info.capabilities
+        elif card := instance.card:
+            known = (card.writes and "completion", instance.sees and "vision", card.retrieval)
+            found = [name for name in known if isinstance(name, str)]
+        else:
             return None
-        found = (card.writes and "completion", instance.sees and "vision", card.retrieval)
-        return [name for name in found if isinstance(name, str)]
+        # Only generating can choose an adapter.
+        return [name for name in found if not (self.parent and name in ("embedding", "rerank"))]
+
+    @property
+    def uses(self) -> list[Use]:
+        """Empty if they are not known."""
+        return uses_among(self.capabilities or ())
 
     def served(self, model: Model) -> ServedModel:
         runtime = runtime_of(model)
@@ -59,31 +70,45 @@ class Catalogue:
         self, named: Sequence[ModelEntry], discover: Callable[[], list[ModelEntry]] | None = None
     ) -> None:
         """`discover` gives the other models on this machine that can run. It may be slow."""
-        self.entries = list(named)  # the first is the default
+        self.entries = list(named)
         self._named, self._discover = named, discover
         self._discovering = asyncio.Lock()
         self._last_listed = -math.inf
 
     async def listed(self, max_age: float = 0) -> list[ModelEntry]:
-        """Every entry. Its instance has a card, unless the model is still to be downloaded.
+        """Every entry, with the default for chats first.
 
-        The disk is left alone if it was looked at in the last `max_age` seconds.
+        Its instance has a card, unless the model is still to be downloaded. The disk is left
+        alone if it was looked at in the last `max_age` seconds.
         """
-        if time.monotonic() - self._last_listed < max_age:
-            return self.entries
-        await self.refresh()
-        if unread := [e for e in self.entries if not e.instance.card or e.instance.sees is None]:
-            await asyncio.to_thread(_read_headers, unread)
-        self._last_listed = time.monotonic()
-        return self.entries
+        if time.monotonic() - self._last_listed >= max_age:
+            await self.refresh()
+            if unread := [
+                e for e in self.entries if not e.instance.card or e.instance.sees is None
+            ]:
+                await asyncio.to_thread(read_headers, unread)
+            self._last_listed = time.monotonic()
+        default = self.entries and self._default("completion")
+        return sorted(self.entries, key=lambda entry: entry is not default)
 
     async def refresh(self) -> None:
         if self._discover:
             async with self._discovering:
                 self.entries = [*self._named, *await asyncio.to_thread(self._discover)]
 
-    async def find(self, name: str | None, *, exact: bool = False) -> ModelEntry:
-        """With one model, any name gets it, unless it has to be `exact`."""
+    async def find(
+        self, name: str | None, use: Use | None = None, *, exact: bool = False
+    ) -> ModelEntry:
+        """With one model, any name gets it, unless it has to be `exact`.
+
+        With no name, it is the default for this use, or else for chats.
+        """
+        if not name and len(self.entries) > 1:
+            use = use or "completion"
+            if (default := self._default(use)).uses[:1] == [use]:
+                return default
+            await self.listed()
+            return self._default(use)
         if not (found := self._matches(name)):
             await self.refresh()
             found = self._matches(name)
@@ -98,6 +123,21 @@ class Catalogue:
         have = f"the server has {_names(self.entries) or 'none'}"
         message = f"there is no model {shown} here; {have}"
         raise ApiError(message, "model", status=404, code="model_not_found")
+
+    def require_use(self, entry: ModelEntry, use: Use | None) -> None:
+        """Passes while it is not known what the model is for."""
+        if use and (own := entry.uses) and use not in own:
+            able = [other.name for other in self.entries if other.uses[:1] == [use]]
+            raise wrong_use(entry.name, own[0], use, able)
+
+    def _default(self, use: Use) -> ModelEntry:
+        """The first that is made for this, or else can do it. An unread model may be for chats."""
+
+        def rank(entry: ModelEntry) -> float:
+            uses = entry.uses or ["completion"]
+            return uses.index(use) if use in uses else math.inf
+
+        return min(self.entries, key=rank)
 
     def _matches(self, name: str | None) -> list[ModelEntry]:
         if not name:
@@ -114,7 +154,7 @@ class Catalogue:
         return [entry for entry in found if entry.source in best] or found
 
 
-def _read_headers(entries: Sequence[ModelEntry]) -> None:
+def read_headers(entries: Sequence[ModelEntry]) -> None:
     for entry in entries:
         with contextlib.suppress(Exception):  # a request for it gets the error
             if not entry.instance.card:

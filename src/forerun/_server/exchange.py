@@ -22,6 +22,7 @@ class Exchange:
         self.holdings = contextlib.ExitStack()  # closed when the response has ended
         self.model: str | None = None
         self.stats: list[Stats] = []  # of each finished answer
+        self.inputs: list[int] = []  # the tokens of each text that was embedded or reranked
         self.samples = 1  # answers for each prompt
         self.status: int | None = None
         self.error: str | None = None
@@ -29,8 +30,9 @@ class Exchange:
 
     def note(self, text: str) -> None:
         """For something that was asked for and has no effect. It goes in a header and the log."""
-        self.notes.append(text)
-        _log_once(text)
+        if text not in self.notes:
+            self.notes.append(text)
+            _log_once(text)
 
     def header(self) -> bytes:
         return one_line("; ".join(self.notes)).encode("ascii", "backslashreplace")[:_NOTE_BYTES]
@@ -38,6 +40,8 @@ class Exchange:
     def line(self, scope: Scope, seconds: float) -> str:
         words = [scope["method"], scope["path"][:200], str(self.status or _CLIENT_LEFT)]
         words += [f"model={self.model}"] * bool(self.model)
+        if self.inputs:
+            words += [f"inputs={len(self.inputs)}", f"prompt={sum(self.inputs)}"]
         if stats := self.stats:
             words += [
                 f"prompt={sum(s.prompt_tokens for s in stats) // self.samples}",

@@ -8,11 +8,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from forerun._server import foreign, limits
 from forerun._server.errors import ApiError
 from forerun._settings.generation import ReasoningEffort, Settings, Speculate
+from forerun._settings.structure import without_lone_surrogates
 
 T = TypeVar("T")
 
 Object = dict[str, Any]
 List = Annotated[list[T], Field(fail_fast=True)]  # only the first wrong item gets an error
+Use = Literal["completion", "embedding", "rerank"]  # each is the name of a capability
 UNLIMITED = -1  # as the most tokens, in llama.cpp and Ollama
 NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
@@ -51,6 +53,11 @@ class ModelRequest(RequestBody):
         return False
 
     @property
+    def use(self) -> Use | None:
+        """What the model has to be made for. None if any will do."""
+        return "completion"
+
+    @property
     def keep_seconds(self) -> float | None:
         """How long the model should stay loaded afterwards, if the request has a say."""
         return None
@@ -84,6 +91,11 @@ def _first_wrong_bias(given: object) -> object:
     return None if given == [] else given  # llama.cpp's way to give none
 
 
+def _mended(text: object) -> object:
+    return without_lone_surrogates(text) if isinstance(text, str) else text
+
+
+Text = Annotated[str, BeforeValidator(_mended)]  # for one of a body's `chat_fields`
 _Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 _Lookahead = Annotated[List[int], Field(min_length=3, max_length=3), AfterValidator(_few_guesses)]
 
@@ -96,6 +108,15 @@ Effort = Annotated[
     ReasoningEffort | Literal["xhigh", "max"],
     AfterValidator(lambda effort: "high" if effort in ("xhigh", "max") else effort),
 ]
+
+
+class LoraScale(RequestBody):
+    """llama.cpp's way to choose an adapter. /lora-adapters gives the ids."""
+
+    harmless = frozenset(("path", "task_name", "prompt_prefix"))
+
+    id: int
+    scale: float = Field(0, description="0, or 1 for one adapter.")
 
 
 class SamplingFields(RequestBody):
@@ -126,6 +147,10 @@ class SamplingFields(RequestBody):
     speculate: Speculate | None = None
     lookahead: _Lookahead | None = None
     accumulate_tokens: int | None = None
+    lora: Annotated[
+        str | Annotated[List[LoraScale], Field(max_length=256)] | None,
+        AfterValidator(lambda given: given or None),
+    ] = Field(None, description="The name of an adapter that the server has loaded.")
 
     def sampling(self) -> Object:
         """The settings that these fields give."""

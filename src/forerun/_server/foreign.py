@@ -48,9 +48,29 @@ LACKING = {
     **_all("adaptive_target", -1, -0.01, 0),  # SillyTavern's "off" is -0.01
     **_all("use_beam_search include_stop_str_in_output grammar_lazy post_sampling_probs", False),
     **_all("stop_token_ids bad_words allowed_token_ids logits_processors grammar_triggers"),
-    **_all("truncate_prompt_tokens documents lora"),
+    **_all("truncate_prompt_tokens documents"),
     **_all("skip_special_tokens do_sample", True),
     **_all("reasoning_format", "auto", "deepseek"),
+}
+
+# Of vLLM, llama.cpp, Text Embeddings Inference, Jina and Cohere, for embedding and reranking.
+LACKING_IN_RETRIEVAL = {
+    **dict.fromkeys(Options.__annotations__, Lacking(remedy="it is set when the server starts")),
+    **_all("input inputs content prompt messages texts", remedy=_ELSEWHERE),
+    **_all("task input_type instruction", remedy="use prompt_name, or put the words in the text"),
+    **_all("truncate_prompt_tokens max_tokens_per_doc", remedy="use truncate"),
+    **_all("truncation_direction", "right", "Right"),
+    **_all("truncation_side", "right"),
+    **_all("normalize normalized use_activation", remedy="the model's own files decide that"),
+    **_all("embd_normalize", remedy="the model's own files decide that"),
+    **_all("add_special_tokens", True),
+    **_all("late_chunking", False),
+    **_all("embedding_type", "float"),
+    **_all("embed_dtype", "float32"),
+    **_all("endianness", "little", "native"),
+    **_all("max_chunks_per_doc", 1),
+    **_all("rank_fields", ["text"]),
+    **_all("lora images"),
 }
 
 HARMLESS = frozenset(

@@ -34,6 +34,8 @@ class Metrics:
         self.abandoned = counter("abandoned_requests", "Requests whose client left early")
         self._answers = counter("answers", "Finished answers", "finish_reason")
         self._tokens = {name: counter(name, text) for name, text in _TOKEN_COUNTS.items()}
+        self._inputs = counter("inputs", "Texts that were embedded or reranked", "use")
+        self._input_tokens = counter("input_tokens", "Tokens of those texts", "use")
         self._first_token = seconds("time_to_first_token", "From a request to its first token")
         self._per_token = seconds("time_per_output_token", "An answer's mean after its first token")
         self._queue = seconds("queue", "Waiting before prefill began")
@@ -45,6 +47,10 @@ class Metrics:
 
     def count_error(self, status: int) -> None:
         self._errors.labels(status).inc()
+
+    def record_input(self, use: str, tokens: int) -> None:
+        self._inputs.labels(use).inc()
+        self._input_tokens.labels(use).inc(tokens)
 
     def record(self, finish_reason: str, stats: Stats) -> None:
         self._answers.labels(finish_reason).inc()

@@ -6,7 +6,6 @@ from typing import Any
 from forerun._errors import setting_error
 from forerun._formats.pictures import MOST_BYTES, MOST_PICTURES, MOST_PIXELS, is_data_url
 from forerun._server import limits
-from forerun._server.errors import ApiError
 from forerun._server.fields import Object
 from forerun._server.notes import Notes
 
@@ -75,8 +74,6 @@ class Pictures:
             if given.get("detail") not in (None, "auto"):
                 self.notes.add("detail has no effect: --image-max-tokens sets a picture's size")
             self.size += len(given["url"])
-            if self.size > limits.PICTURE_BYTES + limits.BODY_BYTES:  # some may have been stored
-                raise too_many_bytes()
             return picture_at(given["url"])
         if not by_tool:
             raise setting_error(
@@ -86,11 +83,6 @@ class Pictures:
             )
         self.notes.add("this model cannot see the pictures from tools, and is told so instead")
         return {"type": "text", "text": UNSEEN}
-
-
-def too_many_bytes() -> ApiError:
-    message = f"the chat's pictures have over {limits.PICTURE_BYTES:,} bytes of Base64"
-    return ApiError(f"{message}; send fewer or smaller ones", status=413, code="request_too_large")
 
 
 def _is_result(message: Mapping[str, Any]) -> bool:

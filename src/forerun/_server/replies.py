@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from forerun._api.handle import RequestHandle, Update
 from forerun._errors import ForerunError, SettingError
-from forerun._events import End, Event, Token, logprobs_of, raise_if_failed
+from forerun._events import Embedded, End, Event, Ranked, Token, logprobs_of, raise_if_failed
 from forerun._server import limits
 from forerun._server.arrival import Arrival
 from forerun._server.bodies import Body
@@ -34,11 +34,12 @@ class Reply(Response, Generic[Body]):
         service: Service,
         arrival: Arrival[Body],
         prepare: Callable[[ServedModel, Body, float], PreparedRequest],
-        framing: Framing,
+        framing: Framing | None = None,
     ) -> None:
+        """Only a route that may stream needs a `framing`."""
         super().__init__()
         self._service, self._arrival = service, arrival
-        self._prepare, self._framing = prepare, framing
+        self._prepare, self._framing = prepare, framing if arrival.streams else None
         self._streaming: PreparedRequest | None = None  # once its opening frames are written
         self._started = self._ended = False  # how much of the response is on the wire
         self._last_sent = time.monotonic()
@@ -88,17 +89,21 @@ class Reply(Response, Generic[Body]):
         with self._kept_alive() if self._started else contextlib.nullcontext():
             request = await self._arrival.prepare(model, self._prepare)
         self._exchange.samples = request.samples
-        for note in dict.fromkeys([*request.notes, *request.generation.notes]):
-            self._exchange.note(note)
+        self._note(request)
         if self._service.log_prompts:
             await asyncio.to_thread(_log_prompts, request)
         with self._service.running(request):
             await (self._stream if self._arrival.streams else self._whole)(request)
 
+    def _note(self, request: PreparedRequest) -> None:
+        for note in (*request.notes, *request.generation.notes):
+            self._exchange.note(note)
+
     async def _whole(self, request: PreparedRequest) -> None:
         await self._score(request)
         outputs = await self._collect(request.generation)
         response = await asyncio.to_thread(lambda: json_response(request.whole(outputs)))
+        self._note(request)  # those that only the outputs show
         await response(self._scope, self._receive, self._send)
 
     async def _stream(self, request: PreparedRequest) -> None:
@@ -126,7 +131,7 @@ class Reply(Response, Generic[Body]):
             await self._write(frames)
 
     async def _begin_stream(self) -> None:
-        if not self._started:
+        if self._framing and not self._started:
             content_type = f"{self._framing.media_type}; charset=utf-8".encode()
             headers = [(b"content-type", content_type), (b"x-accel-buffering", b"no")]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -142,7 +147,7 @@ class Reply(Response, Generic[Body]):
 
     async def _keep_alive(self) -> None:
         with contextlib.suppress(TimeoutError):  # the next real write finds that out too
-            while self._arrival.streams:
+            while self._framing:
                 if (wait := self._last_sent + limits.KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                     continue
@@ -177,6 +182,10 @@ class Reply(Response, Generic[Body]):
                     if isinstance(end := update.events[-1], End):
                         self._service.metrics.record(end.finish_reason, end.stats)
                         self._exchange.stats.append(end.stats)
+                    elif isinstance(end, Embedded | Ranked):
+                        use = "rerank" if isinstance(end, Ranked) else "embedding"
+                        self._service.metrics.record_input(use, end.tokens)
+                        self._exchange.inputs.append(end.tokens)
                 if patience == 0 and any(isinstance(event, Token) for event in update.events):
                     patience = _WRITE_SECONDS
             yield updates
@@ -201,7 +210,7 @@ class Reply(Response, Generic[Body]):
                     await response(self._scope, self._receive, self._send)
                     return
                 self._service.record_error(self._scope, error)
-                if self._arrival.streams:
+                if self._framing:
                     own = self._streaming and self._streaming.error_frames(error)
                     await self._write(own or self._framing.error(error), last=True)
 

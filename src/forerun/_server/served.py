@@ -8,10 +8,11 @@ from forerun._api.handle import RequestHandle
 from forerun._api.runtime import CHAT_SETTINGS, Runtime, chat_ids
 from forerun._api.tokenizer import Tokenizer
 from forerun._server import limits
+from forerun._server.adapters import chosen_adapter
 from forerun._server.fields import UNLIMITED, Object
 from forerun._server.pictures import Messages as Messages
 from forerun._server.pictures import Pictures
-from forerun._settings.structure import CONSTRAINTS
+from forerun._settings.layers import overridden
 
 _ONLY_FOR_CHATS = (*CHAT_SETTINGS, "tools", "tool_choice", "parallel_tool_calls")
 
@@ -28,20 +29,16 @@ class ServedModel:
     system: str | None = None  # the preset's or the model's, for a chat that has none
 
     def settings(self, given: Mapping[str, Any], messages: Messages | None) -> Object:
-        """The defaults, overridden by a request's settings. `messages` is None for a raw prompt.
-
-        None stands for a setting left out. But if a constraint is named at all, the default
-        constraint goes, of whatever kind it is.
-        """
+        """A request's settings over the defaults. `messages` is None for a raw prompt."""
         dropped = set(_ONLY_FOR_CHATS if messages is None else ())
-        if given.keys() & CONSTRAINTS:
-            dropped.update(CONSTRAINTS)
         if messages and messages[-1].get("role") != "assistant":
             dropped.add("continue_final_message")  # as a default, it is for the chats that it suits
         kept = {name: value for name, value in self.defaults.items() if name not in dropped}
-        settings = kept | {name: value for name, value in given.items() if value is not None}
+        settings = overridden(kept, given)
         if variables := kept.get("chat_template_kwargs"):
             settings["chat_template_kwargs"] = variables | settings["chat_template_kwargs"]
+        if settings.get("lora"):
+            settings["lora"] = chosen_adapter(self.runtime, settings["lora"])
         if settings.get("max_tokens") == UNLIMITED:
             settings["max_tokens"] = None
         return settings

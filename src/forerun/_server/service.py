@@ -18,9 +18,10 @@ from forerun._formats.source import local_path
 from forerun._server import limits
 from forerun._server.arrival import Arrival, off_the_loop
 from forerun._server.bodies import Body, parse_body, read_body
-from forerun._server.catalogue import Catalogue, ModelEntry
+from forerun._server.catalogue import Catalogue, ModelEntry, read_headers
 from forerun._server.errors import ApiError
 from forerun._server.exchange import LOG, exchange_of, one_line
+from forerun._server.fields import Use
 from forerun._server.metrics import Metrics
 from forerun._server.protocol import Dialect, PreparedRequest
 from forerun._server.residency import Residency
@@ -72,22 +73,23 @@ class Service:
         def threads() -> Executor:
             return self._large_preparer if is_large else self._preparers
 
-        def look() -> tuple[str | None, bool, float | None, list[str]]:
+        def look() -> tuple[str | None, Use | None, bool, float | None, list[str]]:
             body = parse()
-            return body.model, body.streams, body.keep_seconds, unknown_fields(body)
+            return body.model, body.use, body.streams, body.keep_seconds, unknown_fields(body)
 
-        name, streams, keep_seconds, unknown = await off_the_loop(threads(), schema, look)
+        name, use, streams, keep_seconds, unknown = await off_the_loop(threads(), schema, look)
         for field in unknown:
             exchange.note(f"the unknown field {field!r} is ignored")
         return Arrival(
             exchange=exchange,
             schema=schema,
             name=name,
+            use=use,
             streams=streams,
             keep_seconds=keep_seconds,
             called=called,
             parsed=parse,
-            served=functools.partial(self.served, request.scope, name, keep_seconds),
+            served=functools.partial(self.served, request.scope, name, use, keep_seconds),
             place=place,
             threads=threads,
         )
@@ -103,11 +105,18 @@ class Service:
         return await arrival.prepare(await arrival.served(), work)
 
     async def served(
-        self, scope: Scope, name: str | None, keep_seconds: float | None = None
+        self,
+        scope: Scope,
+        name: str | None,
+        use: Use | None = None,
+        keep_seconds: float | None = None,
     ) -> ServedModel:
         """The model of this name, which then stays loaded until the response has ended."""
-        exchange, entry = exchange_of(scope), await self.catalogue.find(name)
+        exchange, entry = exchange_of(scope), await self.catalogue.find(name, use)
         exchange.model = entry.name
+        if use and not entry.uses and entry.instance.state == "unloaded":
+            await asyncio.to_thread(read_headers, [entry])
+        self.catalogue.require_use(entry, use)  # so that it is not loaded in vain
         lease = exchange.holdings.enter_context(self.residency.lease(entry.instance, keep_seconds))
         late: asyncio.Future[Any] = asyncio.create_task(self.out_of_time.wait())
         try:
@@ -119,6 +128,7 @@ class Service:
             raise shutting_down()
         if error := lease.model.exception():
             raise _not_loaded(entry, str(error))
+        self.catalogue.require_use(entry, use)
         return entry.served(lease.model.result())
 
     @contextlib.contextmanager
@@ -185,7 +195,10 @@ class Service:
 
     def _require_room(self, answers: int) -> None:
         # An answer that is computed and only waits to be read takes no place.
-        taken = sum(max(r.generation.unfinished, r.scoring.unfinished) for r in self.requests)
+        taken = sum(
+            min(r.answers, max(r.generation.unfinished, r.scoring.unfinished))
+            for r in self.requests
+        )
         if self._preparing + taken + answers > limits.QUEUE:
             raise _busy(f"the queue is full (it holds {limits.QUEUE} answers)")
 

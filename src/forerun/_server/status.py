@@ -65,6 +65,7 @@ def _activity(entry: ModelEntry) -> Object:
     return {
         "name": entry.name,
         "state": instance.state,
+        "capabilities": entry.capabilities,
         "memory_bytes": instance.memory_bytes,
         "device": model and model.info.device,
         "context": model and model.info.context,

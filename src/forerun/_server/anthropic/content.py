@@ -7,6 +7,7 @@ from forerun._server.anthropic.schemas import AnthropicChat
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
 from forerun._server.notes import Notes
+from forerun._server.pictures import content_of, picture_at, picture_in
 from forerun._server.thoughts import unpacked_thought
 from forerun._text.messages import joined
 
@@ -15,8 +16,6 @@ from forerun._text.messages import joined
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:.*\n*")
 _ERROR_START = re.compile(r"\s*(error|<tool_use_error>)", re.IGNORECASE)
 _MEDIA = {
-    "image": "pictures",
-    "image_url": "pictures",
     "document": "files",
     "container_upload": "files",
     "audio": "sounds",
@@ -28,6 +27,8 @@ _NEEDS = {
     "tool_result": "tool_use_id",
     "tool_reference": "tool_name",
     "search_result": "source, title and content",
+    "image": 'a source like {"type": "base64", "media_type": "image/png", "data": ...}',
+    "image_url": 'the type "image" here',
 }
 _FIELDS = {
     kind: {"type", "cache_control", *names.split()}
@@ -36,6 +37,7 @@ _FIELDS = {
         "thinking": "thinking signature",
         "tool_use": "id name input caller",
         "tool_result": "tool_use_id content is_error status",
+        "image": "source transformations",
         "tool_reference": "tool_name",
         "search_result": "source title content citations",
         "document": "source title context citations",
@@ -49,6 +51,7 @@ _OF_MESSAGES = {"type", "cache_control", "role", "content"}
 _OF_SYSTEM_MESSAGES = {*_OF_MESSAGES, "clear_at", "output_config"}
 
 Blocks = Iterator[tuple[str, Object]]  # each with its path in the body
+Pieces = list[str | Object]  # texts and picture parts
 
 
 class Chat:
@@ -106,24 +109,25 @@ class Chat:
 
     def _add_user(self, blocks: Blocks) -> None:
         """Results come first, since templates want them right after their calls."""
-        texts, results = [], []
+        pieces, results = Pieces(), []
         for path, block in blocks:
             if block["type"] == "tool_result":
                 results.append(self._result(block, path))
             else:
-                texts.append(self._text(block, path))
+                pieces += self._pieces(block, path)
         self.messages += results
-        if (text := "".join(texts)) or not results:
-            self.messages.append({"role": "user", "content": text})
+        if (content := content_of(pieces)) or not results:
+            self.messages.append({"role": "user", "content": content})
 
     def _result(self, block: Object, path: str) -> Object:
         if not isinstance(id := block.get("tool_use_id"), str):
             raise _incomplete(block, path)
-        text = self._texts(block.get("content") or "", f"{path}.content")
+        pieces = self._all_pieces(block.get("content") or "", f"{path}.content")
+        text = "".join(piece for piece in pieces if isinstance(piece, str))
         has_failed = block.get("is_error") or block.get("status") == "failed"
         if has_failed and not _ERROR_START.match(text):  # no template has another way to say so
-            text = f"Error: {text}"
-        return {"role": "tool", "content": text, "tool_call_id": id}
+            pieces.insert(0, "Error: ")
+        return {"role": "tool", "content": content_of(pieces), "tool_call_id": id}
 
     def _add_assistant(self, blocks: Blocks) -> None:
         texts, thoughts, calls = [], [], []
@@ -169,40 +173,53 @@ class Chat:
                 self._notes.add("citations have no effect: an answer cites nothing")
             yield f"{path}[{at}]", block
 
-    def _texts(self, content: object, path: str) -> str:
-        return "".join(self._text(block, at) for at, block in self._blocks(content, path))
+    def _all_pieces(self, content: object, path: str) -> Pieces:
+        return [p for at, block in self._blocks(content, path) for p in self._pieces(block, at)]
 
     def _text(self, block: Object, path: str) -> str:
+        if not isinstance(text := content_of(self._pieces(block, path)), str):
+            raise ApiError(f"{path}: a picture belongs in a user's message or a tool_result")
+        return text
+
+    def _pieces(self, block: Object, path: str) -> Pieces:
         """What the model reads of a block that is no thought, call or result."""
         kind = block["type"]
         match block:
             case {"type": "text", "text": str(text)} | {"type": "compaction", "content": str(text)}:
-                return text
+                return [text]
+            case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                if block.get("transformations"):
+                    self._notes.add("transformations have no effect: a picture is scaled to fit")
+                return [picture_in(data)]
+            case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+                return [picture_at(url)]
             case {"type": "tool_reference", "tool_name": str(name)}:
-                return f"{name}\n"
+                return [f"{name}\n"]
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-                return _headed(text, block.get("title"), block.get("context"))
+                return _headed([text], block.get("title"), block.get("context"))
             case {"type": "document", "source": {"type": "content", "content": content}}:
-                text = self._texts(content, f"{path}.source.content")
-                return _headed(text, block.get("title"), block.get("context"))
+                pieces = self._all_pieces(content, f"{path}.source.content")
+                return _headed(pieces, block.get("title"), block.get("context"))
             case {"type": "search_result", "content": content}:
-                text = self._texts(content, f"{path}.content")
-                return _headed(text, block.get("title"), block.get("source"))
+                pieces = self._all_pieces(content, f"{path}.content")
+                return _headed(pieces, block.get("title"), block.get("source"))
         if kind in _MEDIA:
-            raise ApiError(f"{path}: {_MEDIA[kind]} are not supported; send only text")
+            raise ApiError(f"{path}: {_MEDIA[kind]} are not supported; send text or pictures")
         if kind in _PLACES:
             raise ApiError(f"{path}: a {kind} block belongs in {_PLACES[kind]} message")
         if kind in _NEEDS:
             raise _incomplete(block, path)
         self._notes.add(f"blocks of the type {kind[:60]!r} are left out of the prompt")
-        return ""
+        return []
 
 
-def _headed(text: str, *headings: object) -> str:
+def _headed(pieces: Pieces, *headings: object) -> Pieces:
     """A document is a paragraph of its own."""
     lines = [heading for heading in headings if isinstance(heading, str)]
-    return joined(*lines, text, gap="\n") + "\n\n"
+    head = joined(*lines, gap="\n")
+    return [head, "\n" * bool(head and any(pieces)), *pieces, "\n\n"]
 
 
 def _incomplete(block: Object, path: str) -> ApiError:
-    return ApiError(f"{path}: a {block['type']} block needs {_NEEDS[block['type']]}")
+    kind = block["type"]
+    return ApiError(f"{path}: {'an' if kind[0] == 'i' else 'a'} {kind} block needs {_NEEDS[kind]}")

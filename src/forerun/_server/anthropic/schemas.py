@@ -3,6 +3,7 @@
 The names and docstrings of these classes appear in /openapi.json.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal, NotRequired, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator, with_config
@@ -109,10 +110,22 @@ def _unless_disabled(given: object) -> object:
     return None if given == {"type": "disabled"} else given
 
 
+def _pictures_in(content: object) -> Iterator[str]:
+    for block in content if isinstance(content, list) else ():
+        match block:
+            case {"type": "image", "source": {"type": "base64", "data": str(text)}}:
+                yield text
+            case {"type": "image", "source": {"type": "url", "url": str(text)}}:
+                yield text
+            case {"source": {"content": inner}} | {"content": inner}:
+                yield from _pictures_in(inner)
+
+
 class AnthropicChat(ModelRequest, SamplingFields, ThoughtFields, ProgressField):
     """What both routes take."""
 
     chat_fields = ("messages", "system", "tools")
+    takes_pictures = True
     # These concern billing, records, routing and caching at Anthropic, and never change an answer.
     harmless = foreign.HARMLESS | {
         *("metadata", "service_tier", "speed", "inference_geo", "billing_policy", "cache_control"),
@@ -144,6 +157,9 @@ class AnthropicChat(ModelRequest, SamplingFields, ThoughtFields, ProgressField):
             "examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}]
         }
     )
+
+    def pictures(self) -> Iterable[str]:
+        return _pictures_in(self.messages)
 
 
 class MessagesRequest(AnthropicChat):

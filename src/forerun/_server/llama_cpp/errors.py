@@ -39,6 +39,6 @@ def error_body(error: ApiError) -> Object:
     detail = {"code": error.status, "message": str(error), "type": kind}
     if isinstance(error, ContextExceeded):
         detail |= {"type": "exceed_context_size_error", **error.sizes}
-    elif error.code == NOT_SUPPORTED:
+    elif error.code in (NOT_SUPPORTED, "model_not_capable"):
         detail["type"] = NOT_SUPPORTED
     return {"error": detail}

@@ -13,6 +13,8 @@ DIALECT = Dialect(
     body_schemas=[
         schemas.OllamaChatRequest,
         schemas.OllamaGenerateRequest,
+        schemas.OllamaEmbedRequest,
+        schemas.OllamaEmbeddingsRequest,
         schemas.OllamaModelRequest,
     ],
 )

@@ -11,7 +11,7 @@ from forerun._results import Logprob
 from forerun._server import limits
 from forerun._server.fields import Object
 from forerun._server.logprobs import finite, held_tokens
-from forerun._server.ollama.lines import Layout, envelope, line
+from forerun._server.ollama.lines import Layout, envelope, line, nanoseconds
 from forerun._server.ollama.options import notes_on
 from forerun._server.ollama.schemas import AnswerRequest
 from forerun._server.progress import ProgressReports
@@ -69,13 +69,13 @@ class PreparedAnswer(PreparedRequest):
         """What only the last line has."""
         stats = end.stats
         return {
-            "total_duration": _nanoseconds(stats.total_ms),
-            "load_duration": _nanoseconds(self._load_ms),
+            "total_duration": nanoseconds(stats.total_ms),
+            "load_duration": nanoseconds(self._load_ms),
             "prompt_eval_count": stats.prompt_tokens,
             "prompt_eval_cached_count": stats.cached_tokens,
-            "prompt_eval_duration": _nanoseconds(stats.prefill_ms),
+            "prompt_eval_duration": nanoseconds(stats.vision_ms + stats.prefill_ms),
             "eval_count": stats.generated_tokens,
-            "eval_duration": _nanoseconds(stats.decode_ms),
+            "eval_duration": nanoseconds(stats.decode_ms),
             "timings": stats.to_dict(),
             "seed": end.seed,
         }
@@ -134,8 +134,3 @@ def _whole_call(call: ToolCall, arguments: str) -> Object | None:
 def _call_as_text(call: ToolCall, arguments: str) -> str:
     """Ollama's form has no place for half a call, and a client would run whatever it is given."""
     return f'{{"name": {json.dumps(call.name)}, "arguments": {arguments}'
-
-
-def _nanoseconds(milliseconds: float) -> int:
-    """Never 0, since clients divide by it."""
-    return max(1, round(1e6 * milliseconds))

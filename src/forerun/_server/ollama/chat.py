@@ -31,4 +31,4 @@ class PreparedChat(PreparedAnswer):
             "parallel_tool_calls": body.parallel_tool_calls,
             "continue_final_message": goes_on,
         }
-        self.generate(model.with_system(chat), model.settings(given, chat))
+        self.generate(model.prompt(chat), model.settings(given, chat))

@@ -6,6 +6,7 @@ from forerun._server.fields import Object
 from forerun._server.ollama.answers import PreparedAnswer
 from forerun._server.ollama.context import chat_in, context_of
 from forerun._server.ollama.lines import as_response
+from forerun._server.ollama.messages import with_pictures
 from forerun._server.ollama.options import settings_of
 from forerun._server.ollama.schemas import OllamaGenerateRequest
 from forerun._server.served import ServedModel
@@ -27,9 +28,13 @@ class PreparedGeneration(PreparedAnswer):
         chat = chat_in(model.runtime, body.context or [])
         if body.system:
             chat = [{"role": "system", "content": body.system}, *_without_system(chat)]
-        chat.append({"role": "user", "content": body.prompt})
-        if model.runtime.vocabulary.templates:
-            self.generate(model.with_system(chat), model.settings(given, chat))
+        asked = {"role": "user", "content": with_pictures(body.prompt or "", body.images)}
+        shown = [*chat, asked]
+        chat.append({"role": "user", "content": body.prompt or ""})
+        if body.images:
+            self.notes.append("context keeps no pictures; to ask about one again, use /api/chat")
+        if model.runtime.vocabulary.templates or body.images:
+            self.generate(model.prompt(shown), model.settings(given, chat))
         elif model.with_system(chat)[0]["role"] == "system":
             raise ApiError("the model has no chat template for a system text; put it in the prompt")
         else:

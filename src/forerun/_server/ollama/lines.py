@@ -52,3 +52,8 @@ def framing(model: str, layout: Layout) -> Framing:
 
 def timestamp(time: datetime) -> str:
     return time.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def nanoseconds(milliseconds: float) -> int:
+    """Never 0, since clients divide by it."""
+    return max(1, round(1e6 * milliseconds))

@@ -45,7 +45,7 @@ def details(entry: ModelEntry) -> Object:
         return dict.fromkeys(blank, "") | {"families": []}
     other_format = card.path.suffix[1:] if card.path.suffix in (".onnx", ".pte") else "safetensors"
     return {
-        "parent_model": "",
+        "parent_model": entry.parent or "",
         "format": "gguf" if card.is_gguf else other_format,
         "family": card.family,
         "families": [card.family],

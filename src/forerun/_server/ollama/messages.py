@@ -2,18 +2,25 @@
 
 import itertools
 
+from forerun._formats.pictures import MOST_PICTURES
+from forerun._server.errors import ApiError
 from forerun._server.fields import Object
 from forerun._server.notes import Notes
 from forerun._server.ollama.schemas import OllamaMessage, OllamaToolCall
+from forerun._server.pictures import content_of, picture_in
 from forerun._text.exchanges import callers_of
 from forerun._text.messages import joined
 
 _RENAMED = {"thinking": "reasoning_content", "tool_name": "name"}
 _FIELDS = {*OllamaMessage.__annotations__, *_RENAMED.values()}
+_PICTURE_PLACE = "[img]"
+_MOST_CONVERTED = 2**12  # pictures; those that a model cannot see do not count towards its limit
 
 
 def chat_of(messages: list[OllamaMessage]) -> list[Object]:
     """Every call has an id, and so has every result that answers one."""
+    if sum(len(given.get("images") or ()) for given in messages) > _MOST_CONVERTED:
+        raise ApiError(f"the chat has more than {MOST_PICTURES} pictures; send fewer")
     chat: list[Object] = []
     follows_thought = False
     for given in messages:
@@ -56,11 +63,24 @@ def tool_of(tool: Object) -> Object:
     return tool
 
 
+def with_pictures(text: str, images: list[str] | None) -> str | list[Object]:
+    """As in Ollama, each takes the place of the next "[img]", or else goes before the text."""
+    if not images:
+        return text
+    first, *others = text.split(_PICTURE_PLACE, len(images))
+    pictures = list(map(picture_in, images))
+    placed = [piece for pair in zip(pictures, others, strict=False) for piece in pair]
+    return content_of([*pictures[len(others) :], first, *placed])
+
+
 def _converted(given: OllamaMessage) -> Object:
     if given["role"] == "thinking":  # Continue sends an answer's thought as a message before it
+        if given.get("images"):
+            raise ApiError("a thought cannot have pictures; put them in a user's message")
         return {"content": "", "role": "assistant", "reasoning_content": given.get("content") or ""}
     fields = {_RENAMED.get(key, key): value for key, value in given.items() if value}
     message: Object = {"content": "", **fields}
+    message["content"] = with_pictures(message["content"], message.pop("images", None))
     if calls := given.get("tool_calls"):
         message["tool_calls"] = list(map(_call, calls))
     return message

@@ -17,7 +17,6 @@ _PRESET = (
     "file, and run `forerun serve -m NAME`"
 )
 _FILE = "to serve a GGUF file or a model's folder, run `forerun serve -m PATH`"
-_NO_EMBEDDINGS = "Forerun does not compute embeddings; use another server for them"
 _NO_UPLOAD = "a request cannot upload a model; to share one, run `hf upload OWNER/MODEL PATH`"
 _FIXED = {
     "create": f"a request cannot create a model; {_PRESET}; {_FILE}",
@@ -25,8 +24,6 @@ _FIXED = {
     "push": _NO_UPLOAD,
     "me": f"Forerun has no accounts, and {_NO_UPLOAD}",  # `ollama push` asks this first
     "blobs/{digest}": f"a request cannot upload a file; {_FILE}",
-    "embed": _NO_EMBEDDINGS,
-    "embeddings": _NO_EMBEDDINGS,
 }
 _PLAIN_NAME = re.compile(r"\w[\w.:/@-]{0,200}", re.ASCII)  # a user may paste it into a shell
 

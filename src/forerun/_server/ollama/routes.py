@@ -6,16 +6,22 @@ from typing import TypeVar
 from fastapi import APIRouter, Request, Response
 
 from forerun import __version__
+from forerun._server.arrival import Arrival
+from forerun._server.catalogue import ModelEntry
 from forerun._server.description import takes
 from forerun._server.exchange import exchange_of
 from forerun._server.ollama import lines, listing
 from forerun._server.ollama.answers import PreparedAnswer
 from forerun._server.ollama.chat import PreparedChat
+from forerun._server.ollama.embed import PreparedEmbed, PreparedEmbeddings
 from forerun._server.ollama.generate import PreparedGeneration
 from forerun._server.ollama.refusals import add_refusals
 from forerun._server.ollama.schemas import (
     AnswerRequest,
+    LoadingRequest,
     OllamaChatRequest,
+    OllamaEmbeddingsRequest,
+    OllamaEmbedRequest,
     OllamaGenerateRequest,
     OllamaModelRequest,
 )
@@ -26,6 +32,7 @@ from forerun._server.service import Service
 from forerun._server.wire import json_response
 
 Body = TypeVar("Body", bound=AnswerRequest)
+Loading = TypeVar("Loading", bound=LoadingRequest)
 
 # Clients compare this with Ollama's releases: VS Code wants 0.6.4, and Codex 0.13.4.
 _OLLAMA_VERSION = "0.24.0"
@@ -33,7 +40,7 @@ _OLLAMA_VERSION = "0.24.0"
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
-    for add in (_add_generation, _add_models, add_refusals):
+    for add in (_add_generation, _add_embedding, _add_models, add_refusals):
         add(router, service)
     return router
 
@@ -46,10 +53,8 @@ def _add_generation(router: APIRouter, service: Service) -> None:
         layout: lines.Layout,
     ) -> Response:
         arrival = await service.receive(request, schema)
-        entry = await service.catalogue.find(arrival.name)
-        if arrival.keep_seconds == 0 and await arrival.read(lambda body: body.is_empty):
-            exchange_of(request.scope).model = entry.name
-            service.residency.dismiss(entry.instance)
+        entry = await service.catalogue.find(arrival.name, arrival.use)
+        if await _dismissed(service, arrival, entry):
             return json_response(lines.envelope(entry.name, layout({}), "unload"))
         return Reply(service, arrival, prepare, lines.framing(entry.name, layout))
 
@@ -65,6 +70,35 @@ def _add_generation(router: APIRouter, service: Service) -> None:
     async def ollama_generate(request: Request) -> Response:
         """Answers or continues a prompt, as Ollama's route does."""
         return await answer(request, OllamaGenerateRequest, PreparedGeneration, lines.as_response)
+
+
+def _add_embedding(router: APIRouter, service: Service) -> None:
+    @router.post("/api/embed", openapi_extra=takes(OllamaEmbedRequest))
+    async def ollama_embed(request: Request) -> Response:
+        """A vector of length 1 for each text, as Ollama's route gives."""
+        arrival = await service.receive(request, OllamaEmbedRequest)
+        entry = await service.catalogue.find(arrival.name, arrival.use)
+        if await _dismissed(service, arrival, entry):
+            return json_response({"model": entry.name, "embeddings": []})
+        return Reply(service, arrival, PreparedEmbed)
+
+    @router.post("/api/embeddings", openapi_extra=takes(OllamaEmbeddingsRequest))
+    async def ollama_embeddings(request: Request) -> Response:
+        """The vector of one text, as Ollama's earlier route gives."""
+        arrival = await service.receive(request, OllamaEmbeddingsRequest)
+        entry = await service.catalogue.find(arrival.name, arrival.use)
+        if await _dismissed(service, arrival, entry):
+            return json_response({"embedding": []})
+        return Reply(service, arrival, PreparedEmbeddings)
+
+
+async def _dismissed(service: Service, arrival: Arrival[Loading], entry: ModelEntry) -> bool:
+    """Unloads the model, if that is all that the request asks for."""
+    if arrival.keep_seconds != 0 or not await arrival.read(lambda body: body.is_empty):
+        return False
+    arrival.exchange.model = entry.name
+    service.residency.dismiss(entry.instance)
+    return True
 
 
 def _add_models(router: APIRouter, service: Service) -> None:

@@ -4,6 +4,7 @@ The names and docstrings of these classes appear in /openapi.json. Clients in Go
 string or a null for each field that they leave out.
 """
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, NotRequired, Self
 
 from pydantic import (
@@ -16,6 +17,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict  # before Python 3.12, Pydantic takes no other
 
+from forerun._formats.pictures import MOST_PICTURES
 from forerun._server import foreign
 from forerun._server.fields import (
     Effort,
@@ -24,13 +26,14 @@ from forerun._server.fields import (
     Object,
     ProgressField,
     SamplingFields,
+    Text,
     ThoughtFields,
     TopLogprobs,
-    refused,
+    Use,
 )
+from forerun._server.retrieval import EmbeddingFields, Texts
 from forerun._settings.durations import parse_duration
 from forerun._settings.sizes import TOOL_COUNT
-from forerun._settings.structure import without_lone_surrogates
 
 # Ollama loads a model again when one of these changes.
 LOAD_OPTIONS = (
@@ -40,12 +43,9 @@ LOAD_OPTIONS = (
 )
 
 
-def _mended(text: object) -> object:
-    return without_lone_surrogates(text) if isinstance(text, str) else text
-
-
-_Images = Annotated[None, refused("Forerun reads only text, so leave the pictures out")]
-_Text = Annotated[str, BeforeValidator(_mended)]
+_Images = (
+    Annotated[List[str], Field(max_length=MOST_PICTURES, description="Files, in Base64.")] | None
+)
 _Role = Annotated[
     Literal["system", "developer", "user", "assistant", "thinking", "tool"],
     BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
@@ -98,24 +98,8 @@ class OllamaOptions(SamplingFields, ThoughtFields):
         return given | {name: int(value) for name, value in floats if value.is_integer()}
 
 
-class AnswerRequest(ModelRequest, OllamaOptions, ProgressField):
-    """Options count beside `options` too, where some clients put them."""
-
-    lacking = foreign.LACKING | {
-        "_debug_render_only": foreign.Lacking((False,), "/tokenize gives the prompt"),
-        **dict.fromkeys(("width", "height", "steps"), foreign.Lacking((0,))),
-    }
-
-    options: OllamaOptions | None = None
-    system: _Text | None = None
-    stream: bool | None = Field(None, description="True by default.")
-    format: Literal["", "json"] | Object | None = None
-    think: bool | Effort | None = None
-    logprobs: bool | None = None
-    top_logprobs: TopLogprobs | None = None
+class LoadingRequest(ModelRequest):
     keep_alive: _Duration | None = Field(None, description='Seconds, or a time such as "10m".')
-    truncate: bool | None = Field(None, description="No effect: a prompt is never cut.")
-    shift: bool | None = Field(None, description="No effect: an answer ends with the context.")
 
     @property
     def is_empty(self) -> bool:
@@ -123,12 +107,37 @@ class AnswerRequest(ModelRequest, OllamaOptions, ProgressField):
         raise NotImplementedError
 
     @property
+    def keep_seconds(self) -> float | None:
+        return None if self.keep_alive is None else float(self.keep_alive)
+
+
+class AnswerRequest(LoadingRequest, OllamaOptions, ProgressField):
+    """Options count beside `options` too, where some clients put them."""
+
+    lacking = foreign.LACKING | {
+        "_debug_render_only": foreign.Lacking((False,), "/tokenize gives the prompt"),
+        **dict.fromkeys(("width", "height", "steps"), foreign.Lacking((0,))),
+    }
+
+    takes_pictures = True
+
+    options: OllamaOptions | None = None
+    system: Text | None = None
+    stream: bool | None = Field(None, description="True by default.")
+    format: Literal["", "json"] | Object | None = None
+    think: bool | Effort | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    truncate: bool | None = Field(None, description="No effect: a prompt is never cut.")
+    shift: bool | None = Field(None, description="No effect: an answer ends with the context.")
+
+    @property
     def streams(self) -> bool:
         return self.stream is not False and not self.is_empty
 
     @property
-    def keep_seconds(self) -> float | None:
-        return None if self.keep_alive is None else float(self.keep_alive)
+    def use(self) -> Use | None:
+        return None if self.is_empty else "completion"
 
 
 class OllamaChatRequest(AnswerRequest):
@@ -154,12 +163,15 @@ class OllamaChatRequest(AnswerRequest):
     def is_empty(self) -> bool:
         return not self.messages
 
+    def pictures(self) -> Iterable[str]:
+        return (text for message in self.messages or () for text in message.get("images") or ())
+
 
 class OllamaGenerateRequest(AnswerRequest):
     chat_fields = ("prompt", "suffix", "system")
 
-    prompt: _Text | None = None
-    suffix: _Text | None = None
+    prompt: Text | None = None
+    suffix: Text | None = None
     raw: bool | None = None
     context: List[int] | None = Field(None, description="As an earlier answer gave it.")
     images: _Images = None
@@ -170,13 +182,55 @@ class OllamaGenerateRequest(AnswerRequest):
 
     @property
     def is_empty(self) -> bool:
-        return not self.prompt and not self.suffix
+        return not (self.prompt or self.suffix or self.images)
+
+    def pictures(self) -> Iterable[str]:
+        return self.images or ()
 
     @model_validator(mode="after")
     def _raw_is_all_of_the_prompt(self) -> Self:
         if self.raw and (self.system or self.context):
             raise ValueError("raw cannot be used with system or context; put them in the prompt")
+        if self.images and (self.raw or self.suffix):
+            raise ValueError("pictures need the chat template; leave out raw and suffix")
         return self
+
+
+class _EmbeddingRequest(LoadingRequest, EmbeddingFields):
+    options: Object | None = Field(None, description="No effect on a vector.")
+
+    @property
+    def texts(self) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.texts
+
+
+class OllamaEmbedRequest(_EmbeddingRequest):
+    input: Text | Texts | None = None
+    truncate: bool | None = Field(None, description="True by default.")
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["Hello", "Goodbye"]}]})
+
+    @property
+    def texts(self) -> list[str]:
+        return (
+            [self.input] if self.input and isinstance(self.input, str) else list(self.input or ())
+        )
+
+
+class OllamaEmbeddingsRequest(_EmbeddingRequest):
+    chat_fields = ("prompt",)
+
+    prompt: Text | None = None
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello"}]})
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.prompt] if self.prompt else []
 
 
 class OllamaModelRequest(ModelRequest):

@@ -13,6 +13,7 @@ DIALECT = Dialect(
     body_schemas=[
         schemas.ChatRequest,
         schemas.CompletionRequest,
+        schemas.EmbeddingRequest,
         schemas.TokenizeRequest,
         schemas.DetokenizeRequest,
     ],

@@ -82,7 +82,8 @@ class PreparedCompletion(PreparedChoices):
                     "request",
                     "prompt",
                 )
-            self.scoring = model.runtime.scoring(self._ids, 1, body.logprobs)
+            lora = settings.get("lora")
+            self.scoring = model.runtime.scoring(self._ids, 1, body.logprobs, lora=lora)
         if self._generates:
             self.generate(prompts, settings, given.get("max_tokens"), called)
         else:

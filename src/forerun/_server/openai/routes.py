@@ -15,11 +15,13 @@ from forerun._server.exchange import is_poll
 from forerun._server.fields import Object, declared_settings
 from forerun._server.openai.chat import PreparedChat
 from forerun._server.openai.completions import PreparedCompletion
+from forerun._server.openai.embeddings import PreparedVectors
 from forerun._server.openai.generation import FRAMING
 from forerun._server.openai.schemas import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    EmbeddingRequest,
     TokenizeRequest,
     for_template,
 )
@@ -33,7 +35,7 @@ _POLL_SECONDS = 30.0  # how late the page may learn of a download; its polls sho
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
-    for add in (_add_generation, _add_tokens, _add_models):
+    for add in (_add_generation, _add_embedding, _add_tokens, _add_models):
         add(router, service)
     return router
 
@@ -52,6 +54,13 @@ def _add_generation(router: APIRouter, service: Service) -> None:
         """Continues or scores texts, as OpenAI's route does."""
         arrival = await service.receive(request, CompletionRequest)
         return Reply(service, arrival, PreparedCompletion, FRAMING)
+
+
+def _add_embedding(router: APIRouter, service: Service) -> None:
+    @router.post("/v1/embeddings", openapi_extra=takes(EmbeddingRequest))
+    async def embeddings(request: Request) -> Response:
+        """A vector for each text, as OpenAI's route gives."""
+        return Reply(service, await service.receive(request, EmbeddingRequest), PreparedVectors)
 
 
 def _add_tokens(router: APIRouter, service: Service) -> None:
@@ -101,7 +110,9 @@ def _add_models(router: APIRouter, service: Service) -> None:
         facts = abilities(entry)
         if "anthropic-version" in request.headers:  # its field of this name has another form
             del facts["capabilities"]
-        return head | {"owned_by": "forerun", **facts} | for_anthropic(entry)
+        return (
+            head | {"owned_by": "forerun", "parent": entry.parent, **facts} | for_anthropic(entry)
+        )
 
     def for_anthropic(entry: ModelEntry) -> Object:
         """Its clients list models at the same path."""
@@ -111,7 +122,7 @@ def _add_models(router: APIRouter, service: Service) -> None:
 
     @router.get("/v1/models")
     async def models(request: Request) -> Response:
-        """The models, of which the first is the default."""
+        """The models, of which the first is the default for chats."""
         max_age = _POLL_SECONDS if is_poll(request.scope) else 0
         cards = [card(entry, request) for entry in await service.catalogue.listed(max_age)]
         return json_response({"object": "list", "data": cards, "has_more": False})

@@ -31,9 +31,11 @@ from forerun._server.fields import (
     ThoughtFields,
     TopLogprobs,
     Unsupported,
+    Use,
     refused,
 )
 from forerun._server.pictures import urls_in
+from forerun._server.retrieval import EmbeddingFields, Inputs
 from forerun._settings.sizes import TOOL_COUNT
 
 
@@ -252,6 +254,10 @@ class TokenizeRequest(ModelRequest, TemplateFields):
     def pictures(self) -> Iterable[str]:
         return urls_in(self.messages or ())
 
+    @property
+    def use(self) -> Use | None:
+        return "completion" if self.messages else None
+
     @model_validator(mode="after")
     def _is_text_or_chat(self) -> Self:
         of_chat = [getattr(self, name) for name in ("messages", *TemplateFields.model_fields)]
@@ -267,3 +273,15 @@ class TokenizeRequest(ModelRequest, TemplateFields):
 
 class DetokenizeRequest(ModelRequest):
     tokens: List[int]
+
+    @property
+    def use(self) -> None:
+        return None
+
+
+class EmbeddingRequest(EmbeddingFields):
+    input: Inputs
+    encoding_format: Literal["float", "base64"] | None = None
+    user: str | None = None
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["Hello", "Goodbye"]}]})

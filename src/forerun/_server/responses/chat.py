@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import cast
 
+from forerun._server import limits
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object, declared_settings
 from forerun._server.notes import Notes
@@ -13,7 +14,7 @@ from forerun._server.responses.history import (
     messages_of,
     without_earlier_thoughts,
 )
-from forerun._server.responses.items import declared, type_of
+from forerun._server.responses.items import declared, pictures_in, type_of
 from forerun._server.responses.schemas import ResponsesRequest
 from forerun._server.responses.store import Store, not_stored, size_of
 from forerun._server.responses.tools import Toolbox
@@ -21,14 +22,13 @@ from forerun._server.served import Messages, ServedModel
 from forerun._server.thoughts import keep_earlier_thoughts
 from forerun._text.chat import with_instruction
 
-CONVERSATION_BYTES = 2**24  # with all that it takes from the store
+CONVERSATION_BYTES = 2**24  # with all that it takes from the store, but without pictures
 
 
 class Chat:
     def __init__(self, model: ServedModel, body: ResponsesRequest, store: Store) -> None:
         self.notes = Notes(_without_effect(body))
-        self.inputs = _within_limit(self._inputs(body, store))  # each item, as JSON
-        items = list(map(json.loads, self.inputs))
+        self.inputs, items = _within_limit(self._inputs(body, store))  # as JSON, and parsed
         self.tools = Toolbox(self.notes)
         self.tools.add(tool.as_given() for tool in body.tools or ())
         for item in items:
@@ -70,7 +70,7 @@ class Chat:
             message = "input is required: a text, or a list with at least one message"
             raise ApiError(message, "input", code="missing_required_parameter")
         if body.text and body.text.format and (description := body.text.format.description):
-            return with_instruction(model.with_system(chat), description, model.runtime.room)
+            return with_instruction(model.prompt(chat), description, model.runtime.room)
         return chat
 
     def _given(self, body: ResponsesRequest) -> Object:
@@ -90,15 +90,21 @@ class Chat:
         return given
 
 
-def _within_limit(items: Iterator[str]) -> tuple[str, ...]:
+def _within_limit(items: Iterator[str]) -> tuple[tuple[str, ...], list[Object]]:
     """A small request can name many large stored items."""
-    kept, size = [], 0
+    kept, parsed, size, in_pictures = [], [], 0, 0
     for item in items:
         kept.append(item)
-        if (size := size + size_of(item)) > CONVERSATION_BYTES:
+        parsed.append(json.loads(item))
+        size += size_of(item)
+        in_pictures += sum(map(len, pictures_in(parsed[-1])))
+        if in_pictures > limits.PICTURE_BYTES + limits.BODY_BYTES:
+            message = f"the conversation's pictures are over {limits.PICTURE_BYTES:,} bytes"
+            raise ApiError(f"{message}; start a new one", "input", code="context_length_exceeded")
+        if size - in_pictures > CONVERSATION_BYTES:
             message = f"the conversation is over {CONVERSATION_BYTES:,} bytes; shorten it"
             raise ApiError(message, "input", code="context_length_exceeded")
-    return tuple(kept)
+    return tuple(kept), parsed
 
 
 def _without_effect(body: ResponsesRequest) -> Iterator[str]:

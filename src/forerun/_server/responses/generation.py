@@ -39,7 +39,7 @@ class PreparedResponse(PreparedRequest):
         settings.pop("logprobs", None)
         if body.top_logprobs or "message.output_text.logprobs" in included:
             self._ask_for_logprobs(settings, body.top_logprobs or 0)
-        prompt = model.with_system(chat.messages)
+        prompt = model.prompt(chat.messages)
         self.generation = model.runtime.generation([prompt], settings, called=called)
         stream.model = model.name
         self._store, self._stream, self._progress = store, stream, ProgressReports(body)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
 from forerun._server.notes import Notes
+from forerun._server.pictures import content_of, picture_at
+from forerun._server.responses.items import is_picture
 from forerun._server.responses.tools import flat_name
 from forerun._server.thoughts import unpacked_thought
 from forerun._text.messages import joined
@@ -38,11 +40,11 @@ class _Turn:
     """The items of one answer, which become one message again."""
 
     thoughts: list[str] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
+    texts: list[str | Object] = field(default_factory=list)  # and pictures
     calls: list[Object] = field(default_factory=list)
 
     def message(self) -> Object:
-        message: Object = {"content": "".join(self.texts), "role": "assistant"}
+        message: Object = {"content": content_of(self.texts), "role": "assistant"}
         if self.calls:
             message["tool_calls"] = self.calls
         if thought := joined(*self.thoughts):
@@ -64,9 +66,9 @@ def messages_of(items: Iterable[Object], notes: Notes) -> list[Object]:
     for item in items:
         match item["type"]:
             case "message" if item["role"] == "assistant":
-                turn().texts.append(text_of(item["content"]))
+                turn().texts.extend(_pieces(item["content"]) or [""])
             case "message":
-                chat.append({"content": text_of(item["content"]), "role": item["role"]})
+                chat.append({"content": content_of(_pieces(item["content"])), "role": item["role"]})
             case "reasoning" if thought := _thought(item, notes):
                 turn().thoughts.append(thought)
             case "function_call" | "custom_tool_call":
@@ -83,8 +85,13 @@ def without_earlier_thoughts(messages: list[Object]) -> list[Object]:
     return earlier + messages[last:]
 
 
-def text_of(content: str | list[Object]) -> str:
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+def _pieces(content: str | list[Object]) -> list[str | Object]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        picture_at(part["image_url"], part.get("detail")) if is_picture(part) else part["text"]
+        for part in content
+    ]
 
 
 def _call(item: Object) -> Object:
@@ -95,14 +102,14 @@ def _call(item: Object) -> Object:
 
 def _result(item: Object) -> Object:
     """Without an id, it finds its call by name."""
-    result = {"content": text_of(item["output"]), "role": "tool"}
+    result = {"content": content_of(_pieces(item["output"])), "role": "tool"}
     if not item.get("call_id") and (name := item.get("name")):
         return result | {"name": flat_name(name, item.get("namespace"))}
     return result | {"tool_call_id": item.get("call_id")}
 
 
 def _thought(item: Object, notes: Notes) -> str:
-    if text := text_of(item.get("content") or ""):
+    if text := "".join(part["text"] for part in item.get("content") or ()):
         return text
     if packed := item.get("encrypted_content"):
         if (thought := unpacked_thought(packed)) is not None:

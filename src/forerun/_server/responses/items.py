@@ -8,13 +8,12 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Discriminator, Tag, with_config
 from typing_extensions import TypedDict  # before Python 3.12, Pydantic takes no other
 
-from forerun._server.fields import List, Object
+from forerun._server.fields import List, Object, refused
 from forerun._server.notes import Notes
 from forerun._server.responses.tool_schemas import Tools
 
 _CONFIG = ConfigDict(strict=True, extra="allow")
 _NOT_TEXT = {
-    "input_image": "pictures",
     "input_audio": "audio",
     "input_file": "files",
     "input_video": "video",
@@ -26,7 +25,7 @@ def _as_text(part: object) -> object:
         case {"type": "refusal", "refusal": text, **others}:
             return others | {"type": "output_text", "text": text}
         case {"type": str(kind)} if kind in _NOT_TEXT:
-            raise ValueError(f"the server cannot read {_NOT_TEXT[kind]}; send only text")
+            raise ValueError(f"the server cannot read {_NOT_TEXT[kind]}; send text or pictures")
     return part
 
 
@@ -38,7 +37,29 @@ class ResponsesPart(TypedDict):
     text: str
 
 
-Parts = List[Annotated[ResponsesPart, BeforeValidator(_as_text)]]
+@with_config(_CONFIG)
+class ResponsesPicture(TypedDict):
+    """Only a data URL, such as "data:image/png;base64,...". The detail has no effect."""
+
+    type: Literal["input_image"]
+    file_id: NotRequired[Annotated[None, refused("give the picture as a data URL in image_url")]]
+    image_url: str
+    detail: NotRequired[str | None]
+
+
+def is_picture(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "input_image"
+
+
+_Text = Annotated[ResponsesPart, BeforeValidator(_as_text)]
+Texts = List[_Text]
+Parts = List[
+    Annotated[
+        Annotated[_Text, Tag("ResponsesPart")]
+        | Annotated[ResponsesPicture, Tag("ResponsesPicture")],
+        Discriminator(lambda part: "ResponsesPicture" if is_picture(part) else "ResponsesPart"),
+    ]
+]
 
 
 @with_config(_CONFIG)
@@ -54,9 +75,9 @@ class ResponsesMessage(_Item):
 
 class ResponsesThought(_Item):
     type: Literal["reasoning"]
-    content: NotRequired[Parts | None]
+    content: NotRequired[Texts | None]
     encrypted_content: NotRequired[str | None]
-    summary: NotRequired[Parts | None]
+    summary: NotRequired[Texts | None]
 
 
 class _Call(_Item):
@@ -121,7 +142,9 @@ _LABELS = {
     *("status", "phase", "caller", "async", "async_", "created_by", "execution", "role", "call_id"),
     *("annotations", "logprobs", "parsed", "parsed_arguments", "prompt_cache_breakpoint"),
 }
-_KNOWN = {s: {*s.__annotations__, *_LABELS} for s in (ResponsesPart, *_SCHEMAS.values())}
+_KNOWN = {
+    s: {*s.__annotations__, *_LABELS} for s in (ResponsesPart, ResponsesPicture, *_SCHEMAS.values())
+}
 
 
 def type_of(item: object) -> str:
@@ -144,8 +167,22 @@ def declared(item: Object, notes: Notes) -> Object:
     item = kept(item, _SCHEMAS[kind], f"a {kind} item")
     for name in ("content", "summary", "output"):
         if isinstance(parts := item.get(name), list):
-            item[name] = [kept(part, ResponsesPart, "a text part") for part in parts]
+            item[name] = [
+                kept(part, ResponsesPicture, "a picture")
+                if is_picture(part)
+                else kept(part, ResponsesPart, "a text part")
+                for part in parts
+            ]
     return item | {"type": kind}
+
+
+def pictures_in(item: Object) -> list[str]:
+    """Their URLs."""
+    schema = _SCHEMAS.get(type_of(item))
+    parts = item.get("content" if schema is ResponsesMessage else "output")
+    if schema not in (ResponsesMessage, ResponsesResult) or not isinstance(parts, list):
+        return []
+    return [part["image_url"] for part in parts if is_picture(part)]
 
 
 Item = Annotated[

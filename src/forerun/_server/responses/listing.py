@@ -4,6 +4,7 @@ import json
 
 from forerun._server.errors import ApiError
 from forerun._server.fields import Object
+from forerun._server.responses.items import is_picture
 from forerun._server.responses.store import Stored
 
 _MOST_ITEMS = 100
@@ -54,5 +55,9 @@ def _shown(item: Object) -> Object:
 
 
 def _parts(content: str | list[Object], kind: str, **more: object) -> list[Object]:
-    texts = [content] if isinstance(content, str) else [part["text"] for part in content]
-    return [{"type": kind, "text": text, **more} for text in texts]
+    return [
+        part | {"detail": part.get("detail") or "auto"}
+        if is_picture(part)
+        else {"type": kind, "text": part["text"], **more}
+        for part in ([{"text": content}] if isinstance(content, str) else content)
+    ]

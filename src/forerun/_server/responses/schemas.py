@@ -3,7 +3,8 @@
 The names and docstrings of these classes appear in /openapi.json.
 """
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -21,7 +22,7 @@ from forerun._server.fields import (
     Unsupported,
     refused,
 )
-from forerun._server.responses.items import Item
+from forerun._server.responses.items import Item, pictures_in
 from forerun._server.responses.tool_schemas import Tools
 from forerun._settings.sizes import TOOL_COUNT
 
@@ -83,6 +84,7 @@ class ResponsesCacheOptions(RequestBody):
 
 class ResponsesRequest(ModelRequest, SamplingFields, ThoughtFields, ProgressField):
     chat_fields = ("input", "instructions", "tools")
+    takes_pictures = True
     # These concern billing, records, routing and hosted tools at OpenAI.
     harmless = SamplingFields.harmless | {
         *("access_programs", "background_options", "client_metadata", "image", "max_tool_calls"),
@@ -128,6 +130,10 @@ class ResponsesRequest(ModelRequest, SamplingFields, ThoughtFields, ProgressFiel
         if len(tools := _tools_in(holders)) + len(_tools_in(tools)) > TOOL_COUNT:
             raise ValueError(f"there are over {TOOL_COUNT:,} tools and namespaces; use fewer")
         return given
+
+    def pictures(self) -> Iterable[str]:
+        items = cast(list[Object], self.input) if isinstance(self.input, list) else []
+        return (url for item in items for url in pictures_in(item))
 
     @property
     def streams(self) -> bool:
