@@ -13,7 +13,17 @@ from support.tiny import SMOLLM2
 import forerun
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+DOCUMENTS = {
+    "office.txt": "The office opens at 8 in the morning.\n\nThe guest wifi password is tulip42.\n",
+    "staff/pets.md": "# Pets\r\n\r\nOur office cat is called Biscuit. She sleeps on the printer.",
+    "staff/travel.md": "Book trains at least a week ahead. " * 200,
+    "empty.txt": "",
+}
+QUESTIONS = ["What is the office cat called?", "What is the guest wifi password?"]
 OUTPUTS = {  # a pattern for all that each prints
+    "ask_documents": (
+        r"(?s:.*Biscuit.*)\nSources: staff/pets\.md.*\n(?s:.*tulip42.*)\nSources: office\.txt.*\n"
+    ),
     "async_streams": r".*France\? .*Paris.*\n.*Italy\? .*Rome.*\nThe story was cancelled\.\n",
     "batch": (
         r"France: Paris\nJapan: Tokyo\nCounting: 5, 6, 7, 8,\n"
@@ -32,8 +42,14 @@ each_example = pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: pat
 
 @each_example
 def test_output(example, tmp_path):
+    arguments = [SMOLLM2]
+    if example.stem == "ask_documents":
+        (tmp_path / "staff").mkdir()
+        for name, text in DOCUMENTS.items():
+            (tmp_path / name).write_text(text)
+        arguments = [".", *QUESTIONS, "--model", SMOLLM2]
     done = subprocess.run(
-        [sys.executable, "-W", "error::ResourceWarning", example, SMOLLM2],
+        [sys.executable, "-W", "error::ResourceWarning", example, *arguments],
         cwd=tmp_path,
         env=os.environ | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"},
         capture_output=True,
