@@ -1,11 +1,14 @@
 """Fixtures for the tests of the chat page."""
 
 import re
+import threading
 
 import pytest
 from support.browser import Restartable, chromium, served
 from support.chat_page import Gate, parrot_model
 from support.engine import loop_of
+from support.fake_vision import load_seeing
+from support.scripted import _follow
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +26,24 @@ def parrot(tmp_path_factory):
 @pytest.fixture(scope="module")
 def url(parrot):
     with served(parrot) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def seer(parrot):
+    """Takes a token for each pixel, once `may_encode` is set, and always says "Seen."."""
+    may_encode = threading.Event()
+    may_encode.set()
+    options = {"on_encode": lambda *_: may_encode.wait(60), "context": 2048}
+    with load_seeing(parrot.info.source, **options) as model:
+        _follow(model, lambda prompt: "Seen.")
+        model.may_encode = may_encode
+        yield model
+
+
+@pytest.fixture(scope="module")
+def seer_url(seer):
+    with served(seer) as url:
         yield url
 
 

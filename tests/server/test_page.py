@@ -139,6 +139,8 @@ def test_the_keyboard_alone_is_enough(page):
         page.keyboard.press(key)
     expect(page.locator(".timeline")).to_be_visible()
     page.keyboard.press("Shift+Tab")
+    expect(button(page, "Attach files")).to_be_focused()
+    page.keyboard.press("Shift+Tab")
     expect(button(page, "Retry")).to_be_focused()
     with page.expect_request("**/chat/completions"):
         page.keyboard.press("Enter")

@@ -161,7 +161,7 @@ def test_an_edit_sent_during_an_answer_stops_it_and_keeps_it(page, gate):
 
 def test_editing_and_versions_work_by_keyboard_and_are_announced(page):
     ask(page, "one")
-    for _ in range(4):  # Retry, Edit, Copy, and the message's Edit
+    for _ in range(5):  # Attach, Retry, Edit, Copy, and the message's Edit
         page.keyboard.press("Shift+Tab")
     page.keyboard.press("Enter")
     expect(page.get_by_role("textbox", name="Edited message")).to_be_focused()
@@ -171,7 +171,7 @@ def test_editing_and_versions_work_by_keyboard_and_are_announced(page):
         page.keyboard.press(key)
     expect_thread(page, ["ones"])
     expect(box(page)).to_be_focused()
-    for key in [*["Shift+Tab"] * 6, "Enter", "Enter"]:
+    for key in [*["Shift+Tab"] * 7, "Enter", "Enter"]:
         page.keyboard.press(key)
     expect_thread(page, ["one"])
     expect(page.get_by_role("status")).to_have_text("Showing message 1 of 2.")

@@ -6,6 +6,7 @@ import json
 import pytest
 from compatibility.fixed_models import DATA
 from support.engine import wait_until
+from support.fake_vision import noise
 from support.firefox import firefox
 from support.server import entry_of
 
@@ -46,7 +47,7 @@ class Tab:
         self.expect(".answer:has(.foot) .markdown", list(texts))
 
 
-def test_the_main_flow(restartable, parrot, gate, tmp_path):
+def test_the_main_flow(restartable, parrot, seer, gate, tmp_path):
     with firefox(tmp_path) as session:
         first = Tab(session, restartable.url)
         first.expect("#context", ["2,048 tokens"])
@@ -115,3 +116,26 @@ def test_the_main_flow(restartable, parrot, gate, tmp_path):
         second.session.execute_script(script, [store], sandbox=None)
         first.press("¿Qué tal? 👋")
         first.expect(".user", ["¿Qué tal? 👋", "Two\nlines"])
+
+        # Attachments outlast a reload, a deletion and its Undo.
+        restartable.start(seer)
+        first.press("New chat")
+        noise(4, 3).save(tmp_path / "cat.png")
+        (tmp_path / "notes.txt").write_text("Grüße", "utf-16")
+        paths = f"{tmp_path / 'cat.png'}\n{tmp_path / 'notes.txt'}"
+        chooser = first.session.find_element("css selector", "#composer input")
+        first.session.execute_script("arguments[0].hidden = false", [chooser])  # to take keys
+        chooser.send_keys(paths)
+        first.expect("#composer button.chip", ["", "notes.txt12 B"])
+        first.session.refresh()
+        first.expect("#composer button.chip", ["", "notes.txt12 B"])
+        first.press("Send")
+        first.expect_answers("Seen.")
+        assert seer.encoded == [(4, 3)]
+        first.press("Delete cat.png, notes.txt")
+        first.press("Undo")
+        second.expect("#chats li:first-child .open", ["cat.png, notes.txt"])
+        second.press("cat.png, notes.txt")
+        second.expect("article .chip", ["", "notes.txt12 B"])
+        second.press("Open notes.txt")
+        second.expect("#viewer pre", ["Grüße"])

@@ -1,7 +1,11 @@
 """Using the chat page through Playwright, and a model for it to talk to."""
 
+import base64
+import io
 import json
 import threading
+
+from PIL import Image
 
 from support.scripted import scripted_model
 
@@ -70,6 +74,37 @@ def ask(page, text):
     return answer
 
 
+def attach(within, files):
+    """Gives {name: bytes} to an edit's button, or to that of a page's message box."""
+    page, form = (within.page, within) if hasattr(within, "page") else (within, composer(within))
+    with page.expect_file_chooser() as chooser:
+        button(form, "Attach files").click()
+    kind = "application/octet-stream"
+    chooser.value.set_files([{"name": n, "mimeType": kind, "buffer": b} for n, b in files.items()])
+
+
+def composer(page):
+    return page.locator("#composer")
+
+
+def expect_chips(within, *names):
+    """Waits for these attachments, in an edit or in a page's message box."""
+    chips = (within if hasattr(within, "page") else composer(within)).locator("button.chip")
+    expect(chips).to_have_count(len(names))
+    for index, name in enumerate(names):
+        expect(chips.nth(index)).to_have_accessible_name(f"Open {name}")
+
+
+def expect_picture(canvas, file):
+    """Waits until a canvas has the pixels of this small file."""
+    pixels = list(Image.open(io.BytesIO(file)).convert("RGBA").tobytes())
+    canvas.page.wait_for_function(
+        """([node, pixels]) =>
+          node.getContext("2d").getImageData(0, 0, node.width, node.height).data + "" == pixels""",
+        arg=[canvas.element_handle(), pixels],
+    )
+
+
 def edit(page, noun, index, text, way=None):
     """Types over a turn's "message" or "answer", and presses the button `way`, if it is given."""
     turn = page.locator("article").nth(index)
@@ -110,6 +145,21 @@ def another_tab(page, url=None):
 def said(page):
     """The texts of the last request for an answer."""
     return [message["content"] for message in page.sent[-1]["messages"]]
+
+
+def plain_content(message):
+    """Its text, or a list of texts and the bytes of pictures."""
+    if isinstance(content := message["content"], str):
+        return content
+    return [
+        part.get("text") or base64.b64decode(part["image_url"]["url"].partition(",")[2])
+        for part in content
+    ]
+
+
+def contents(page):
+    """Those of the last request for an answer."""
+    return list(map(plain_content, page.sent[-1]["messages"]))
 
 
 def exported(page):

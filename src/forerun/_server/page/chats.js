@@ -36,6 +36,11 @@ function lastWriter(turns) {
   return (answers.find(({ model, timings }) => model && timings) ?? answers.find(({ model }) => model))?.model;
 }
 
+function titleOf({ user, files = [] }) {
+  const text = user.trim() || files.map(({ name }) => name).join(", ");
+  return [...text.slice(0, 1000).replace(/\s+/g, " ")].slice(0, 80).join(""); // never half an emoji
+}
+
 function make(id) {
   const turns = Array.from(store.records(id, "turn"), ([id, turn]) => ({ ...turn, id }));
   const tree = new Tree(turns, isRunning);
@@ -43,13 +48,18 @@ function make(id) {
   const values = Array.from(store.records(id, "setting"), ([name, { value }]) => [name, value]);
   const { model: chosen, ...settings } = Object.fromEntries(values.filter(([, value]) => (value ?? "") !== ""));
   const model = chosen ?? lastWriter(turns);
-  const title = tree.first.user.trim().slice(0, 1000).replace(/\s+/g, " ").slice(0, 80);
+  const title = titleOf(tree.first);
   return { id, title, updated: tree.updated, tree, model: model && String(model), settings, live: turns.some(isRunning) };
 }
 
 export function chatOf(id) {
   if (!made.has(id)) made.set(id, make(id));
   return made.get(id);
+}
+
+/** The attachments of all of a chat's versions and drafts. */
+export function allFilesOf(id) {
+  return ["turn", "draft"].flatMap((kind) => [...store.records(id, kind).values()]).flatMap(({ files = [] }) => files);
 }
 
 export function newestFirst() {
@@ -88,11 +98,11 @@ export function begin() {
   return id;
 }
 
-export function newTurn(parent, user, answer = {}) {
+export function newTurn(parent, { user, files }, answer = {}) {
   const guessed = { content: [], reasoning: [] };
   // It counts as stopped until it ends, which is true if the tab is closed first.
   answer = { content: "", reasoning: "", guessed, finish: "stopped", ...answer };
-  return { id: newId(), parent, created: stamp(), user, answer };
+  return { id: newId(), parent, created: stamp(), user, files, answer };
 }
 
 export const saveTurn = (chat, { id, ...turn }) => store.write(chat, "turn", id, turn);

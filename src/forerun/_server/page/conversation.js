@@ -2,8 +2,9 @@
 
 import { isTooLong, streamChat, tokenize } from "./api.js";
 import { modelFor } from "./choice.js";
-import { fitted } from "./prompt.js";
-import { canGuess, hasSeveral, loaded, nameOf, refreshServer, roomOf, server } from "./server.js";
+import { withNames } from "./messages.js";
+import { fitted, weightOf } from "./prompt.js";
+import { canGuess, hasSeveral, lackOfModels, loaded, nameOf, refreshServer, roomOf, server } from "./server.js";
 import { endWait, noteWait } from "./waiting.js";
 
 function take(answer, event) {
@@ -40,34 +41,41 @@ async function ask(model, { system, speculate, ...settings }, turns, signal, pro
   const turn = turns.at(-1);
   const { answer } = turn;
   const wanted = settings.max_tokens ?? model.default_max_tokens;
-  const [prompt, fit] = await fitted(model, system, wanted, turns, signal);
+  const [prompt, fit, pictures] = await fitted(model, system, wanted, turns, signal);
+  const fresh = pictures.filter((file) => turn.files?.includes(file)).length;
+  const stage = { model: model.id, pictures: pictures.length, fresh };
+  noteWait(turn, stage, progress);
   const body = { ...settings, ...prompt, return_progress: true };
-  for await (const event of events(model, body, speculate, signal)) {
-    if (event.prompt_progress) {
-      noteWait(turn, model.id, event.prompt_progress, progress);
-    } else {
-      endWait(turn);
-      const writer = event.model ?? model.id; // a server with one model takes any name
-      if (answer.model && answer.model !== writer) answer.begun = [...(answer.begun ?? []), answer.model];
-      Object.assign(answer, fit, { model: writer });
-      take(answer, event);
+  try {
+    for await (const event of events(model, body, speculate, signal)) {
+      if (event.prompt_progress) {
+        noteWait(turn, { ...stage, reading: event.prompt_progress }, progress);
+      } else {
+        endWait(turn);
+        const writer = event.model ?? model.id; // a server with one model takes any name
+        if (answer.model && answer.model !== writer) answer.begun = [...(answer.begun ?? []), answer.model];
+        Object.assign(answer, fit, { model: writer });
+        take(answer, event);
+      }
+      const { prompt_tokens: read, generated_tokens: written } = answer.timings ?? {};
+      if (answer.finish === "length" && written !== wanted && read + written >= roomOf(model)) {
+        answer.finish = "context";
+      }
+      progress();
     }
-    const { prompt_tokens: read, generated_tokens: written } = answer.timings ?? {};
-    if (answer.finish === "length" && written !== wanted && read + written >= roomOf(model)) {
-      answer.finish = "context";
-    }
-    progress();
+  } catch (error) {
+    throw withNames(error, pictures);
   }
 }
 
 /** Of a prompt that is too long, the longest part is blamed. */
-function explainedLength(error, model, system, { user, answer }) {
+function explainedLength(error, model, system, turn) {
   const parts = [
-    [user, "This message is too long. Edit it"],
-    [answer.content, "This answer is too long to go on with. Shorten it"],
-    [system, "The system prompt is too long. Shorten it in Settings", { outage: true }],
+    [weightOf(turn), `This message is too long${turn.files?.length ? " with its attachments" : ""}. Edit it`],
+    [turn.answer.content.length, "This answer is too long to go on with. Shorten it"],
+    [system.length, "The system prompt is too long. Shorten it in Settings", { outage: true }],
   ];
-  const [[, advice, rest]] = parts.sort(([a], [b]) => b.length - a.length);
+  const [[, advice, rest]] = parts.sort(([a], [b]) => b - a);
   const flag = roomOf(model) < model.max_model_len ? "--cache-bytes" : "--context, if the model has one";
   const hasLarger = server.models.some((other) => roomOf(other) > roomOf(model));
   const other = hasLarger ? "choose a model with a larger context" : `start forerun serve with a larger ${flag}`;
@@ -100,10 +108,10 @@ export async function answerLastTurn(wanted, settings, turns, signal, progress) 
   let model;
   try {
     await refreshServer({ signal });
-    if (!server.models.length) throw new Error("The server has no model. forerun pull fetches one.");
+    if (lackOfModels()) throw new Error(lackOfModels());
     model = modelFor(wanted);
     if (!model) throw new Error(`The server no longer has ${nameOf(wanted)}. Choose another model, and try again.`);
-    noteWait(turn, model.id, null, progress);
+    noteWait(turn, { model: model.id }, progress);
     model = await loaded(model, signal);
     await ask(model, settings, turns, signal, progress);
   } catch (error) {

@@ -1,8 +1,9 @@
-// What has been typed and not yet sent.
+// What has been typed or attached and not yet sent.
 //
 // A draft fills a slot of a chat: the message box, an open edit, or a new chat's settings. Tabs may
 // type in one slot at once, so it can have several drafts, of which each tab holds at most one.
 
+import { filesKey } from "./attachments.js";
 import { newId } from "./ids.js";
 import { recall, remember } from "./storage.js";
 import * as store from "./store.js";
@@ -23,8 +24,22 @@ const oldestFirst = (chat) => [...store.records(chat, "draft")].sort(([, a], [, 
 
 const recordOf = (chat, name) => store.records(chat, "draft").get(name) ?? copies.get(name);
 
+const heldRecord = (chat, slot) => recordOf(chat, holding(chat, slot)?.name);
+
 /** The value that this tab has in a slot, or undefined. */
-export const draft = (chat, slot) => recordOf(chat, holding(chat, slot)?.name)?.value;
+export const draft = (chat, slot) => heldRecord(chat, slot)?.value;
+export const draftFiles = (chat, slot) => heldRecord(chat, slot)?.files ?? [];
+
+/** [chat, name, record] for each draft that this tab has. */
+function allHeld() {
+  const all = Array.from(held, ([place, { name }]) => {
+    const chat = place.slice(0, place.lastIndexOf("/"));
+    return [chat, name, recordOf(chat, name)];
+  });
+  return all.filter(([chat, , record]) => record && !store.isDeleted(chat));
+}
+
+export const heldDrafts = () => allHeld().map(([, , record]) => record);
 
 /** Fills this tab's empty slots, of those that are `wanted`, with the newest drafts left in them. */
 export function takeUpDrafts(chat, wanted) {
@@ -33,19 +48,25 @@ export function takeUpDrafts(chat, wanted) {
   }
 }
 
-export function keepDraft(chat, slot, value) {
+export function keepDraft(chat, slot, value, files = draftFiles(chat, slot)) {
   const before = holding(chat, slot)?.name;
   const name = written.has(before) ? before : newId();
   written.add(name);
   hold(chat, slot, { name, typed: true });
-  const saved = store.write(chat, "draft", name, { slot, value });
+  const saved = store.write(chat, "draft", name, { slot, value, files });
   if (saved && before && before !== name) store.erase(chat, "draft", before);
 }
 
+/** Like keepDraft, but an empty message is no draft. */
+export function keepMessage(chat, slot, text, files = draftFiles(chat, slot)) {
+  if (text || files.length) keepDraft(chat, slot, text, files);
+  else dropDraft(chat, slot);
+}
+
 /** Like keepDraft, but the draft that was held stays as another. */
-export function addDraft(chat, slot, value) {
+export function addDraft(chat, slot, value, files) {
   hold(chat, slot, null);
-  keepDraft(chat, slot, value);
+  keepDraft(chat, slot, value, files);
 }
 
 export function dropDraft(chat, slot) {
@@ -54,19 +75,24 @@ export function dropDraft(chat, slot) {
   if (name) store.erase(chat, "draft", name);
 }
 
-/** The name of the slot's next draft with other text. Asking again and again goes round them. */
+/** The name of the slot's next draft that differs. Asking again and again goes round them. */
 export function otherDraft(chat, slot) {
-  const [all, shown] = [oldestFirst(chat), draft(chat, slot)];
+  const [all, shown] = [oldestFirst(chat), heldRecord(chat, slot)];
   const after = all.findIndex(([name]) => name === holding(chat, slot)?.name) + 1;
   const round = [...all.slice(after), ...all.slice(0, after)];
-  return round.find(([, other]) => other.slot === slot && other.value !== shown)?.[0];
+  const differs = ({ value, files }) => value !== shown?.value || filesKey(files) !== filesKey(shown.files);
+  return round.find(([, other]) => other.slot === slot && differs(other))?.[0];
 }
 
 export const switchDraft = (chat, slot, name) => hold(chat, slot, { name, typed: false });
 
-function wasSent({ value, at }) {
+function wasSent({ slot, value, files, at }) {
   const turns = store.chatIds().flatMap((chat) => [...store.records(chat, "turn").values()]);
-  return turns.some((turn) => turn.created >= at && [turn.user, turn.answer.content].includes(value));
+  const says = (turn) =>
+    slot.startsWith("answer.")
+      ? turn.answer.content === value
+      : turn.user === value && filesKey(turn.files) === filesKey(files);
+  return turns.some((turn) => turn.created >= at && says(turn));
 }
 
 /**
@@ -76,7 +102,7 @@ function wasSent({ value, at }) {
 function rescue(chat, name, record) {
   const mine = holding(chat, record.slot);
   if (mine?.name !== name || store.records(chat, "draft").has(name) || wasSent(record)) return;
-  if (mine.typed) addDraft(chat, record.slot, record.value);
+  if (mine.typed) addDraft(chat, record.slot, record.value, record.files);
   else copies.set(name, record);
 }
 
@@ -85,11 +111,5 @@ store.watch(({ chat, kind, name, before, foreign }) => {
 });
 
 // A tab hears of no change while it shows another site.
-addEventListener("pagehide", () => {
-  const all = Array.from(held, ([place, { name }]) => {
-    const chat = place.slice(0, place.lastIndexOf("/"));
-    return [chat, name, recordOf(chat, name)];
-  });
-  remember("drafts-left", all.filter(([chat, , record]) => record && !store.isDeleted(chat)));
-});
+addEventListener("pagehide", () => remember("drafts-left", allHeld()));
 for (const left of recall("drafts-left") ?? []) rescue(...left);

@@ -5,13 +5,15 @@ import * as chats from "./chats.js";
 import { NEW, chatOf } from "./chats.js";
 import { chooseModel, settleModel, takeLastChosen } from "./choice.js";
 import { carryDraft, focusMessage, showComposer, startComposer } from "./composer.js";
+import { contentOf } from "./contents.js";
 import { byId, element } from "./dom.js";
 import { takeUpDrafts } from "./drafts.js";
 import { ignoreDoubleClicks } from "./input.js";
+import { exported } from "./messages.js";
 import { isNotified, notify, say, withdraw } from "./notice.js";
 import { showModel, startPicker } from "./picker.js";
 import { startPreferences } from "./preferences.js";
-import { exported, fitOf } from "./prompt.js";
+import { fitOf } from "./prompt.js";
 import { followServer, watchServer } from "./server.js";
 import { editSettings, showSettings } from "./settings.js";
 import { closeDrawer, showList } from "./sidebar.js";
@@ -40,7 +42,8 @@ function show() {
   showModel(current, turns);
   showThread(chat, turns, { ask, rewrite, choose, redraw: show });
   showList(chats.newestFirst(), current, { open, remove });
-  showComposer(current, isAnswering(current));
+  showComposer(current, turns, isAnswering(current));
+  chats.allFilesOf(current).forEach(contentOf); // Undo needs them if another tab deletes the chat
   showSettings(current);
   byId("export").hidden = !chat;
   document.title = chat ? `${chat.title} · Forerun` : "Forerun";
@@ -126,15 +129,16 @@ async function answer(turn) {
   // An attempt that gave nothing is not shown if there is an earlier answer.
   const isShown = chatOf(id)?.tree.path(turn.id).some((other) => other.id === turn.id);
   if (!isShown && through.get(id) === turn.id) through.set(id, from);
-  if (error && !isShown) notify("attempt", error);
+  const where = id === current ? "" : `In “${chatOf(id)?.title}”: `;
+  if (error && !isShown && chatOf(id)) notify("attempt", where + error);
   else if (id === current) say(error ?? content);
   show();
 }
 
 /** Asks this after the turn `parent`. Beside a turn that is there already, it is another version. */
-const ask = (parent, text) => answer(chats.newTurn(parent, text));
+const ask = (parent, message) => answer(chats.newTurn(parent, message));
 
-function send(text) {
+function send(message) {
   if (isAnswering(current)) return false;
   const id = current;
   sync();
@@ -144,16 +148,16 @@ function send(text) {
     enter(chats.begin());
     settleModel(current);
   }
-  ask(shownTurns().at(-1)?.id ?? null, text);
+  ask(shownTurns().at(-1)?.id ?? null, message);
   return true;
 }
 
 /** Puts the user's text beside an answer, as another version, for the model to go on with or not. */
-function rewrite({ parent, user, answer: old }, content, continues) {
+function rewrite({ parent, answer: old, ...message }, content, continues) {
   const same = content === old.content;
   const { reasoning, begun } = old;
   const guessed = structuredClone({ ...old.guessed, ...(!same && { content: [] }) });
-  const turn = chats.newTurn(parent, user, { content, reasoning, guessed, begun, ...fitOf(old) });
+  const turn = chats.newTurn(parent, message, { content, reasoning, guessed, begun, ...fitOf(old) });
   if (continues) return answer(turn);
   if (same) return;
   turn.answer.finish = "edited";
@@ -175,15 +179,19 @@ function pick(model) {
   show();
 }
 
-function exportChat() {
-  const text = exported(settings.system, shownTurns());
+async function exportChat() {
+  const id = current;
+  const [text, lost] = await exported(settings.system, shownTurns());
+  const names = lost.map(({ name }) => name).join(", ");
+  if (names) notify("export", `The export lacks what this browser no longer has: ${names}.`);
   const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
-  element("a", { href, download: `chat-${current}.json` }).click();
+  element("a", { href, download: `chat-${id}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 byId("stop").onclick = () => stopAnswering(current);
-byId("export").onclick = exportChat;
+byId("export").onclick = () =>
+  exportChat().catch((error) => notify("export", `The chat could not be exported: ${error.message}`));
 byId("new-chat").onclick = openNew;
 byId("open-settings").onclick = () => editSettings(current);
 addEventListener("keydown", (event) => {

@@ -3,7 +3,7 @@
 import { modelFor, wantedBy } from "./choice.js";
 import { byId, element, setChildren, setText } from "./dom.js";
 import { say } from "./notice.js";
-import { hasSeveral, listed, nameOf, roomOf, server, stateOf } from "./server.js";
+import { hasSeveral, lackOfModels, listed, nameOf, roomOf, server, stateOf } from "./server.js";
 
 const STATES = { unloaded: "Not loaded", waiting: "Waiting to load", loading: "Loading…" };
 const TROUBLES = { key: "Needs a key", offline: "Offline" };
@@ -33,6 +33,7 @@ function showOptions(id) {
 function noteOn(wanted, model, last) {
   if (server.trouble || !server.models) return "";
   if (server.starting) return `The server is ${server.starting}. A message that you send waits for it.`;
+  if (lackOfModels()) return lackOfModels();
   if (!wanted || listed(wanted)) return "";
   const gone = `The server no longer has ${nameOf(wanted)}.`;
   if (!model) return `${gone} Choose another model to go on.`;

@@ -11,9 +11,10 @@ const POLL_MS = 3000;
 const LOADING_POLL_MS = 1000;
 const LOCKED_POLL_MS = 30_000; // the server counts each refused key as an error
 
-// `models` is null until the server has answered, and has its default first. `starting` is what
-// the server is doing until it is ready. `trouble` is "key" or "offline" if the last look failed.
-export const server = { models: null, starting: null, trouble: null };
+// `models` are those that may chat, with the default first, or null until the server has answered.
+// `encoders` are the others. `starting` is what the server is doing until it is ready. `trouble` is
+// "key" or "offline" if the last look failed.
+export const server = { models: null, encoders: [], starting: null, trouble: null };
 
 const listeners = [];
 const awaited = []; // the ids of the models that this tab has asked the server to load
@@ -35,6 +36,19 @@ export function nameOf(id) {
 /** The most tokens that a prompt and its answer can have together, if that is known. */
 export const roomOf = (model) => model.max_total_tokens ?? model.max_model_len;
 
+/** Whether a model has this capability, as far as is known. */
+export const can = (model, capability) => model?.capabilities?.includes(capability) ?? true;
+
+/** Why there is nobody to talk to, or "". */
+export function lackOfModels() {
+  if (server.models?.length !== 0) return "";
+  if (!server.encoders.length) return "The server has no model. forerun pull fetches one.";
+  const useOf = (model) =>
+    can(model, "embedding") ? "turns texts into vectors, at /v1/embeddings" : "ranks documents, at /v1/rerank";
+  const uses = server.encoders.slice(0, 3).map((model) => `${nameOf(model.id)} ${useOf(model)}.`);
+  return `The server has no model that can chat. ${uses.join(" ")} Add a chat model with forerun serve -m.`;
+}
+
 /** Whether a model takes this value of `speculate`, as far as is known. */
 export const canGuess = (model, way) => model?.speculate?.includes(way) ?? true;
 
@@ -50,11 +64,12 @@ function update(changes) {
   if (JSON.stringify(Object.assign(server, changes)) !== before) announce();
 }
 
-function found(models, starting) {
+function found(cards, starting) {
+  const [models, encoders] = [true, false].map((chats) => cards.filter((card) => can(card, "completion") === chats));
   if (server.trouble) withdraw("attempt");
   withdraw("server");
   [namesakes, locked] = [Map.groupBy(models, ({ id }) => shortName(id)), false];
-  update({ models, starting, trouble: null });
+  update({ models, encoders, starting, trouble: null });
 }
 
 function missed(error) {

@@ -1,13 +1,15 @@
-// The records of conversations, in format 2, which docs/page.md describes.
+// The records of conversations, which docs/page.md describes.
 //
 // Each turn, setting and draft has a key of its own, and only the tab that began a turn writes it.
 // Tabs therefore need no lock, and none can overwrite another's work.
 
+import { isAttachment } from "./attachments.js";
 import { OLD_PREFIX, isOldChat, isTurn, upgraded } from "./format1.js";
 import { stamp } from "./ids.js";
 import * as storage from "./storage.js";
 
 const VERSION = 2;
+const WITH_FILES = 3; // a page that knows no attachments leaves such a record alone, and so whole
 const KEY = /^forerun\.2\/(.*)\/(\w+)\/([^/]*)$/;
 const ANY_FORMAT = /^forerun\.(chat\.|\d+\/)/;
 const MARK_LIFE_MS = 30 * 24 * 3600 * 1000; // for the mark of a deleted conversation
@@ -31,7 +33,10 @@ const SHAPES = {
 function isReadable(key) {
   const [[chat, kind], record] = [partsOf(key), storage.get(key)];
   if (kind === "old") return isOldChat(chat, record);
-  return record?.version === VERSION && Object.hasOwn(SHAPES, kind) && SHAPES[kind](record);
+  const { version, files } = record ?? {};
+  const hasFiles = Array.isArray(files) && files.every(isAttachment);
+  const isKnown = version === WITH_FILES ? hasFiles : version === VERSION && files === undefined;
+  return isKnown && Object.hasOwn(SHAPES, kind) && SHAPES[kind](record);
 }
 
 const index = new Map(); // from a chat's id to the Set of its readable keys
@@ -73,8 +78,9 @@ export function records(chat, kind) {
 }
 
 /** Returns whether the record reached the storage. */
-export function write(chat, kind, name, fields) {
-  const [key, record] = [keyOf(chat, kind, name), { ...fields, version: VERSION, at: stamp() }];
+export function write(chat, kind, name, { files, ...fields }) {
+  const form = files?.length ? { files, version: WITH_FILES } : { version: VERSION };
+  const [key, record] = [keyOf(chat, kind, name), { ...fields, ...form, at: stamp() }];
   if (!isDeleted(chat)) return storage.put(key, record);
   entryOf(bins, chat, Map).set(key, record);
   return false;

@@ -42,9 +42,10 @@ export function showThread(chat, turns, actions) {
     return view;
   });
   const nodes = views.map((view) => view.node);
-  const dropped = lastFitted(turns)?.dropped;
+  const { dropped, oversized } = lastFitted(turns) ?? {};
   if (dropped) {
-    setText(line, `The context is full: the model no longer sees the ${counted(dropped, "turn")} above.`);
+    const reason = oversized ? "The server takes no more attachments at once" : "The context is full";
+    setText(line, `${reason}: the model no longer sees the ${counted(dropped, "turn")} above.`);
     nodes.splice(dropped, 0, line);
   }
   if (line.nextElementSibling !== nodes[dropped + 1]) line.remove(); // so that no turn has to move

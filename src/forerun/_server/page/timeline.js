@@ -14,6 +14,7 @@ export function timeline(stats) {
   const rate = stats.decode_tps ? `, ${stats.decode_tps.toFixed(1)} tokens/s` : "";
   const phases = [
     ["Queue", stats.queue_ms, ""],
+    ...(stats.vision_ms > 0 ? [["Pictures", stats.vision_ms, ""]] : []),
     ["Prefill", stats.prefill_ms, ` · ${counted(stats.prompt_tokens, "token")}${cached}`],
     ["Decode", stats.decode_ms, ` · ${counted(stats.generated_tokens, "token")}${rate}`],
   ];

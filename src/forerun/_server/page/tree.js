@@ -1,15 +1,19 @@
 // A conversation's turns, which form a tree.
 //
-// A turn is { id, parent, created, user, answer }. Turns with one parent are alternatives: those
-// with the same `user` text are answers to one message, and the others are edits of that message.
+// A turn is { id, parent, created, user, files, answer }. Turns with one parent are alternatives:
+// those with the same `user` text and `files` are answers to one message, and the others are edits.
 
+import { filesKey } from "./attachments.js";
+
+const messageKey = ({ user, files }) => `${filesKey(files)} ${user}`;
+const asksSame = (a, b) => a.user === b.user && filesKey(a.files) === filesKey(b.files);
 const isBlank = ({ content, reasoning }) => !content && !reasoning;
 
 /** Whether a turn broke off with just the text that an earlier version has. */
 function repeats(turn, earlier) {
   const { content, reasoning, timings, finish } = turn.answer;
-  const isSame = ({ user, answer }) =>
-    user === turn.user && answer.content === content && answer.reasoning === reasoning;
+  const isSame = (other) =>
+    asksSame(other, turn) && other.answer.content === content && other.answer.reasoning === reasoning;
   return !timings && finish !== "edited" && earlier.some(isSame);
 }
 
@@ -31,7 +35,7 @@ export class Tree {
       !isRunning(turn) &&
       !this.#children.get(turn.id).length;
     const outdone = (turn, index, all) =>
-      all.some((other, at) => other.user === turn.user && (at > index || !isVoid(other, at, all)));
+      all.some((other, at) => asksSame(other, turn) && (at > index || !isVoid(other, at, all)));
     for (const [id, all] of this.#children) {
       this.#children.set(id, all.filter((...place) => !isVoid(...place) || !outdone(...place)));
     }
@@ -56,12 +60,12 @@ export class Tree {
 
   /** The versions of this turn's answer, oldest first. */
   answers(turn) {
-    return this.#siblings(turn).filter((other) => other.user === turn.user);
+    return this.#siblings(turn).filter((other) => asksSame(other, turn));
   }
 
   /** The versions of this turn's message, oldest first, each as the list of its answers. */
   messages(turn) {
-    return [...Map.groupBy(this.#siblings(turn), (other) => other.user).values()];
+    return [...Map.groupBy(this.#siblings(turn), messageKey).values()];
   }
 
   /** The last of the ids `seen` that lies at or after one of these turns, or else the newest's. */

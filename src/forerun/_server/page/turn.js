@@ -1,7 +1,9 @@
 // Shows one place in a conversation: a message, its answer and their controls. The view stays when
 // another version takes the place, so that the control that asked for it keeps the focus.
 
+import { filesKey } from "./attachments.js";
 import { isRunning, ownTurns } from "./chats.js";
+import { Chips } from "./chips.js";
 import { modelOf } from "./choice.js";
 import { copyButton, element, morph, setChildren, setText } from "./dom.js";
 import { Editor } from "./editor.js";
@@ -20,6 +22,7 @@ const ENDINGS = {
 };
 
 class MessageView {
+  #chips = new Chips();
   #text = element("div", { className: "user", dir: "auto" });
   #actions = element("div", { className: "actions" });
   #editor;
@@ -29,21 +32,23 @@ class MessageView {
   node = element("div", { className: "question" });
 
   constructor(actions) {
-    const ways = { "Send edit": (text) => actions.ask(this.#turn.parent, text) };
-    this.#editor = new Editor("message", ways, actions.redraw);
+    const ways = { "Send edit": (user, files) => actions.ask(this.#turn.parent, { user, files }) };
+    this.#editor = new Editor("message", ways, actions.redraw, { takesFiles: true });
     this.#versions = new Versions("message", actions.choose);
   }
 
   update(chat, turn) {
     if (turn.id !== this.#turn?.id) {
-      this.#slot = `message.${digest(turn.parent, turn.user)}`; // the same for each of its answers
+      const files = turn.files?.length ? [filesKey(turn.files)] : [];
+      this.#slot = `message.${digest(turn.parent, turn.user, ...files)}`; // the same for each of its answers
+      this.#chips.update(turn.files ?? []);
       setText(this.#text, turn.user);
     }
     this.#turn = turn;
-    const editing = this.#editor.update({ chat: chat.id, slot: this.#slot, text: turn.user });
+    const editing = this.#editor.update({ chat: chat.id, slot: this.#slot, text: turn.user, files: turn.files });
     const versions = this.#versions.update(chat.tree.messages(turn), turn);
     setChildren(this.#actions, [versions, this.#editor.opener]);
-    setChildren(this.node, editing ? [this.#editor.node] : [this.#text, this.#actions]);
+    setChildren(this.node, editing ? [this.#editor.node] : [this.#chips.node, turn.user && this.#text, this.#actions]);
   }
 }
 
@@ -78,7 +83,7 @@ class AnswerView {
     };
     this.#editor = new Editor("answer", ways, actions.redraw);
     this.#versions = new Versions("answer", actions.choose);
-    this.#retry.onclick = () => actions.ask(this.#turn.parent, this.#turn.user);
+    this.#retry.onclick = () => actions.ask(this.#turn.parent, this.#turn);
   }
 
   update(chat, turn, place) {
@@ -119,13 +124,14 @@ class AnswerView {
 
   /** Returns the remark's text, if there is one. */
   #drawRemark(running, { last, isLeftOut }) {
-    const { error, outage, finish, content } = this.#turn.answer;
+    const { error, outage, finish, content, unseen } = this.#turn.answer;
     let text = error ?? ENDINGS[finish] ?? "";
     // The chat has gone on, so the server is back, and this message went with the next.
     const over = outage && !last;
     if (over) text = content ? "Broken off." : "No answer of its own. It goes with the next message.";
     const reason = error && !outage ? error : "It did not fit in the context.";
     if (isLeftOut) text = `Left out: the model does not see this message. ${reason}`;
+    else if (Array.isArray(unseen)) text = `${text} The model did not get ${unseen.join(", ")}.`.trim();
     if (running) text = ownTurns.has(this.#turn.id) ? "" : "Being written in another tab.";
     this.#remark.className = error && !over ? "remark error" : "remark";
     setText(this.#remark, text);
@@ -150,7 +156,7 @@ class AnswerView {
 export class TurnView {
   #views;
 
-  /** `actions` is { ask(parent, text), rewrite(turn, text, continues), choose(turns), redraw() }. */
+  /** `actions` is { ask(parent, message), rewrite(turn, text, continues), choose(turns), redraw() }. */
   constructor(actions) {
     this.#views = [new MessageView(actions), new AnswerView(actions)];
     this.node = element("article", {}, this.#views.map((view) => view.node));

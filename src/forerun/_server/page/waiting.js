@@ -1,4 +1,4 @@
-// What an answer waits for before its first token: the server, its model, or a long prompt.
+// What an answer waits for before its first token: the server, its model, pictures or a long prompt.
 
 import { element, setChildren, setText } from "./dom.js";
 import { say } from "./notice.js";
@@ -7,24 +7,26 @@ import { listed, nameOf, server, stateOf } from "./server.js";
 const PATIENCE_MS = 400; // a shorter wait would only flicker
 const LONG_PROMPT = 256; // tokens to read: the server reports a shorter prompt in a single step
 
-const waits = new Map(); // from the id of a turn in this tab to { model, reading, due, timer }
+const waits = new Map(); // from the id of a turn in this tab to { stage, due, timer }
 
 /**
- * Notes that a turn waits for the model with this id, and calls `redraw` when that is worth showing.
- * `reading` is the server's latest `prompt_progress`, once there is one.
+ * Notes what a turn waits for, and calls `redraw` when that is worth showing. `stage` has the id of
+ * the `model`; then how many `pictures` the prompt has, of which `fresh` are in its last message;
+ * and then the server's latest `prompt_progress` as `reading`.
  */
-export function noteWait(turn, model, reading, redraw) {
-  if (!waits.has(turn.id) || !waits.get(turn.id).reading !== !reading) {
+export function noteWait(turn, stage, redraw) {
+  const before = waits.get(turn.id)?.stage;
+  if (!before || !before.reading !== !stage.reading || before.pictures !== stage.pictures) {
     const wait = { due: isShown(waits.get(turn.id)) }; // what is on the page changes without a gap
     endWait(turn);
     wait.timer = setTimeout(() => {
       wait.due = true;
-      if (isShown(wait)) say(textOf(wait));
+      if (isShown(wait)) say(textOf(wait.stage));
       redraw();
     }, PATIENCE_MS);
     waits.set(turn.id, wait);
   }
-  Object.assign(waits.get(turn.id), { model, reading });
+  waits.get(turn.id).stage = stage;
 }
 
 export function endWait(turn) {
@@ -32,7 +34,7 @@ export function endWait(turn) {
   waits.delete(turn.id);
 }
 
-const isShown = (wait) => Boolean(wait?.due && textOf(wait));
+const isShown = (wait) => Boolean(wait?.due && textOf(wait.stage));
 
 function timeLeft({ total, cache, processed, time_ms }) {
   if (processed <= cache) return "";
@@ -41,16 +43,18 @@ function timeLeft({ total, cache, processed, time_ms }) {
   return ` · about ${seconds < 90 ? `${seconds} s` : `${Math.round(seconds / 60)} min`} left`;
 }
 
-function textOf({ model, reading }) {
+function textOf({ model, pictures, fresh, reading }) {
   if (reading) {
-    if (reading.total - reading.cache <= LONG_PROMPT) return "";
+    if (reading.total - reading.cache <= LONG_PROMPT && !fresh) return "";
     const [done, total] = [reading.processed, reading.total].map((n) => n.toLocaleString("en"));
     return `Reading the prompt: ${done} of ${total} tokens${timeLeft(reading)}`;
   }
   const state = listed(model) && stateOf(listed(model));
   if (server.starting) return "Waiting for the server to start…";
   if (state === "waiting") return `Waiting to load ${nameOf(model)} until another model is done…`;
-  return state === "loading" ? `Loading ${nameOf(model)}…` : "";
+  if (state === "loading") return `Loading ${nameOf(model)}…`;
+  if (fresh) return fresh > 1 ? `Looking at ${fresh} pictures…` : "Looking at the picture…";
+  return pictures ? `Looking at the earlier ${pictures > 1 ? "pictures" : "picture"}…` : "";
 }
 
 export class WaitView {
@@ -62,8 +66,8 @@ export class WaitView {
   update(turn) {
     const wait = waits.get(turn.id);
     if (!isShown(wait)) return null;
-    const { reading } = wait;
-    setText(this.#text, textOf(wait));
+    const { reading } = wait.stage;
+    setText(this.#text, textOf(wait.stage));
     if (reading) Object.assign(this.#bar, { max: reading.total, value: reading.processed });
     setChildren(this.#node, [this.#text, reading && this.#bar]);
     return this.#node;
