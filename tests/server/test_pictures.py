@@ -244,6 +244,14 @@ def test_a_stream_is_kept_alive_while_its_picture_is_encoded(site, monkeypatch, 
     wait_until(lambda: " vision=" in caplog.text)
 
 
+def test_a_part_needs_only_the_field_that_its_type_names(site):
+    both = [for_chat(png(2, 2)) | {"text": None}, {"type": "text", "text": "a", "image_url": None}]
+    assert site.http.post(CHAT, json={"messages": user(both), "max_tokens": 1}).is_success
+    for kind in ("text", "image_url"):
+        error = error_of(site.http.post(CHAT, json={"messages": user([{"type": kind}])}), 400)
+        assert error["param"] == "messages[0].content[0]" and "needs" in error["message"]
+
+
 def test_detail_gets_a_note_and_the_list_has_the_limits(site):
     low = {"type": "image_url", "image_url": {"url": url(png(2, 2)), "detail": "low"}}
     response = site.http.post(CHAT, json={"messages": user([low]), "max_tokens": 1})

@@ -10,9 +10,7 @@ from pydantic import (
     AliasChoices,
     BeforeValidator,
     ConfigDict,
-    Discriminator,
     Field,
-    Tag,
     model_validator,
     with_config,
 )
@@ -45,29 +43,20 @@ def _in_usual_form(part: object) -> object:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": str(url)}:
             return {"type": "image_url", "image_url": {"url": url}}
+        case {"type": "text" | "image_url" as kind, **fields}:
+            if kind not in fields:
+                raise ValueError(f"a part of the type {kind} needs the field {kind}")
+            return {"type": kind, kind: fields[kind]}  # some clients send the other as null
         case {"type": "image" | "input_image"}:
             raise ValueError('a picture must be a part of the type "image_url", with a data URL')
     return part
-
-
-def _kind_of(part: object) -> str:
-    is_picture = isinstance(part, dict) and part.get("type") == "image_url"
-    return "PicturePart" if is_picture else "TextPart"
 
 
 _Legacy = Annotated[None, refused("use tools and tool_choice")]
 _Budget = Annotated[int, Field(ge=-1)]
 
 
-# A chat may have very many of these two, and a dict costs a small part of what a model does.
-@with_config(ConfigDict(extra="ignore"))
-class TextPart(TypedDict):
-    """A part of the form {"type": "refusal", "refusal": ...} counts as its text."""
-
-    type: Literal["text"]
-    text: str
-
-
+# A chat may have very many of these three, and a dict costs a small part of what a model does.
 @with_config(ConfigDict(strict=True, extra="ignore"))
 class PictureUrl(TypedDict):
     """Only a data URL, such as "data:image/png;base64,...". The detail has no effect."""
@@ -76,17 +65,16 @@ class PictureUrl(TypedDict):
     detail: NotRequired[str | None]
 
 
-@with_config(ConfigDict(strict=True, extra="ignore"))
-class PicturePart(TypedDict):
-    type: Literal["image_url"]
-    image_url: PictureUrl
+@with_config(ConfigDict(extra="ignore"))
+class ContentPart(TypedDict):
+    """It has the field that its type names. {"type": "refusal", "refusal": ...} counts as text."""
+
+    type: Literal["text", "image_url"]
+    text: NotRequired[str]
+    image_url: NotRequired[PictureUrl]
 
 
-_Part = Annotated[
-    Annotated[TextPart, Tag("TextPart")] | Annotated[PicturePart, Tag("PicturePart")],
-    Discriminator(_kind_of),
-    BeforeValidator(_in_usual_form),
-]
+_Part = Annotated[ContentPart, BeforeValidator(_in_usual_form)]
 
 
 @with_config(ConfigDict(strict=True, extra="allow"))
