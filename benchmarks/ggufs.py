@@ -39,10 +39,10 @@ def llama_cpp_source() -> Path:
     return package / "vendor/llama.cpp"
 
 
-def convert(folder: Path, target: Path, kind: str = "f16") -> Path:
+def convert(folder: Path, target: Path, kind: str = "f16", *flags: str) -> Path:
     script = llama_cpp_source() / "convert_hf_to_gguf.py"
     partial = target.with_suffix(".partial")
-    command = [sys.executable, script, folder, "--outtype", kind, "--outfile", partial]
+    command = [sys.executable, script, folder, "--outtype", kind, "--outfile", partial, *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"llama.cpp could not convert {folder}:\n{done.stderr[-2000:]}")
@@ -76,3 +76,12 @@ def converted(name: str, kind: str) -> Path:
     if kind != "F16":
         return quantise(converted(name, "F16"), path, kind)
     return convert(locate(name, progress=False), path)
+
+
+@_MAKING
+def mmproj(name: str, kind: str) -> Path:
+    """The picture encoder of a model on the hub, as "F16" or "Q8_0"."""
+    path = FOLDER / f"mmproj-{name.rpartition('/')[2]}-{kind}.gguf"
+    if path.exists():
+        return path
+    return convert(locate(name, progress=False), path, kind.lower(), "--mmproj")

@@ -38,29 +38,35 @@ def program() -> Path:
 
 
 @contextlib.contextmanager
-def serving(path: Path, threads: int, *flags: str) -> Iterator[Callable[..., float]]:
-    """Gives a function that completes token ids, and returns the server's own decode speed."""
+def running(path: Path, threads: int, *flags: str) -> Iterator[httpx.Client]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [program(), "-m", path, "--host", "127.0.0.1", "--port", str(port), "--offline"]
-    command += ["--threads", str(threads), "--ctx-size", "1024", "--parallel", "1", *flags]
+    command += ["--threads", str(threads), *flags]
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as client,
     ):
-
-        def speed(ids: list[int], **settings: object) -> float:
-            answer = client.post("/completion", json={"prompt": ids, **settings})
-            return answer.raise_for_status().json()["timings"]["predicted_per_second"]
-
         try:
             while not _is_ready(client):
                 if process.poll() is not None:
                     raise RuntimeError(f"llama-server stopped: {' '.join(map(str, command))}")
                 time.sleep(0.1)
-            yield speed
+            yield client
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def serving(path: Path, threads: int, *flags: str) -> Iterator[Callable[..., float]]:
+    """Gives a function that completes token ids, and returns the server's own decode speed."""
+    with running(path, threads, "--ctx-size", "1024", "--parallel", "1", *flags) as client:
+
+        def speed(ids: list[int], **settings: object) -> float:
+            answer = client.post("/completion", json={"prompt": ids, **settings})
+            return answer.raise_for_status().json()["timings"]["predicted_per_second"]
+
+        yield speed
 
 
 def _is_ready(client: httpx.Client) -> bool:

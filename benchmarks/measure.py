@@ -24,6 +24,12 @@ def alternate(sides: Mapping[str, Callable[[], float]], rounds: int) -> Rounds:
     return figures
 
 
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
 def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 

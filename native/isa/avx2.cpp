@@ -38,6 +38,7 @@ constexpr auto add_byte_dots = [](Ints sums, Ints weights, Ints four) FORERUN_IN
 // clang-format off
 #include "simd/vec.h"
 #include "simd/dots.h"
+#include "isa/avx2_bytes.h"
 #include "simd/cache_dots.h"
 #include "kernels/all.h"
 // clang-format on

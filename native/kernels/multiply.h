@@ -249,9 +249,10 @@ void multiply_units(const Unit* panel, int columns, const ActivationBlock* x, in
   const int blocks = ceil_div(columns, kBlock);
   for (int t = 0; t < tokens; ++t) store(out + t * kPanel, splat(0.0f));
   if constexpr (requires { unpack(panel->blocks[0].codes); }) {
-    if (tokens >= (kTile == kBlockTile ? kUnpackFrom : kTile + 1)) {
-      return multiply_unpacked(panel, blocks, x, tokens, out);
-    }
+    using Codes = decltype(unpack(panel->blocks[0].codes));
+    int least = kTile == kBlockTile ? kUnpackFrom : kTile + 1;
+    if constexpr (requires { Codes::kPaysFrom; }) least = Codes::kPaysFrom;
+    if (tokens >= least) return multiply_unpacked(panel, blocks, x, tokens, out);
   }
   // With several tiles, each prefetches its share of the next panel, to keep memory busy.
   const int tiles = ceil_div(tokens, kTile);
