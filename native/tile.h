@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "ops.h"
 
@@ -44,8 +45,12 @@ struct Tile {
     (panels == 2 ? kernels.multiply_pair : kernels.multiply)(linear.matrix, panel, x, rows, values);
     if (linear.bias.empty()) return;
     for (int p = 0; p < panels; ++p) {
-      const float* bias = &linear.bias[(panel + p) * kPanel];
-      for (int i = 0; i < rows * kPanel; ++i) values[p * rows * kPanel + i] += bias[i % kPanel];
+      float bias[kPanel];  // a copy stays in registers
+      std::copy_n(&linear.bias[(panel + p) * kPanel], kPanel, bias);
+      for (int row = 0; row < rows; ++row) {
+        float* out = values + (p * rows + row) * kPanel;
+        for (int i = 0; i < kPanel; ++i) out[i] += bias[i];
+      }
     }
   }
 
@@ -54,13 +59,10 @@ struct Tile {
   // Into the panels' columns of one row of an output.
   void write_row(int row, float* output, bool add) const {
     for (int p = 0; p < panels; ++p) {
-      float* __restrict out = output + (panel + p) * kPanel;
-      const float* in = values + (p * rows + row) * kPanel;
-      if (add) {
-        for (int i = 0; i < kPanel; ++i) out[i] += in[i];
-      } else {
-        for (int i = 0; i < kPanel; ++i) out[i] = in[i];
-      }
+      float *out = output + (panel + p) * kPanel, in[kPanel];  // the copy lets it be vectorised
+      std::memcpy(in, values + (p * rows + row) * kPanel, sizeof in);
+      for (int i = 0; add && i < kPanel; ++i) in[i] += out[i];
+      std::memcpy(out, in, sizeof in);
     }
   }
 

@@ -9,12 +9,13 @@ struct SplitBytes {
   Ints start[kParts];
 };
 
-FORERUN_INLINE SplitBytes unpack(const Codes8& codes) {
-  SplitBytes out;
+inline SplitBytes unpack(const Codes8&) { return {}; }  // only names the type
+
+FORERUN_INLINE void unpack_into(const Codes8& codes, SplitBytes& out) {
 #pragma GCC unroll 2
   for (int p = 0; p < kParts; ++p) {
     Sums negatives{};
-#pragma GCC unroll 8
+#pragma GCC unroll 2
     for (int group = 0; group < 8; ++group) {
       const auto weights = load_as<__m256i>(codes.values[group][p * kLanes]);
       const __m256i sizes = _mm256_abs_epi8(weights), signs = _mm256_cmpgt_epi8(__m256i{}, weights);
@@ -24,7 +25,6 @@ FORERUN_INLINE SplitBytes unpack(const Codes8& codes) {
     }
     out.start[p] = Ints(widen(__m256i(negatives)));
   }
-  return out;
 }
 
 template <int Tokens, int First, int Last>

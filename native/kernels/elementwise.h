@@ -32,16 +32,26 @@ FORERUN_INLINE Vec exp(Vec x) {
   return zero_where_less(series * power_of_two(n), x, splat(-80.0f));
 }
 
+// A block's steps form one long chain. Taking each step for several blocks lets them overlap.
 void quantize(const float* x, int blocks, ActivationBlock* out) {
-  for (int b = 0; b < blocks; ++b, x += kBlock) {
-    const Vec low = load(x), high = load(x + kPanel);
-    const float largest = max_lane(max(abs(low), abs(high)));
-    const Vec inverse = splat(largest > 1e-30f ? 127.0f / largest : 0.0f);
-    const Vec first = nearest(low * inverse), second = nearest(high * inverse);
-    store_bytes(out[b].values, first, second);
-    out[b].scale = largest / 127.0f;
-    out[b].total = out[b].scale * sum_lanes(first + second);
-    set_offsets(out[b], first, second);
+  constexpr int kTogether = 16;
+  for (; blocks > 0; blocks -= kTogether, x += kTogether * kBlock, out += kTogether) {
+    const int count = lesser(blocks, kTogether);
+    float inverses[kTogether];
+    for (int b = 0; b < count; ++b) {
+      const float* block = x + b * kBlock;
+      const float largest = max_lane(max(abs(load(block)), abs(load(block + kPanel))));
+      inverses[b] = largest > 1e-30f ? 127.0f / largest : 0.0f;
+      out[b].scale = largest / 127.0f;
+    }
+    for (int b = 0; b < count; ++b) {
+      const Vec inverse = splat(inverses[b]);
+      const Vec first = nearest(load(x + b * kBlock) * inverse);
+      const Vec second = nearest(load(x + b * kBlock + kPanel) * inverse);
+      store_bytes(out[b].values, first, second);
+      out[b].total = out[b].scale * sum_lanes(first + second);
+      set_offsets(out[b], first, second);
+    }
   }
 }
 

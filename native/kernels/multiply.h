@@ -173,6 +173,11 @@ struct UnpackedBlock {
   Scaling factors;
 };
 
+template <class Codes, class Out>
+FORERUN_INLINE void unpack_into(const Codes& codes, Out& out) {
+  out = unpack(codes);
+}
+
 // For a plain assignment, GCC takes the vectors apart on the stack.
 template <class Scaling>
 FORERUN_INLINE void copy_factors(const Scaling& from, Scaling& to) {
@@ -219,7 +224,7 @@ __attribute__((noinline)) void multiply_unpacked(const Unit* panel, int blocks,
     const Unit* units = panel + start / Unit::kBlocks;
     for (int b = 0; b < length; ++b) {
       const Unit& unit = units[b / Unit::kBlocks];
-      run[b].codes = unpack(unit.blocks[b % Unit::kBlocks].codes);
+      unpack_into(unit.blocks[b % Unit::kBlocks].codes, run[b].codes);
       copy_factors(factors_of(unit, b % Unit::kBlocks), run[b].factors);
     }
     multiply_run(run, length, x + start, blocks, tokens, units + length / Unit::kBlocks,

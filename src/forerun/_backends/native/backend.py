@@ -39,7 +39,7 @@ from forerun._models.adapter import sources_of
 from forerun._models.network import Network
 from forerun._models.vision.base import Vision
 from forerun._native import RowSet
-from forerun._settings.options import LoadOptions
+from forerun._settings.options import KvFormat, LoadOptions
 
 if TYPE_CHECKING:
     import numpy as np
@@ -138,7 +138,10 @@ class NativeBackend:
             formats = vision_formats(network, options.quant)
             weights.add(formats, "vision", network.files, team, bool(options.progress))
             own_team = start_threads(team.size, yields=True)
-            self.vision = network.vision, NativeRunner(weights, choose_instruction_set(), own_team)
+            # Beside 8-bit weights, 8-bit attention adds little error and saves a tenth of the time.
+            kv_cache: KvFormat = "f16" if options.quant == "none" else "q8"
+            runner = NativeRunner(weights, choose_instruction_set(), own_team, kv_cache)
+            self.vision = network.vision, runner
         self.packing_notes = weights.notes
         if options.disk_cache_bytes:
             from forerun._backends.native.identity import cache_identity
