@@ -72,6 +72,17 @@ def test_every_exif_orientation_is_undone(format):
             assert abs(seen(source) - upright).max() <= 3, orientation
 
 
+def test_exif_data_behind_a_pngs_pixels():
+    (exif := Image.Exif())[0x0112] = 6
+    data = file_of(Image.fromarray(np.rot90(upright := blocks())), "PNG", exif=exif)
+    start, stop = data.index(b"eXIf") - 4, data.index(b"IDAT") - 4
+    data = data[:start] + data[stop:-12] + data[start:stop] + data[-12:]
+    for source in data, Image.open(io.BytesIO(data)):
+        assert Picture(source).size == upright.shape[1::-1]
+        assert (seen(source) == upright).all()
+    assert seen(file_of(noise(5, 3)) + b"\0\0\0\2eXIf and no checksum").shape == (3, 5, 3)
+
+
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("exif", [b"Exif\0\0nonsense", b"Exif\0\0II*\0\xff\xff\0\0"])
 def test_damaged_exif_data_is_ignored(exif):

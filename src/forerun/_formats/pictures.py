@@ -35,16 +35,19 @@ class Picture:
         """From a file's bytes, or an image, which is copied. Errors call it by this name."""
         import PIL
 
+        from forerun._formats.pixels import as_seen, upright_size  # Pillow is slow to import
+
         self.name = name
         self._source: bytes | Image
         with self._reading():
             image = self._opened(source)
-            self.size = self._checked_size(image)  # (width, height), once it is turned upright
+            self._check_size(*image.size)
             if isinstance(source, bytes):
+                self.size = upright_size(image)  # (width, height)
                 self._source, form, content = source, "file", source
             else:
-                self._source = image = _seen(image).copy()
-                form, content = "pixels", image.tobytes()
+                self._source = image = as_seen(image).copy()
+                self.size, form, content = image.size, "pixels", image.tobytes()
         # Another Pillow may give other pixels, and the disk cache outlasts an upgrade.
         digest = hashlib.sha256(f"{PIL.__version__} {self.size} {form}".encode())
         digest.update(content)
@@ -81,16 +84,18 @@ class Picture:
 
     def decode(self) -> "Image":
         """In RGB, as a person sees it. Raises SettingError if it is damaged."""
+        from forerun._formats.pixels import decoded
+
         if not isinstance(self._source, bytes):
             return self._source
         with self._reading():
-            return _seen(self._opened(self._source))
+            return decoded(self._opened(self._source))
 
     def damaged(self, reason: str) -> str:
         return f"{self.name} is damaged or cut short ({reason}); save or send it again"
 
     def _opened(self, source: "bytes | Image") -> "Image":
-        from forerun._formats.pixels import opened  # Pillow is slow to import
+        from forerun._formats.pixels import opened
 
         if not isinstance(source, bytes):
             if source.format == "EPS":  # loading it would run Ghostscript
@@ -103,10 +108,7 @@ class Picture:
             raise _unreadable(self.name, f"is a {kind.name} file")
         return opened(source, kind.plugin)
 
-    def _checked_size(self, image: "Image") -> tuple[int, int]:
-        from forerun._formats.pixels import upright_size
-
-        width, height = upright_size(image)
+    def _check_size(self, width: int, height: int) -> None:
         if width * height > MOST_PIXELS:
             raise SettingError(
                 f"{self.name} has {width} by {height} pixels, and the limit is "
@@ -114,7 +116,6 @@ class Picture:
             )
         if not width * height:
             raise SettingError(f"{self.name} has no pixels")
-        return width, height
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -153,12 +154,6 @@ def picture_part(
     kind, text = picture_type(source), binascii.b2a_base64(source, newline=False).decode()
     assert kind
     return {"type": "image_url", "image_url": {"url": f"data:{kind.media_type};base64,{text}"}}
-
-
-def _seen(image: "Image") -> "Image":
-    from forerun._formats.pixels import as_seen
-
-    return as_seen(image)
 
 
 def _with_path(name: str, path: str | os.PathLike[str]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import zlib
 
 from PIL import Image
 
@@ -27,6 +28,8 @@ def opened(data: bytes, plugin: str) -> Image.Image:
     """
     module = importlib.import_module(f"PIL.{plugin}ImagePlugin")
     image: Image.Image = getattr(module, f"{plugin}ImageFile")(io.BytesIO(data))
+    if image.format == "PNG" and (exif := _exif_chunk(data)):
+        image.info.setdefault("exif", exif)
     return image
 
 
@@ -34,14 +37,37 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     return image.size[::-1] if _orientation(image) in _SIDEWAYS else image.size
 
 
+def decoded(image: Image.Image) -> Image.Image:
+    """Like `as_seen`, for one that was just `opened`. It always has the `upright_size`."""
+    return _turned(_orientation(image), _flattened(image))
+
+
 def as_seen(image: Image.Image) -> Image.Image:
     """Upright, in sRGB and on white. It may be the image itself, which is never changed."""
-    turn, profile = _TURNS.get(_orientation(image)), image.info.get("icc_profile")
+    colours = _flattened(image)  # first, since loading it may bring more metadata to light
+    return _turned(_orientation(image), colours)
+
+
+def _exif_chunk(png: bytes) -> bytes | None:
+    """It may lie behind the pixels, where Pillow finds it only by decoding them."""
+    if (start := png.rfind(b"eXIf")) < 0:
+        return None
+    end = start + 4 + int.from_bytes(png[start - 4 : start])
+    is_chunk = zlib.crc32(png[start:end]).to_bytes(4) == png[end : end + 4]
+    return png[start + 4 : end] if is_chunk else None
+
+
+def _turned(orientation: int, image: Image.Image) -> Image.Image:
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
     colours, alpha = _eight_bits(image)
     colours = _in_srgb(colours, profile)
     if alpha:
         colours = Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
-    return colours if turn is None else colours.transpose(turn)
+    return colours
 
 
 def _orientation(image: Image.Image) -> int:

@@ -24,8 +24,8 @@ class ChatPictures:
         if not (vision := vocabulary.vision):
             raise SettingError(
                 f"{marks.names[0]} cannot be read, since this model has no picture encoder loaded; "
-                "use a vision model, with its mmproj file if it is a GGUF (mmproj, --mmproj), and "
-                'backend="native" (--backend native)'
+                "use a vision model, with its mmproj file if it is a GGUF (`forerun download` "
+                'fetches it; mmproj or --mmproj names one), and backend="native" (--backend native)'
             )
         self._marks, self._vocabulary, self._vision = marks, vocabulary, vision
         self._pictures = list(map(picture_of, marks.parts, marks.names))
