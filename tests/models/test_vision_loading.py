@@ -30,6 +30,7 @@ import forerun
 from forerun._api.opening import equipped, open_model
 from forerun._formats.handles import ModelFiles
 from forerun._models.from_folder import open_folder
+from forerun._models.to_gguf import gguf_metadata
 from forerun._settings.options import resolve_options
 
 IMAGE = picture(50, 20)
@@ -172,6 +173,14 @@ def test_the_sections_of_a_multimodal_rope(tmp_path):
     assert axes(mrope_section=[3, 3, 2], mrope_interleaved=False) == "00011122"
     assert axes(mrope_section="all") == ""
     assert "multimodal rope without three sections" in why_blind(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "text", "vision"), MULTIMODAL[:2])
+def test_an_export_has_the_models_own_sections(tmp_path, name, text, vision):
+    rope = {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}}
+    save_model(tmp_path, multimodal_model(name, text | rope, vision))
+    architecture, metadata = gguf_metadata(open_folder(tmp_path, None))
+    assert metadata[f"{architecture}.rope.dimension_sections"] == [4, 2, 2, 0]
 
 
 @pytest.mark.slow

@@ -195,8 +195,11 @@ def write_window(model: ModelConfig, full_every: int = 0) -> dict[str, Any]:
 
 
 def write_sections(model: ModelConfig) -> dict[str, Any]:
-    """For a multimodal rope that gets only text: any split over the first three axes will do."""
-    third = -(-model.rope.dimensions // 6) if model.rope else 0
+    """Of a multimodal rope. If the model's own made no sense, any split will do for text."""
+    rope = model.rope
+    if rope and rope.axes:
+        return {"rope.dimension_sections": [*map(rope.axes.count, range(3)), 0]}
+    third = -(-rope.dimensions // 6) if rope else 0
     return {"rope.dimension_sections": [third, third, third, 0]}
 
 

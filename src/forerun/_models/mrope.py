@@ -12,17 +12,21 @@ from forerun._models.model_config import ModelConfig
 Sections = list[int]  # how many pairs each of the three axes has
 
 
-def with_hf_sections(model: ModelConfig, config: Config, usual: Sections) -> ModelConfig:
+def with_hf_sections(
+    model: ModelConfig, config: Config, usual: Sections, *, interleaved: bool = True
+) -> ModelConfig:
     old, new = config.section("rope_scaling"), config.section("rope_parameters")
     parameters = old if old.values else new
     sections = parameters.get("mrope_section", usual)
-    return _with_sections(model, sections, bool(parameters.get("mrope_interleaved", True)))
+    return _with_sections(model, sections, bool(parameters.get("mrope_interleaved", interleaved)))
 
 
-def with_gguf_sections(model: ModelConfig, config: Config, usual: Sections) -> ModelConfig:
+def with_gguf_sections(
+    model: ModelConfig, config: Config, usual: Sections, *, interleaved: bool = True
+) -> ModelConfig:
     """The keys with mrope in their names are ollama's."""
     sections = config.get("rope.dimension_sections", config.get("rope.mrope_section", usual))
-    return _with_sections(model, sections, bool(config.get("rope.mrope_interleaved", True)))
+    return _with_sections(model, sections, bool(config.get("rope.mrope_interleaved", interleaved)))
 
 
 def _with_sections(model: ModelConfig, sections: object, interleaved: bool) -> ModelConfig:
