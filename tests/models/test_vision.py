@@ -1,9 +1,11 @@
 """Each family's picture encoder, from a chat to logits, against transformers."""
 
 import functools
+import json
 
 import pytest
 from support.oracle import mean_kl, row_kls
+from support.tiny import edit_json
 from support.vision import (
     VISION_CASES,
     encoded,
@@ -143,5 +145,14 @@ def test_a_picture_has_at_most_2048_rows_unless_more_are_asked_for(tmp_path):
 )
 def test_the_models_own_settings(tmp_path, name, vision, settings):
     reference = save_vision_model(tmp_path, name, vision=vision, **settings)
+    with forerun.load(tmp_path, quant="none") as model:
+        assert kl_from(reference, tmp_path, name, model, CHAT) < CLOSE[name]
+
+
+def test_gemma4_12b_sees_ahead_unless_its_config_says_otherwise(tmp_path):
+    reference = save_vision_model(tmp_path, name := "gemma4-12b")
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del text["use_bidirectional_attention"]
+    edit_json(tmp_path / "config.json", text_config=text)
     with forerun.load(tmp_path, quant="none") as model:
         assert kl_from(reference, tmp_path, name, model, CHAT) < CLOSE[name]

@@ -124,11 +124,11 @@ def read_markers(source: VisionSource) -> Markers:
     return Markers(_ROW, _ROW, padding if padding in range(source.model.vocab_size) else 0)
 
 
-def sees_ahead(source: VisionSource) -> bool:
+def sees_ahead(source: VisionSource, default: str | None = None) -> bool:
     """GGUF does not say. Only the sizes with per-layer embeddings read a picture in order."""
     if source.text.prefix:
         return not source.text.get("embedding_length_per_layer_input")
-    return bool(source.text.get("use_bidirectional_attention") == "vision")
+    return bool(source.text.values.get("use_bidirectional_attention", default) == "vision")
 
 
 def read_budget(source: VisionSource, longest: int) -> int:

@@ -88,7 +88,7 @@ def _build(
     table = (2, places, size) if converted else (places, 2, size)
     return UnifiedVision(
         markers=gemma4.read_markers(source),
-        bidirectional=gemma4.sees_ahead(source),
+        bidirectional=gemma4.sees_ahead(source, default="vision"),
         pixels=replace(pixels, channels_last=not converted),
         merge=1,
         budget=gemma4.read_budget(source, places),
