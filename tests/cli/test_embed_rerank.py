@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from support.encoders import QUERY, TEXTS, cross_encoder, embedding_gemma
 from support.fake_hub import FakeHub
 
 import forerun
+from forerun._api import fetching
 from forerun._cli import texts
 
 
@@ -74,6 +76,12 @@ def test_each_line_is_answered_before_the_next_is_written(embedder):
     assert it.returncode == 0
 
 
+def test_no_room_to_cut_into(call, reranker):
+    done = call("rerank", "a", "b", "-m", reranker.info.source, "--truncate", "--context=3")
+    assert_one_line_error(done, 1, "document 1", "raise context")
+    assert "--truncate" not in done.stderr
+
+
 def test_reranking(call, reranker):
     command, scores = ("rerank", QUERY, "-m", reranker.info.source), reranker.rerank(QUERY, TEXTS)
     done = call(*command, *TEXTS)
@@ -119,6 +127,23 @@ def test_the_wrong_kind_of_model_is_not_downloaded(call, tiny_folder, tmp_path, 
         hub.shutdown()
     assert_one_line_error(done, 2, "a/b is a language model")
     assert not hub.weight_bytes
+
+
+def test_the_load_time_includes_the_download(call, tiny_folder, tmp_path, monkeypatch):
+    clock, download, late = time.perf_counter, fetching.download_or_earlier, []
+
+    def slow_download(*arguments, **keywords):
+        late.append(1000)
+        return download(*arguments, **keywords)
+
+    monkeypatch.setattr(fetching, "download_or_earlier", slow_download)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(late))
+    with FakeHub() as hub:
+        hub.serve_this_process(monkeypatch, tmp_path)
+        hub.repositories["a/b"] = {file.name: file.read_bytes() for file in tiny_folder.iterdir()}
+        done = call("generate", "Hi", "-m", "a/b", "--max-tokens=1", "--json")
+        hub.shutdown()
+    assert json.loads(done.stdout)["stats"]["load_ms"] > 1e6
 
 
 def test_a_chat_keeps_its_model_in_place_of_an_encoder(call, embedder, tiny_folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
 from forerun._api.adapters import AdapterChoice
-from forerun._api.fetching import fetch_with_base, require_readable
+from forerun._api.fetching import Check, fetch_with_base, require_readable
 from forerun._api.forecast import forecast_with_head
 from forerun._api.heads import Heads, asked_head
 from forerun._api.memory import Fit, crowding, enter_in_ledger
@@ -71,10 +71,15 @@ def load(source: Source = DEFAULT_MODEL, **options: Unpack[Options]) -> Model:
     `source` is a Hugging Face name, `name:file.gguf`, `name:Q4_K_M`, `name@revision`, a folder, a
     file that ends in .gguf, .onnx or .pte, `ollama:name:tag`, or a local model's short name.
     """
+    return load_checked(source, options, require_loadable)
+
+
+def load_checked(source: Source, options: Mapping[str, Any], check: Check) -> Model:
+    """`check` decides whether a download is worth it, and so should end in `require_loadable`."""
     began = time.perf_counter()
     name, chosen = SOURCE.check("source", source), resolve_options(options)
     chosen = dataclasses.replace(chosen, progress=wanted(chosen.progress))
-    path, chosen = fetch_with_base(name, chosen, _require_loadable)
+    path, chosen = fetch_with_base(name, chosen, check)
     try:
         parts = _parts(name, path, chosen)
     except Touched:
@@ -170,7 +175,7 @@ def _beside_others(capabilities: Capabilities) -> Capabilities:
     return dataclasses.replace(capabilities, notes=notes)
 
 
-def _require_loadable(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> None:
+def require_loadable(name: str, path: Path, options: LoadOptions, files: ModelFiles) -> None:
     """Raises what loading would, from headers alone."""
     if is_program(path):
         _refuse_head(options)

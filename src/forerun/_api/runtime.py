@@ -1,16 +1,17 @@
 """A loaded model as the package itself sees it. Checks what callers give, and makes requests."""
 
 import functools
-import numbers
 import os
 import time
 from array import array
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from forerun._api.adapters import AdapterChoice
+from forerun._api.checks import checked_ids, checked_settings
 from forerun._api.handle import RequestHandle
+from forerun._api.uses import require_use
 from forerun._backends.protocol import Feature
 from forerun._cache.prompt import PlacedPicture, SharedPrompt
 from forerun._engine.clock import Clock
@@ -19,11 +20,9 @@ from forerun._engine.jobs import Generation, Scoring, fresh_seed, sampling_for
 from forerun._engine.output import OutputProcessor, ScoreProcessor
 from forerun._errors import SettingError, setting_error
 from forerun._events import ScoredTokens
-from forerun._models.retrieval import UNABLE
 from forerun._results import Info
-from forerun._settings.generation import GenerationSettings, resolve_settings
-from forerun._settings.options import DEFAULT_MODEL, LoadOptions
-from forerun._settings.sizes import require_at_most
+from forerun._settings.generation import GenerationSettings
+from forerun._settings.options import LoadOptions
 from forerun._settings.structure import tool_use
 from forerun._text.chat import ChatPrompt, chat_prompt, encode_chat
 from forerun._text.infill import InfillIds, infill_ends, infill_ids
@@ -45,35 +44,6 @@ CHAT_SETTINGS = (
     "max_reasoning_tokens",
 )
 _NOT_IDS = "token ids must be whole numbers"
-
-
-class _Use(NamedTuple):
-    noun: str
-    job: str
-    verb: str
-    call: str
-    example: str
-
-
-_USES = {
-    "embedding": _Use(
-        "an embedding model",
-        "turns texts into vectors",
-        "embed",
-        "embed",
-        "sentence-transformers/all-MiniLM-L6-v2",
-    ),
-    "rerank": _Use(
-        "a reranker",
-        "scores documents for a query",
-        "rerank",
-        "rerank",
-        "cross-encoder/ms-marco-MiniLM-L6-v2",
-    ),
-    "completion": _Use(
-        "a language model", "writes text", "chat, generate or score", "generate", DEFAULT_MODEL
-    ),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,7 +190,7 @@ class Runtime:
         `layers` are mappings of settings, of which later ones override earlier ones.
         """
         self.require_use("completion")
-        settings = self._settings(layers)
+        settings = checked_settings(self, layers)
         began = time.perf_counter()
         use = tool_use(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
         tools = settings.tools if use else None
@@ -253,16 +223,8 @@ class Runtime:
 
     def require_use(self, use: str) -> None:
         """Refuses "completion", "embedding" or "rerank" if the model is not made for that."""
-        if use in (able := self.info.capabilities):
-            return
-        own = next(each for each in _USES if each in able)
-        reasons = [f" ({note})" for note in self.info.notes if note.startswith(UNABLE)]
-        raise setting_error(
-            "model",
-            f"{self.info.source} is {_USES[own].noun}, which {_USES[own].job} and cannot "
-            f"{_USES[use].verb}{''.join(reasons)}; use {_USES[own].call} with it, or load "
-            f"{_USES[use].noun} such as {_USES[use].example}",
-        )
+        info = self.info
+        require_use(info.source, use, info.capabilities, info.notes, python=True)
 
     def require(self, feature: Feature, asked: str, *, setting: str | None = None) -> None:
         """Refuses what was `asked` if the backend lacks the feature that it needs."""
@@ -348,18 +310,7 @@ class Runtime:
         return self.token_ids(given, complaint)
 
     def token_ids(self, given: Any, complaint: str = _NOT_IDS) -> list[int]:
-        items = given.tolist() if hasattr(given, "tolist") else given  # arrays and tensors
-        if not isinstance(items, Sequence) or isinstance(items, str | bytes):
-            raise SettingError(f"{complaint}, not {type(given).__name__}")
-        for item in items:
-            if type(item) is not int and (
-                type(item) is bool or not isinstance(item, numbers.Integral)
-            ):
-                raise SettingError(f"{complaint}, not a list with {type(item).__name__} in it")
-        ids = [int(item) for item in items]
-        self._require_known(min(ids, default=0))
-        self._require_known(max(ids, default=0))
-        return ids
+        return checked_ids(given, self.info.vocabulary, complaint)
 
     def require_room(self, tokens: int, *, to_generate: bool) -> int:
         """Refuses a prompt that does not fit. Returns the most tokens a sequence may have."""
@@ -399,41 +350,6 @@ class Runtime:
         if not self.options.prefix_cache or "rewinding" in self.lacks:
             sharing = sharing._replace(salt=os.urandom(16), private=True)
         return SharedPrompt(ids, sharing, self.engine.page_tokens, pictures)
-
-    def _settings(self, layers: Sequence[Mapping[str, object]]) -> GenerationSettings:
-        for layer in layers:
-            if isinstance(given := layer.get("logit_bias"), Mapping):
-                require_at_most("logit_bias", len(given), self.info.vocabulary, "token ids")
-        settings = resolve_settings(self.defaults, *layers)
-        self._require_known(max(settings.logit_bias or [0]), " in logit_bias")
-        if self.suppressed:
-            biases = dict.fromkeys(self.suppressed, -100.0) | (settings.logit_bias or {})
-            settings = replace(settings, logit_bias=biases)
-        if settings.speculate == "draft" and not self.options.draft_model:
-            raise SettingError('speculate="draft" needs a model loaded with draft_model')
-        if settings.speculate == "head" and not self.info.draft_head:
-            remedy = "make one with `forerun tune`, or name one with draft_head"
-            if self.info.backend not in ("native", "torch"):
-                remedy = "an exported program has none, so load the model that it came from"
-            elif self.options.draft_head:
-                remedy = 'load the model without draft_head="none"'
-            raise SettingError(f'speculate="head" needs a draft head; {remedy}')
-        if settings.speculate not in ("auto", "off"):
-            self.require("rewinding", f'speculate="{settings.speculate}"')
-        if settings.speculate == "lookahead" or any(layer.get("lookahead") for layer in layers):
-            self.require("trees", "lookahead", setting="lookahead")
-        if settings.logprobs is not None:
-            self.require("logits", "logprobs", setting="logprobs")
-        if settings.logprobs and settings.logprobs > self.info.vocabulary:
-            return replace(settings, logprobs=self.info.vocabulary)
-        return settings
-
-    def _require_known(self, token: int, place: str = "") -> None:
-        if not 0 <= token < self.info.vocabulary:
-            raise SettingError(
-                f"token id {token}{place} is out of range; this model's ids are 0 to "
-                f"{self.info.vocabulary - 1}"
-            )
 
 
 def chat_ids(

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from forerun import SettingError
+from forerun._api.uses import USES
 from forerun._batch.requests import Recipe, whole_if_integer
 from forerun._batch.vectors import vector_json, with_json
 from forerun._events import Embedded, Ranked
@@ -25,7 +26,6 @@ _FORMS = {
     "embedding": '{"text": "Hello"}',
     "rerank": '{"query": "Who won?", "documents": ["We won.", "It rained."]}',
 }
-_NOUNS = {"embedding": "an embedding model", "rerank": "a reranker"}
 _OPENAI_KEYS = ("id", "custom_id", "method", "url", "body")
 _OPENAI_URL = "/v1/embeddings"
 _ENCODING = one_of("float", "base64")
@@ -52,7 +52,8 @@ def text_request(recipe: Recipe, fields: dict[str, Any]) -> TextRequest:
     if is_openai(fields):
         fields, others = _body(use, fields), ["model", "user"]
     if "messages" in fields:
-        raise SettingError(f"the model is {_NOUNS[use]}, which cannot chat; write {_FORMS[use]}")
+        noun = USES[use].noun
+        raise SettingError(f"the model is {noun}, which cannot chat; write {_FORMS[use]}")
     others += ["encoding_format"] * (use == "embedding")
     _require_known(use, fields, (*_TEXT_KEYS[use], *ARGUMENTS[use], *others))
     given = {key: value for key, value in fields.items() if value is not None}
@@ -137,6 +138,6 @@ def _require_known(use: str, fields: Collection[str], known: Sequence[str]) -> N
             close = difflib.get_close_matches(key[:100], known, 1)
             hint = f"write {_FORMS[use]}, and keep your own data in id"
             raise SettingError(
-                f"unknown key {key[:100]!r} for {_NOUNS[use]}; "
+                f"unknown key {key[:100]!r} for {USES[use].noun}; "
                 + (f"did you mean {close[0]!r}?" if close else hint)
             )

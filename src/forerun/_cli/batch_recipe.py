@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun import SettingError
+from forerun._api.uses import USES, require_use
 from forerun._batch.fingerprints import fetched
 from forerun._batch.reading import Entry, Input
 from forerun._batch.requests import Recipe, parse
@@ -16,7 +17,7 @@ from forerun._cli.adapters import CHOICE, choose_adapter, either, names_of, requ
 from forerun._cli.flags import flag_name, options_from, settings_from
 from forerun._cli.retrieval import refuse_named_adapters
 from forerun._cli.terminal import say
-from forerun._cli.uses import USES, require_use, uses_at
+from forerun._cli.uses import uses_at
 from forerun._formats.handles import ModelFiles
 
 _TEXT_FLAGS = ("dimensions", "prompt_name", "truncate", "query")

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import forerun
+from forerun._api.uses import USES
 from forerun._cli.adapters import CHOICE, AddAdapter
 from forerun._cli.inputs import read_input
-from forerun._cli.uses import USES, download_for, require_use
-from forerun._settings.fields import SOURCE, Kind, need
+from forerun._cli.uses import load_for
+from forerun._settings.fields import Kind, need
 from forerun._settings.generation import GenerationSettings, check_settings
 from forerun._settings.options import LoadOptions
 
@@ -117,15 +118,7 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(arguments: argparse.Namespace, **overrides: Any) -> forerun.Model:
     """Refuses a model that is not made for the command."""
-    name, options = SOURCE.check("source", arguments.model), options_from(arguments) | overrides
-    download_for(name, arguments.use, options)
-    model = forerun.load(name, **options)
-    try:
-        require_use(name, arguments.use, model.info.capabilities, model.info.notes)
-    except forerun.SettingError:
-        model.close()
-        raise
-    return model
+    return load_for(arguments.use, arguments.model, options_from(arguments) | overrides)
 
 
 def parse_value(kind: Kind, text: str) -> Any:

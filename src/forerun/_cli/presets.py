@@ -3,13 +3,13 @@
 import argparse
 import copy
 
+from forerun._api.uses import USES
 from forerun._cli.adapters import CHOICE, names_of
 from forerun._cli.config import Config, Preset, read_config
 from forerun._cli.flags import flag_name
 from forerun._cli.terminal import say
-from forerun._cli.uses import USES
 from forerun._errors import SettingError
-from forerun._settings.structure import CONSTRAINTS
+from forerun._settings.layers import overridden
 
 _OTHER_MODELS = ("draft_model", "tokenizer", "reference")  # flags that name a second model
 
@@ -57,8 +57,6 @@ def _fill_in(arguments: argparse.Namespace, preset: Preset) -> list[str]:
             unused.append("system")
         elif arguments.system is None:
             arguments.system = preset.system
-    # An answer has one constraint at most, so a flag's replaces the preset's of any kind.
-    constrained = any(getattr(arguments, name, None) is not None for name in CONSTRAINTS)
     settings = {flag_name(name): value for name, value in preset.settings.items()}
     if flagged := getattr(arguments, "lora", None):
         if flagged in names_of(preset.options.get("lora")):
@@ -67,12 +65,12 @@ def _fill_in(arguments: argparse.Namespace, preset: Preset) -> list[str]:
             )
         if settings.get(CHOICE) not in names_of(flagged):  # it goes with the adapters it was for
             settings.pop(CHOICE, None)
-    for name, value in (preset.options | settings).items():
-        if name not in getattr(arguments, "declared", ()):
-            unused.append(name)
-        elif getattr(arguments, name) is None and not (constrained and name in CONSTRAINTS):
+    own, declared = preset.options | settings, getattr(arguments, "declared", ())
+    given = {name: value for name in declared if (value := getattr(arguments, name)) is not None}
+    for name, value in overridden(own, given).items():
+        if name in declared:
             setattr(arguments, name, value)
-    return unused
+    return unused + [name for name in own if name not in declared]
 
 
 def _parts(preset: Preset) -> list[str]:

@@ -93,7 +93,7 @@ class Results:
         for text, (event,) in zip(group, handle.collect(), strict=True):
             if isinstance(event, Failure):
                 yield results
-                message = renamed(event.error, text.name(self._count))
+                message = renamed(event.error, text.name(self._noun, self._count))
                 raise ForerunError(message.replace("set truncate", "add --truncate"))
             assert isinstance(event, Embedded | Ranked)
             record: Record = {"index": self._count, "file": text.file, "line": text.line}

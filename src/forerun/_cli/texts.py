@@ -23,9 +23,9 @@ class Text(NamedTuple):
     file: str | None = None
     line: int | None = None  # from 1
 
-    def name(self, index: int) -> str:
+    def name(self, noun: str, index: int) -> str:
         if self.file is None:
-            return f"text {index + 1}"
+            return f"{noun} {index + 1}"
         return f"line {self.line} of " * bool(self.line) + shown_name(self.file)
 
 

@@ -73,7 +73,9 @@ class Inputs:
         room = self._room.tokens - len(before) - len(after)
         if is_cut := len(ids) > room or not start.whole:
             if not truncate or room < 1:
-                raise self._refusal(name, len(before) + len(ids) + len(after), start.whole)
+                raise self._refusal(
+                    name, len(before) + len(ids) + len(after), start.whole, truncate
+                )
             ids = ids[:room]
         if not (ids := before + ids + after):
             raise SettingError(f"{name} is empty, so this model has no token to embed")
@@ -97,7 +99,7 @@ class Inputs:
         room = self._room.tokens - frame
         if is_cut := len(first) + len(second) > room or not whole:
             if not truncate or room < 2:
-                raise self._refusal(name, frame + len(first) + len(second), whole)
+                raise self._refusal(name, frame + len(first) + len(second), whole, truncate)
             one, other = _shares(len(first), len(second), room)
             first, second = first[:one], second[:other]
         head = before + first + between
@@ -115,7 +117,7 @@ class Inputs:
             return Input(array("i", ids))
         one, other = write("a"), write("1")
         if not truncate or len(one) > most:
-            raise self._refusal(name, len(ids), whole)
+            raise self._refusal(name, len(ids), whole, truncate)
         tail = len(ids) - common_length(one[::-1], other[::-1])
         return Input(array("i", ids[: min(tail, most - len(ids) + tail)] + ids[tail:]), True)
 
@@ -152,13 +154,16 @@ class Inputs:
                 text, has_types = own, bool(type)
         return _PairLayout(parts[0], parts[1], parts[2], has_types)
 
-    def _refusal(self, name: str, tokens: int, whole: bool) -> ContextLengthError:
+    def _refusal(self, name: str, tokens: int, whole: bool, truncate: bool) -> ContextLengthError:
+        """With `truncate`, not even a cut would leave room for any of the text."""
         room, size = self._room, f"{tokens} tokens"
         if not whole:
             is_blank, tokens = tokens <= room.tokens, room.tokens + 1
             counted = f"{most_characters(room.tokens)} characters"
             size = "more than " + (counted if is_blank else f"{room.tokens} tokens")
         remedies = ", or ".join(filter(None, ["shorten it", "set truncate to cut it", room.remedy]))
+        if truncate:
+            remedies = ", so ".join(filter(None, ["a cut would leave none of it", room.remedy]))
         message = f"{name} has {size} and {room.limit}; {remedies}"
         return ContextLengthError(message, tokens, room.tokens)
 

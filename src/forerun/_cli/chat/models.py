@@ -8,13 +8,13 @@ from typing import Any
 from forerun import Model, ModelError
 from forerun._api.model import runtime_of
 from forerun._api.runtime import Runtime
+from forerun._api.uses import require_use
 from forerun._cli.adapters import CHOICE, choose_adapter, names_of, require_loaded
 from forerun._cli.chat.screen import note
 from forerun._cli.config import Config, Preset
 from forerun._cli.flags import flag_name, options_from, settings_from
 from forerun._cli.presets import with_model
 from forerun._cli.report import describe
-from forerun._cli.uses import require_use
 from forerun._settings.options import NO_HEAD, SOURCE_OPTIONS
 
 

@@ -12,6 +12,7 @@ from forerun._api.adapters import with_adapters
 from forerun._api.encoder_plan import forecast_encoder
 from forerun._api.memory import Fit
 from forerun._api.opening import open_checkpoint, require_vocabulary
+from forerun._api.uses import USES
 from forerun._backends.choose import visible_accelerator
 from forerun._backends.native.backend import plan_capabilities
 from forerun._cli.config import config_file, read_config
@@ -42,7 +43,6 @@ class _Verdict(NamedTuple):
 
 
 _HEAD, _MMPROJ = "a draft head, which its model uses", "a picture encoder, for a GGUF model"
-_USES = {"embedding": "an embedding model", "rerank": "a reranker"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -141,7 +141,7 @@ def _of_model(checkpoint: Checkpoint, files: ModelFiles) -> _Verdict:
     options, memory, recipe = LoadOptions(), usable_memory(), recipe_of(checkpoint)
     if checkpoint.adapter:
         checkpoint = with_adapters(checkpoint, options, files)
-    verdict = _Verdict(recipe.use, _USES[recipe.use]) if recipe else _Verdict("model")
+    verdict = _Verdict(recipe.use, USES[recipe.use].noun) if recipe else _Verdict("model")
     if is_encoder(checkpoint):
         require_vocabulary(checkpoint, files)
         shortage = forecast_encoder("it", checkpoint, options, memory).shortage
