@@ -24,6 +24,8 @@ from support.tiny import edit_json
 
 import forerun
 from forerun._api.model import runtime_of
+from forerun._export.gguf import export_gguf
+from forerun._settings.options import LoadOptions
 
 PAIR_TEMPLATE = (
     "{% for m in messages if m.role == 'system' %}Task: {{ m.content }}\n{% endfor %}"
@@ -155,3 +157,23 @@ def test_a_plain_gguf_of_the_reranker_is_known_by_its_name(original, expected, t
         np.testing.assert_allclose(model.rerank(QUERY, TEXTS), expected, atol=0.03)
         assert "by its name" in model.info.notes[0]
     assert "rerank" not in forerun.load(path.rename(tmp_path / "chat.gguf")).info.capabilities
+
+
+def test_a_gguf_export_embeds_as_its_folder_does(own_copy, tmp_path):
+    folder = own_copy("qwen3_embedding")
+    notes = export_gguf(str(folder), tmp_path / "m.gguf", LoadOptions(quant="none")).notes
+    assert len(notes) == 1 and "Instruct: Find" in notes[0]
+    with forerun.load(folder, quant="none") as model:
+        vectors, ends = model.embed(TEXTS), runtime_of(model).end_tokens
+    with forerun.load(tmp_path / "m.gguf", quant="none") as model:
+        assert_same_vectors(model.embed(TEXTS), vectors)
+        assert runtime_of(model).end_tokens == ends
+
+
+def test_an_export_that_would_give_other_vectors_only_writes(own_copy, tmp_path):
+    folder = own_copy("qwen3_embedding")
+    edit_json(folder / "sentence_bert_config.json", do_lower_case=True)
+    (note,) = export_gguf(str(folder), tmp_path / "m.gguf", LoadOptions(quant="none")).notes
+    assert "only writes text" in note and "lower-casing" in note
+    with forerun.load(tmp_path / "m.gguf") as model:
+        assert "embedding" not in model.info.capabilities

@@ -65,7 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
             raise SettingError(f"{flag} is for .onnx and .pte files; GGUF holds only the weights")
         from forerun._export.gguf import export_gguf
 
-        say(_summary(target, export_gguf(arguments.model, target, options)))
+        parameters, notes = export_gguf(arguments.model, target, options)
+        say(_summary(target, parameters))
+        for note in notes:
+            say(f"note: {note}")
         return
     stages = arguments.progress is not False  # shown in logs too, since each is only one line
     written = export_program(arguments.model, target, options, arguments.include_sampler, stages)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -22,6 +22,7 @@ from forerun._errors import SettingError
 from forerun._formats.atomic import explaining_writes, replacing
 from forerun._formats.handles import ModelFiles, require_one_version, stamp_at
 from forerun._formats.tensors import stored_bytes
+from forerun._models.retrieval.to_gguf import retrieval_metadata
 from forerun._models.to_gguf import GgufTensor, gguf_metadata, gguf_tensors, gguf_vectors
 from forerun._models.weight import Weight
 from forerun._native import Format
@@ -40,6 +41,11 @@ _FILE_TYPES = {
 }
 
 
+class Written(NamedTuple):
+    parameters: dict[str, int]  # how many went into each type
+    notes: list[str]
+
+
 class _Data(np.ndarray[Any, Any]):
     """A contiguous array for the GGUF writer. NumPy's `tofile` does not say why a write failed."""
 
@@ -47,13 +53,13 @@ class _Data(np.ndarray[Any, Any]):
         file.write(self.data)
 
 
-def export_gguf(source: str, target: Path, options: LoadOptions) -> dict[str, int]:
-    """Returns how many parameters went into each type. The target appears whole or not at all."""
+def export_gguf(source: str, target: Path, options: LoadOptions) -> Written:
+    """The target appears whole or not at all."""
     with ModelFiles() as files:
         return _export(source, target, options, files)
 
 
-def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) -> dict[str, int]:
+def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) -> Written:
     path = fetch_whole_model(source, options)
     checkpoint, vocabulary = open_model(path, options, files)
     require_language_model(checkpoint, "an export")
@@ -63,6 +69,9 @@ def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) 
         raise SettingError(f"{target} is the model itself; write to another file")
     architecture, metadata = gguf_metadata(checkpoint)
     metadata |= tokenizer_metadata(vocabulary, network.config.vocab_size, checkpoint.end_tokens)
+    name = Path(source).name
+    retrieval, notes = retrieval_metadata(checkpoint, name)
+    metadata |= retrieval
     tensors, vectors = gguf_tensors(checkpoint), gguf_vectors(checkpoint)
     formats = choose_formats(network, options.quant)
     types = {weight: _type_for(weight, format) for weight, format in formats.items()}
@@ -80,9 +89,9 @@ def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) 
         if any(types[weight] not in ("F32", weight.stored.type) for weight in types):
             team = start_threads(options.threads)
             packed = pack_weights(network, options, team, lambda: calibration_prompts(vocabulary))
-        _add_header(writer, Path(source).name, metadata, parameters.most_common(1)[0][0])
-        for name, values in vectors.items():
-            writer.add_tensor_info(name, [len(values)], np.dtype(np.float32), 4 * len(values))
+        _add_header(writer, name, metadata, parameters.most_common(1)[0][0])
+        for key, values in vectors.items():
+            writer.add_tensor_info(key, [len(values)], np.dtype(np.float32), 4 * len(values))
         for tensor in tensors:
             _declare(writer, tensor, types[tensor.weights[0]])
         writer.write_header_to_file()
@@ -100,7 +109,7 @@ def _export(source: str, target: Path, options: LoadOptions, files: ModelFiles) 
                 writer.write_tensor_data(np.ascontiguousarray(rows).view(_Data))
                 done(1)
         require_one_version(network.files)
-    return dict(parameters.most_common())
+    return Written(dict(parameters.most_common()), notes)
 
 
 def _type_for(weight: Weight, format: Format) -> str:

@@ -164,6 +164,10 @@ def _sentencepiece(
 
 def _special_ids(vocabulary: Vocabulary, rows: int, end_tokens: Collection[int]) -> dict[str, Any]:
     tokenizer, named = vocabulary.tokenizer, vocabulary.named_tokens
+    # GGUF can put only its eos token after a text. The one that had the name still ends a turn.
+    after = wrapping(tokenizer)[1]
+    if len(after) == 1 and not any("eos_token" in each for each in vocabulary.templates.values()):
+        named = {**named, "eos_token": str(tokenizer.id_to_token(after[0]))}
     found = {k: tokenizer.token_to_id(named[n]) for n, k in NAMED_TOKENS.items() if n in named}
     values: dict[str, Any] = {key: id for key, id in found.items() if id is not None and id < rows}
     for name, ids in zip(("bos", "eos"), wrapping(tokenizer), strict=True):

@@ -21,7 +21,7 @@ from forerun._models.retrieval import (
 from forerun._models.retrieval.encoder import EncoderFamily, build_encoder
 from forerun._models.retrieval.recipe import Pooling, Recipe, dense, with_recipe
 
-_POOLING: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "lasttoken"}
+POOLING: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "lasttoken"}
 _RANK = 4
 # The layers after the pooling, in their order.
 _RANKING = {"pooler": "cls", "classifier": "cls.output"}
@@ -119,7 +119,7 @@ def _read(recipe: Recipe, file: GgufFile, notes: list[str]) -> Recipe:
         )
     # Only ollama's converter has a key for this. Its server and llama.cpp's normalise every vector.
     normalized = config.flag("normalize_embeddings", True)
-    recipe = replace(recipe, pooling=(_POOLING.get(kind, "mean"),), normalized=normalized)
+    recipe = replace(recipe, pooling=(POOLING.get(kind, "mean"),), normalized=normalized)
     return _with_layers(recipe, file, _EMBEDDING)
 
 
