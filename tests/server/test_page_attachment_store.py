@@ -18,6 +18,7 @@ from support.chat_page import (
     exported,
     fill_storage,
     plain_content,
+    send,
     stored,
 )
 from support.fake_vision import file_of, noise
@@ -263,3 +264,35 @@ def test_chats_of_the_earlier_formats_take_attachments_and_keep_their_records(pa
     assert stored(page).items() >= old.items()
     now = [json.loads(text) for key, text in stored(page).items() if key.startswith("forerun.2/")]
     assert {("files" in record, record["version"]) for record in now} == {(False, 2), (True, 3)}
+
+
+def test_files_that_are_still_being_read_hold_back_the_message_and_a_reload(page):
+    page.evaluate(
+        """() => { const read = File.prototype.arrayBuffer;
+          window.waiting = [];
+          File.prototype.arrayBuffer = function () {
+            return new Promise(go => waiting.push(go)).then(() => read.call(this)) } }"""
+    )
+    is_guarded = "!dispatchEvent(new Event('beforeunload', { cancelable: true }))"
+
+    def let_one_in():
+        page.wait_for_function("() => waiting.length")
+        page.evaluate("waiting.shift()()")
+
+    attach(page, {"song.bin": b"\1\2\0\0\0"})
+    attach(page, {"cat.png": CAT})
+    assert page.evaluate(is_guarded)
+    send(page, "Look.")
+    let_one_in()
+    let_one_in()
+    expect_chips(page, "cat.png")
+    expect(page.get_by_text("song.bin is neither").first).to_be_visible()
+    assert not page.sent and not page.evaluate(is_guarded)
+
+    attach(page, {"dog.jpg": DOG})
+    send(page, "Look.")
+    attach(page, {"late.txt": b"late"})
+    let_one_in()
+    let_one_in()
+    expect(page.locator(".foot")).to_be_visible()
+    assert contents(page) == [[CAT, DOG, "late.txt:\n```\nlate\n```\n\nLook."]]

@@ -13,6 +13,7 @@ import { counted } from "./timeline.js";
 const MOST_NAMED = 3; // of the files that are refused together
 
 const trays = new WeakMap(); // from a form to its tray
+let unread = 0; // files on their way into any tray
 const isSame = (a, b) => a.id === b.id && a.name === b.name;
 
 async function read(file, model) {
@@ -37,7 +38,7 @@ export class Tray {
   #chips = new Chips((file) => this.#remove(file));
   #target = null; // { chat, slot }
   #coming = []; // { chat, slot, name } for each file that is being read
-  #queue = Promise.resolve(); // files are read in the order given
+  #queue = null; // files are read in the order given
   #redraw;
   #isEdit;
   node = this.#chips.node;
@@ -65,15 +66,22 @@ export class Tray {
 
   /** Resolves to whether all of the files that were being read came. Null if there are none. */
   get reading() {
-    return this.#coming.length ? this.#queue : null;
+    return this.#coming.length ? this.#allCame() : null;
+  }
+
+  async #allCame() {
+    while (this.#coming.length) await this.#queue; // more may be added meanwhile
+    return this.#queue;
   }
 
   add(files) {
     const target = this.#target; // another conversation may be on the page by the end
+    const earlier = this.#coming.length ? this.#queue : Promise.resolve(true);
     withdraw("attach");
+    unread += files.length;
     this.#coming.push(...files.map(({ name }) => ({ ...target, name })));
     this.#redraw();
-    this.#queue = this.#queue.then(async () => {
+    this.#queue = earlier.then(async (earlierCame) => {
       const [taken, refusals] = [[], []];
       for (const file of files) {
         try {
@@ -84,6 +92,7 @@ export class Tray {
         } catch (error) {
           refusals.push(error.message);
         }
+        unread -= 1;
         this.#coming.shift();
         this.#redraw();
       }
@@ -91,7 +100,7 @@ export class Tray {
       const others = refusals.splice(MOST_NAMED).length;
       if (others) refusals.push(`${counted(others, "other file")} could not be attached either.`);
       if (refusals.length) notify("attach", refusals.join(" "));
-      return !refusals.length;
+      return earlierCame && !refusals.length;
     });
   }
 
@@ -125,6 +134,7 @@ function mark(form) {
   form?.classList.add("receiving");
 }
 
+addEventListener("beforeunload", (event) => unread && event.preventDefault());
 addEventListener("paste", (event) => {
   const [data, form] = [event.clipboardData, formFor(event)];
   // Office programs put a picture of the text beside the text.
