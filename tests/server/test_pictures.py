@@ -252,6 +252,12 @@ def test_a_part_needs_only_the_field_that_its_type_names(site):
         assert error["param"] == "messages[0].content[0]" and "needs" in error["message"]
 
 
+def test_a_tools_pictures_in_ollamas_field_get_a_note(site):
+    result = {"role": "tool", "tool_call_id": "1", "content": "a", "images": [b64(png(2, 2))]}
+    response = site.http.post(CHAT, json={"messages": [*CALLED, result], "max_tokens": 1})
+    assert response.is_success and "does not see it" in response.headers["forerun-note"]
+
+
 def test_detail_gets_a_note_and_the_list_has_the_limits(site):
     low = {"type": "image_url", "image_url": {"url": url(png(2, 2)), "detail": "low"}}
     response = site.http.post(CHAT, json={"messages": user([low]), "max_tokens": 1})

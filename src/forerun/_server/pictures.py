@@ -61,9 +61,11 @@ class Pictures:
             if isinstance(content := message.get("content"), list):
                 by_tool = _is_result(message) or (at > 0 and _is_result(messages[at - 1]))
                 chat[at] = {**message, "content": [self._part(part, by_tool) for part in content]}
-            if message.get("images") and message["role"] == "user":
+            if message.get("images"):
                 problem = 'a picture goes in a message\'s content here, and not in "images"'
-                raise setting_error("prompt", f"{problem}; send a part of the type image_url")
+                if message["role"] == "user":
+                    raise setting_error("prompt", f"{problem}; send a part of the type image_url")
+                self.notes.add(f"{problem}, where the model does not see it")
         return chat
 
     def _part(self, part: Object, by_tool: bool) -> Object:
