@@ -207,7 +207,7 @@ def outputs(source):
 def _schema_facts(path, schema, definitions):
     if "$ref" in schema:
         schema = definitions[schema["$ref"].rpartition("/")[2]]
-    for option in schema.get("anyOf", ()):
+    for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
         yield from _schema_facts(path, option, definitions)
     yield path
     if schema.get("type", "null") != "null":
