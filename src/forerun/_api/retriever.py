@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from forerun._api.handle import RequestHandle
 from forerun._engine.encoding import Encoding
 from forerun._engine.output import Post
-from forerun._engine.pooling import Pooling
+from forerun._engine.pooling import PoolingJob
 from forerun._errors import ForerunError, SettingError, setting_error
 from forerun._events import Embedded, Failure, Ranked
 from forerun._models.retrieval.recipe import Input, Recipe
@@ -117,7 +117,9 @@ class Retriever:
             return
         first = len(input.ids) - 1 if self.recipe.pooling == ("lasttoken",) else 0
         text = runtime.shared(input.ids.tolist())
-        handle.add(Pooling(text, first, lambda rows: readout.results([rows], [input])[0], deliver))
+        handle.add(
+            PoolingJob(text, first, lambda rows: readout.results([rows], [input])[0], deliver)
+        )
 
     def _items(
         self, runtime: "Runtime", asked: Asked

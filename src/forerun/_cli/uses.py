@@ -21,7 +21,8 @@ def require_vision(info: Info, picture: str) -> None:
         reasons = "".join(f" ({note})" for note in info.notes if "takes no pictures" in note)
         raise SettingError(
             f"{info.source} has no picture encoder loaded{reasons}, so it cannot see {picture}; "
-            f"use a vision model such as {_SEEING}. A GGUF one needs its mmproj file (--mmproj)"
+            f"use a vision model such as {_SEEING}. A GGUF one needs its mmproj file, which "
+            "`forerun download` fetches and --mmproj names"
         )
 
 

@@ -9,7 +9,7 @@ from forerun._engine.jobs import Job
 from forerun._scheduler import Sequence, Work
 
 
-class Pooling(Job):
+class PoolingJob(Job):
     """Delivers what `finish` makes of a text's last hidden states, from `first_row` on."""
 
     def __init__(
