@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import queue
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,17 +28,29 @@ class Record(NamedTuple):
     error: str | None  # for the summary
 
 
-class Answerer:
+class BaseAnswerer(ABC):
     """It raises only when the job as a whole cannot go on."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self.in_flight = recipe, recipe.in_flight
+        self._recipe = recipe
         self.model = forerun.load(recipe.model, **recipe.options)
         try:
             self._try_out()
         except BaseException:
             self.model.close()
             raise
+
+    @abstractmethod
+    def records(self, entries: Iterable[Entry]) -> Iterator[Record]: ...
+
+    @abstractmethod
+    def _try_out(self) -> None: ...
+
+
+class Answerer(BaseAnswerer):
+    @property
+    def in_flight(self) -> int:
+        return self._recipe.in_flight
 
     def records(self, entries: Iterable[Entry]) -> Iterator[Record]:
         return answers(self, entries)

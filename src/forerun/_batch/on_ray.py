@@ -20,14 +20,14 @@ import ray.data
 
 import forerun
 from forerun import ForerunError, ModelError
-from forerun._batch.answering import Record
+from forerun._batch.answering import BaseAnswerer, Record
 from forerun._batch.cluster import Split
 from forerun._batch.fingerprints import Fingerprints, fingerprints
 from forerun._batch.interrupts import ctrl_c_last
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe
 from forerun._batch.retrieving import GROUP_TEXTS
-from forerun._batch.workers import AnyAnswerer, open_answerer
+from forerun._batch.workers import open_answerer
 from forerun._extras import diverted_stderr
 from forerun._formats.local_models import full_source
 from forerun._formats.source import local_path
@@ -59,7 +59,7 @@ class Worker:
     """Blocks and errors travel pickled, so that Ray changes nothing in them."""
 
     def __init__(self, recipe: Recipe, files: Fingerprints, version: str, starts: Any) -> None:
-        self._answerer: AnyAnswerer | ForerunError
+        self._answerer: BaseAnswerer | ForerunError
         try:
             if version != forerun.__version__:
                 raise ForerunError(

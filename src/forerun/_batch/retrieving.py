@@ -8,13 +8,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import forerun
 from forerun import ForerunError
 from forerun._api.handle import RequestHandle
 from forerun._api.model import runtime_of
-from forerun._batch.answering import REQUEST_ERRORS, Record
+from forerun._batch.answering import REQUEST_ERRORS, BaseAnswerer, Record
 from forerun._batch.reading import Entry
-from forerun._batch.requests import Recipe, parse
+from forerun._batch.requests import parse
 from forerun._batch.text_requests import (
     TextRequest,
     error_json,
@@ -43,18 +42,7 @@ class _Line(NamedTuple):
 _Running = list[tuple[list[_Line], RequestHandle]]
 
 
-class TextAnswerer:
-    """It raises only when the job as a whole cannot go on."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self.model = forerun.load(recipe.model, **recipe.options)
-        try:
-            self._try_out()
-        except BaseException:
-            self.model.close()
-            raise
-
+class TextAnswerer(BaseAnswerer):
     def records(self, entries: Iterable[Entry]) -> Iterator[Record]:
         """In any order. While the model has one group, this thread deals with its neighbours."""
         earlier: _Running = []

@@ -2,19 +2,17 @@
 
 from collections.abc import Generator, Iterable
 
-from forerun._batch.answering import Answerer, Record
+from forerun._batch.answering import Answerer, BaseAnswerer, Record
 from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe
 from forerun._batch.retrieving import TextAnswerer
 
-AnyAnswerer = Answerer | TextAnswerer
 
-
-def open_answerer(recipe: Recipe) -> AnyAnswerer:
+def open_answerer(recipe: Recipe) -> BaseAnswerer:
     return Answerer(recipe) if recipe.use == "completion" else TextAnswerer(recipe)
 
 
-def answer_here(answerer: AnyAnswerer, entries: Iterable[Entry]) -> Generator[Record, None, None]:
+def answer_here(answerer: BaseAnswerer, entries: Iterable[Entry]) -> Generator[Record, None, None]:
     """The records in any order; and then it closes the model."""
     with answerer.model:
         yield from answerer.records(entries)

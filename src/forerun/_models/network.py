@@ -79,33 +79,13 @@ def files_of(weights: Iterable[Weight]) -> list[ModelFile]:
     return list(dict.fromkeys(part.file for each in pieces for part in (each, *each.parts)))
 
 
-class _Noting:
-    """A source that remembers what it was asked for."""
-
-    def __init__(self, source: WeightSource) -> None:
-        self._source, self.specs = source, dict[Weight, WeightSpec]()
-
-    def weight(self, spec: WeightSpec) -> Weight:
-        self.specs[weight := self._source.weight(spec)] = spec
-        return weight
-
-    def integers(self, role: str, layer: int | None, count: int) -> tuple[int, ...]:
-        return self._source.integers(role, layer, count)
-
-    def excuse(self, role: str, layer: int | None) -> None:
-        self._source.excuse(role, layer)
-
-
 def build_network(family: str, config: ModelConfig, context: int, source: WeightSource) -> Network:
-    builder = Builder(config.hidden_size, context, noting := _Noting(source))
+    builder = Builder(config.hidden_size, context, source)
     embedding = builder.matrix("embedding", config.vocab_size)
     positions = None
     if config.learned_positions:
         positions = builder.matrix("positions", config.max_positions)
-    layers = []
-    for builder.layer, blocks in enumerate(config.layers):
-        layers.append(tuple(block.build(builder) for block in blocks))
-    builder.layer = None
+    layers = builder.layers(config.layers)
     final_norm = builder.norm("final_norm", config.final_norm) if config.final_norm else None
     head = embedding if config.tied_head else builder.matrix("head", config.vocab_size)
     return Network(
@@ -114,12 +94,12 @@ def build_network(family: str, config: ModelConfig, context: int, source: Weight
         context=context,
         embedding=embedding,
         positions=positions,
-        layers=tuple(layers),
+        layers=layers,
         final_norm=final_norm,
         head=Linear(head),
         cache_groups=builder.cache_groups,
         state_size=builder.state_size,
         weights=tuple(builder.weights),
         stacks=tuple(builder.stacks),
-        specs=noting.specs,
+        specs=builder.specs,
     )

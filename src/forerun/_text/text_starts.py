@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from forerun._errors import ModelError
+from forerun._text.vocabulary import tokenizing
 
 # Cutting a text changes its last tokens. WordPiece reads up to 100 characters as one word.
 _UNSURE_TOKENS = 128
@@ -54,12 +54,5 @@ def _groups(texts: Sequence[str], size: int) -> Iterator[Sequence[str]]:
 
 
 def _encoded(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    try:
+    with tokenizing("these texts"):
         return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # a panic in the library is no Exception
-        raise ModelError(
-            f"the model's tokenizer failed on these texts ({error}); "
-            "name another with the tokenizer option"
-        ) from None

@@ -299,19 +299,25 @@ def _utf8_size(text: str) -> int:
         raise SettingError(f"the text is not valid Unicode ({error}); use UTF-8") from None
 
 
-def _encoding(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
-    _utf8_size(text)
+@contextlib.contextmanager
+def tokenizing(what: str) -> Iterator[None]:
     try:
-        if len(text) > _MEDIUM_CHARACTERS:  # unlike encode, this lets other threads run meanwhile
-            return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        yield
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in the library is no Exception
         raise ModelError(
-            f"the model's tokenizer failed on this text ({error}); "
+            f"the model's tokenizer failed on {what} ({error}); "
             "name another with the tokenizer option"
         ) from None
+
+
+def _encoding(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Encoding:
+    _utf8_size(text)
+    with tokenizing("this text"):
+        if len(text) > _MEDIUM_CHARACTERS:  # unlike encode, this lets other threads run meanwhile
+            return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def map_strings(data: Any, change: Callable[[str], str]) -> Any:

@@ -155,20 +155,25 @@ def _variant(formats: dict[Weight, Format]) -> str:
     return "-".join(sorted({format.name for format in formats.values()}))
 
 
+def _is_quantised_file(weights: Iterable[Weight]) -> bool:
+    # Safetensors with a few quantised tensors, such as gpt-oss's, still have the others to round.
+    return any(w.stored.type not in FLOAT_TYPES and not w.stored.parts for w in weights)
+
+
+def _float_format(stored: str) -> Format:
+    return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
+
+
 def choose_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
     """For all but the tables that stay in their files."""
-    # Safetensors with a few quantised tensors, such as gpt-oss's, still have the others to round.
-    quantised_file = any(
-        weight.stored.type not in FLOAT_TYPES and not weight.stored.parts
-        for weight in network.weights
-    )
+    quantised_file = _is_quantised_file(network.weights)
 
     def choose(weight: Weight) -> Format:
         stored = weight.stored.type
         if len(weight.shape) == 1 or weight is network.positions:
             return Format.f32
         if quant == "none" or weight.use == "router":
-            return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
+            return _float_format(stored)
         if quant == "auto" and (quantised_file or stored not in FLOAT_TYPES):
             return kept_format(stored)
         if weight is network.head.weight and network.final_norm and network.final_norm.centred:
@@ -192,7 +197,7 @@ def head_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
         if len(weight.shape) == 1:
             return Format.f32
         if quant == "none" or weight.use == "router":
-            return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
+            return _float_format(stored)
         if weight in (head.short_rows, head.output) and not head.clusters:
             return Format.q4
         return Format.q8 if stored in FLOAT_TYPES else kept_format(stored)
@@ -202,14 +207,14 @@ def head_formats(network: Network, quant: Quant) -> dict[Weight, Format]:
 
 def encoder_formats(weights: Sequence[Weight], quant: Quant) -> dict[Weight, Format]:
     """q4 needs a language model to calibrate it, so it leaves an encoder as auto does."""
-    quantised_file = any(w.stored.type not in FLOAT_TYPES and not w.stored.parts for w in weights)
+    quantised_file = _is_quantised_file(weights)
 
     def choose(weight: Weight) -> Format:
         stored = weight.stored.type
         if len(weight.shape) == 1:
             return Format.f32
         if quant == "none" or weight.use == "float":
-            return kept_format(stored) if stored in FLOAT_TYPES else Format.f32
+            return _float_format(stored)
         return kept_format(stored) if quantised_file and quant != "q8" else Format.q8
 
     return {weight: choose(weight) for weight in weights}

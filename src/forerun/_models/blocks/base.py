@@ -74,6 +74,7 @@ class Builder:
         self.hidden_size, self.context, self.source = hidden_size, context, source
         self.layer: int | None = None  # the one being built
         self.weights: list[Weight] = []
+        self.specs: dict[Weight, WeightSpec] = {}  # how each weight was asked for
         self.stacks: list[tuple[Linear, ...]] = []
         self.state_size = 0
         self.attention_caches: dict[int | None, CacheLayer] = {}  # by layer, for others to borrow
@@ -86,6 +87,13 @@ class Builder:
     def go_on_from(self, groups: Sequence[CacheGroup], state_size: int) -> None:
         """Puts further caches and states after those of a finished network."""
         self._cache_layers, self.state_size = Counter(dict(groups)), state_size
+
+    def layers(self, configs: Sequence[Sequence[BlockConfig]]) -> tuple[tuple[Block, ...], ...]:
+        layers = []
+        for self.layer, blocks in enumerate(configs):
+            layers.append(tuple(block.build(self) for block in blocks))
+        self.layer = None
+        return tuple(layers)
 
     def cache(self, spec: KvSpec) -> CacheLayer:
         counts = self._cache_layers
@@ -159,5 +167,6 @@ class Builder:
         return Linear(weight, self._weight(vector) if bias else None)
 
     def _weight(self, spec: WeightSpec) -> Weight:
-        self.weights.append(self.source.weight(spec))
-        return self.weights[-1]
+        self.weights.append(weight := self.source.weight(spec))
+        self.specs[weight] = spec
+        return weight

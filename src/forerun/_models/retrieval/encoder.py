@@ -73,10 +73,7 @@ def build_encoder(
     first_norm = None
     if config.embedding_norm:
         first_norm = builder.norm("embedding_norm", config.embedding_norm)
-    layers = []
-    for builder.layer, blocks in enumerate(config.layers):
-        layers.append(tuple(block.build(builder) for block in blocks))
-    builder.layer = None
+    layers = builder.layers(config.layers)
     final_norm = builder.norm("final_norm", config.final_norm) if config.final_norm else None
     return EncoderNetwork(
         family=family,
@@ -86,12 +83,12 @@ def build_encoder(
         positions=positions,
         token_types=types,
         embedding_norm=first_norm,
-        layers=tuple(layers),
+        layers=layers,
         final_norm=final_norm,
         head=Linear(embedding),  # never run
         cache_groups=builder.cache_groups,
         state_size=0,
         weights=(*builder.weights, *recipe.weights),
         stacks=tuple(builder.stacks),
-        specs={},  # only adapters need them
+        specs=builder.specs,
     )
