@@ -168,6 +168,10 @@ class Outcome:
     lookahead_tokens: list[int] = field(default_factory=list)
     sample_seconds: float = 0.0
     broken: bool = False  # no logit was finite, so the last token means nothing
+    why_broken: str = (
+        "the model gave no finite logit; its weights may be damaged, so download or convert it "
+        "again"
+    )
     logits: "NDArray[np.float32] | None" = None  # (rows, vocab_size)
     hidden_states: "NDArray[np.float32] | None" = None  # (rows, tokens or 1, hidden_size)
 
