@@ -1,50 +1,44 @@
 """How many cores and how much memory this process can really use."""
 
 import contextlib
-import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from forerun._system import ask_glibc, fast_cores, free_percent, physical_memory
 
 _ROOT = Path("/")
 _M_ARENA_MAX = -8
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical performance cores, within the affinity mask and the cgroup's quota."""
-    if sys.platform == "darwin":
-        cores = _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
-    else:
-        cores = _physical_cores(root, os.sched_getaffinity(0))
+    """Physical performance cores, within the affinity mask and the cgroup's or the job's quota."""
+    cores = fast_cores(lambda allowed: _physical_cores(root, allowed))
     # Rounded down: a thread beyond the quota gets the whole group throttled.
     return max(1, min([cores, *(int(quota) for quota in _cpu_quotas(root))]))
 
 
 def usable_memory(root: Path = _ROOT) -> int:
-    """Bytes of physical memory, within the cgroup's limit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    """Bytes of physical memory, within the cgroup's or the job's limit."""
+    limits = [physical_memory()]
     for group in _cgroups(root, "memory"):
         texts = _read(group / "memory.max"), _read(group / "memory.limit_in_bytes")
         limits += [int(text) for text in texts if text.isdigit()]
     return min(limits)
 
 
+def available_memory() -> int:
+    """What an Apple GPU can have of it now."""
+    return usable_memory() * free_percent() // 100
+
+
 def release_freed_memory() -> None:
     """glibc keeps much of what is freed until it is told not to."""
-    _ask_glibc("malloc_trim", 0)
+    ask_glibc("malloc_trim", 0)
 
 
 def share_one_heap() -> None:
     """Or glibc gives each thread a heap, whose freed end it keeps. Call it before threads start."""
-    _ask_glibc("mallopt", _M_ARENA_MAX, 1)
-
-
-def _ask_glibc(name: str, *arguments: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        if function := getattr(ctypes.CDLL(None), name, None):  # musl has neither
-            function(*arguments)
+    ask_glibc("mallopt", _M_ARENA_MAX, 1)
 
 
 def _physical_cores(root: Path, allowed: set[int]) -> int:
@@ -85,11 +79,3 @@ def _read(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text().strip()
     return ""
-
-
-def _sysctl(name: str) -> int:
-    import ctypes
-
-    value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
-    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, 0)
-    return value.value

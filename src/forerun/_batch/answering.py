@@ -15,6 +15,7 @@ from forerun._batch.reading import Entry
 from forerun._batch.requests import Recipe, parse
 from forerun._errors import OutOfMemory
 from forerun._events import result_of
+from forerun._system import next_in
 
 _MOST_AHEAD = 4096  # requests begun after the oldest unanswered one; their records stay in memory
 _MOST_CHARACTERS = 2**25  # of the requests in flight
@@ -127,7 +128,7 @@ def answers(answerer: Answerer, entries: Iterable[Entry]) -> Iterator[Record]:
 
     def take() -> Record:
         nonlocal characters
-        finish, size = running.pop(ended.get())
+        finish, size = running.pop(next_in(ended))
         characters -= size
         return finish()
 

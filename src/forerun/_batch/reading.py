@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 
 from forerun import ForerunError, SettingError
 from forerun._batch.splitting import BrokenArray, looks_like_json, plain_lines, split
+from forerun._system import is_terminal
 
 _OTHER_FORMATS = {b"\x1f\x8b": "a gzip", b"PK\x03\x04": "a zip or Excel", b"PAR1": "a Parquet"}
 
@@ -91,7 +92,7 @@ class Input:
 @contextlib.contextmanager
 def open_input(name: str, *, plain: bool = False) -> Iterator[Input]:
     """The name "-" stands for standard input. A pipe is first copied to a temporary file."""
-    if name == "-" and (sys.stdin is None or sys.stdin.isatty()):
+    if name == "-" and (sys.stdin is None or is_terminal(sys.stdin)):
         raise SettingError("IN is -, but nothing is piped in; name a file")
     shown = "standard input" if name == "-" else name
     with contextlib.ExitStack() as stack:

@@ -73,8 +73,7 @@ def describe(recipe: Recipe, source: Input, files: Fingerprints) -> State:
 
 
 def state_path(output: Path) -> Path:
-    real = Path(os.path.realpath(output))
-    return real.with_name(f"{real.name}.resume")
+    return Path(f"{os.path.realpath(output)}.resume")
 
 
 def read_state(path: Path) -> State | None:
@@ -104,4 +103,4 @@ def write_state(path: Path, state: State) -> None:
     stored = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(state)}
     # We hold the output's lock, so a fixed name is safe. It overwrites what a killed run left.
     with explaining_writes(path), replacing(path, path.with_name(f".{path.name}.partial")) as new:
-        new.write_text(json.dumps(stored, indent=2) + "\n")
+        new.write_text(json.dumps(stored, indent=2) + "\n", "utf-8", newline="\n")

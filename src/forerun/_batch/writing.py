@@ -10,6 +10,7 @@ from pathlib import Path
 from forerun import ForerunError, SettingError
 from forerun._batch.state import state_path
 from forerun._formats.atomic import explaining_writes
+from forerun._system import BINARY, noticing_broken_pipes, try_lock
 
 _STANDARD_OUTPUT = ("-", "/dev/stdout")
 _DESCRIPTORS = ("/dev/stderr", "/dev/fd/", "/proc/")
@@ -36,7 +37,7 @@ class Output:
     def append(self, line: str) -> None:
         """Unbuffered, so a killed process leaves whole lines and at most one partial line."""
         data = memoryview(f"{line}\n".encode())
-        with self._explained():
+        with self._explained(), noticing_broken_pipes():
             while data:
                 data = data[os.write(self._descriptor, data) :]
 
@@ -59,7 +60,8 @@ def require_apart(input: str, output: str) -> None:
     with contextlib.suppress(OSError):
         one = os.fstat(0) if input == "-" else Path(input).stat()
         other = os.fstat(1) if output == "-" else Path(output).stat()
-        if stat.S_ISREG(one.st_mode) and os.path.samestat(one, other):
+        # Some of Windows' network drives number no file.
+        if stat.S_ISREG(one.st_mode) and one.st_ino and os.path.samestat(one, other):
             raise SettingError("IN and OUT are the same file; name another for the results")
 
 
@@ -74,7 +76,7 @@ def open_output(name: str) -> Iterator[Output]:
         is_new = not path.exists()
         resumable = (is_new or path.is_file()) and not name.startswith(_DESCRIPTORS)
         mode = os.O_RDWR | os.O_CREAT if resumable else os.O_WRONLY
-        descriptor = os.open(name, mode | os.O_APPEND, 0o666)
+        descriptor = os.open(name, mode | os.O_APPEND | BINARY, 0o666)
     output = Output(name, descriptor, resumable=resumable, is_new=is_new)
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, descriptor)
@@ -88,19 +90,19 @@ def open_output(name: str) -> Iterator[Output]:
                 with contextlib.suppress(OSError):
                     if stateless:
                         state_path(path).unlink(missing_ok=True)
-                    path.resolve().unlink()
+                    try:
+                        path.resolve().unlink()
+                    except PermissionError:  # Windows deletes no open file, ours or the next job's
+                        stack.close()
+                        path.resolve().unlink()
             raise
 
 
 def _lock(descriptor: int, path: Path) -> None:
     """The lock is released when the process ends, however it ends."""
-    import filelock  # slow to import
-
     try:
-        # Not a FileLock, which owns its file and may empty or remove it.
-        locked = filelock.lock_descriptor(descriptor, blocking=False)
         # Whoever had the lock a moment ago may have removed the file.
-        if locked and os.path.samestat(os.fstat(descriptor), path.stat()):
+        if try_lock(descriptor) and os.path.samestat(os.fstat(descriptor), path.stat()):
             return
     except FileNotFoundError:
         pass

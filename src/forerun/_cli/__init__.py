@@ -16,6 +16,7 @@ from forerun._cli.flags import Parser, suggestion
 from forerun._cli.presets import with_config
 from forerun._cli.terminal import say
 from forerun._errors import Note
+from forerun._system import noticing_broken_pipes, prepare_process
 
 # Each command's summary, and the module with its add_arguments(parser) and run(arguments).
 # Only the module of the command that is called gets imported.
@@ -46,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failure, 2 for wrong usage, or 130 after Ctrl-C."""
     if argv is None:  # the whole process is this command
         gc.freeze()  # the modules will last, so collections during start-up need not walk them
+        prepare_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal shows what its locale can; a file or a pipe loses nothing.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
@@ -56,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _plain_notes():
             status = _run(sys.argv[1:] if argv is None else argv)
-        sys.stdout.flush()
+        with noticing_broken_pipes():
+            sys.stdout.flush()
         return status
     except KeyboardInterrupt:
         say("")

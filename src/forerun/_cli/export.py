@@ -15,6 +15,7 @@ from forerun._export.programs import USUAL_CONTEXT, export_program
 from forerun._formats.source import weights_beside
 from forerun._progress import wanted
 from forerun._settings.options import LoadOptions, resolve_options
+from forerun._system import ENDING_SIGNALS
 
 _OPTIONS = ("quant", "threads", "tokenizer", "progress", "context")
 _HELP = {
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def _tidying_up_when_killed() -> Iterator[None]:
     """By default these signals end the process at once, which would leave a partial file."""
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    numbers = [n for n in ENDING_SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 from forerun import ForerunError
 from forerun._formats.files import decode_text
 from forerun._formats.picture_types import picture_type
+from forerun._system import has_bytes, is_readable, is_terminal
 
 STDIN = "-"
 
@@ -74,30 +75,22 @@ def not_text(name: str, *, binary: bool) -> ForerunError:
 
 
 def stdin_is_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    return is_terminal(sys.stdin)
 
 
 def stdin_is_piped() -> bool:
     """A file counts too."""
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin is None or stdin_is_terminal():
         return False
-    import fcntl
-
     with contextlib.suppress(OSError):  # a Python object with no descriptor
-        # In place of a terminal, nohup leaves a descriptor that cannot be read.
-        return fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+        return is_readable(sys.stdin.fileno())
     return True
 
 
 def piped_input_waits() -> bool:
     """Whether a pipe or a file on standard input has bytes now. It neither reads nor blocks."""
-    if not stdin_is_piped():
-        return False
-    import fcntl
-    import termios
-
     try:
-        return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))  # the count, as an int
+        return stdin_is_piped() and has_bytes(sys.stdin.fileno())
     except OSError:  # a device such as /dev/null
         return False
 

@@ -5,15 +5,15 @@ import codecs
 import io
 import json
 import os
-import select
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 from forerun import ForerunError, SettingError
 from forerun._cli.attachments import MOST_BYTES
 from forerun._cli.inputs import STDIN, not_text, opened, read_text_file, shown_name, stdin_is_piped
 from forerun._cli.terminal import say
+from forerun._system import with_wildcards_expanded, would_wait
 
 _BLOCK_BYTES = 1 << 16
 
@@ -45,7 +45,8 @@ def add_text_flags(parser: argparse.ArgumentParser, noun: str) -> None:
 
 def files_named(arguments: argparse.Namespace, noun: str) -> list[str]:
     """Checks them, so that a wrong name costs no work."""
-    files: list[str] = [STDIN if name == "/dev/stdin" else name for name in arguments.file]
+    files = [name for given in arguments.file for name in with_wildcards_expanded(given)]
+    files = [STDIN if name == "/dev/stdin" else name for name in files]
     if STDIN in arguments.texts:
         if len(arguments.texts) > 1:
             raise SettingError("among other texts, give standard input as --file -")
@@ -86,9 +87,9 @@ def _lines(file: BinaryIO, name: str) -> Iterator[str | None]:
     """Bytes that are not UTF-8 become lone surrogates, so that the error can name their line."""
     decoder, pieces, size = None, list[str](), 0  # of a line that has not ended
     while True:
-        if not select.select([file], [], [], 0)[0]:
+        if would_wait(file.fileno()):
             yield None
-        data = os.read(file.fileno(), _BLOCK_BYTES)
+        data = cast(io.BufferedReader, file).read1(_BLOCK_BYTES)  # it leaves none in the buffer
         if decoder is None:
             encoding = json.detect_encoding(data[:4])
             errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"

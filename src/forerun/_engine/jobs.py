@@ -198,10 +198,7 @@ class Generation(Job):
         if not work.samples:
             return False
         if outcome.broken:
-            raise ModelError(
-                "the model gave no finite logit; its weights may be damaged, so download or "
-                "convert it again"
-            )
+            raise ModelError(outcome.why_broken)
         sequence, clock = self.sequence, self._output.clock
         sequence.pending -= 1
         sequence.computed += len(outcome.tokens) - 1

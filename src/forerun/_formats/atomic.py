@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from forerun._errors import ForerunError
+from forerun._system import is_in_use, patiently
 
 _FULL = {errno.ENOSPC: "the disk is full", errno.EDQUOT: "your share of the disk is full"}
 
@@ -42,29 +43,30 @@ class Changes:
         """The first file goes first and comes last, so it is never beside the wrong others."""
         new = {target: partial for target, partial in self._partials.items() if partial}
         for partial in new.values():
-            with partial.open("rb") as file:
+            with partial.open("r+b") as file:  # Windows flushes only what may be written
                 os.fsync(file.fileno())
         if len(self._partials) == len(new) == 1:
             ((target, partial),) = new.items()
-            partial.replace(target)
+            patiently(partial.replace, target)
             return
         old = {t: _hidden_name(t, "old") for t in self._partials if t.is_file() or t.is_symlink()}
         with contextlib.ExitStack() as undo:
             for target, aside in old.items():
-                target.replace(aside)
-                undo.callback(aside.replace, target)
+                patiently(target.replace, aside)
+                undo.callback(patiently, aside.replace, target)
             for target, partial in reversed(new.items()):
-                partial.replace(target)
-                undo.callback(target.unlink)
+                patiently(partial.replace, target)
+                undo.callback(patiently, target.unlink)
             undo.pop_all()
         for aside in old.values():
-            aside.unlink()
+            patiently(aside.unlink)
 
     def tidy(self) -> None:
         """Removes whatever was not committed."""
         for partial in filter(None, self._partials.values()):
             with contextlib.suppress(OSError):
-                partial.unlink()
+                partial.chmod(0o600)  # Windows keeps a read-only file
+                patiently(partial.unlink)
         for folder in self._folders:
             with contextlib.suppress(OSError):  # it is not empty, so it is in use
                 folder.rmdir()
@@ -101,7 +103,9 @@ def explaining_writes(name: object, remedy: str = "try another place") -> Iterat
     try:
         yield
     except OSError as error:
-        cause = error.strerror or error
+        cause = (error.strerror or str(error)).removesuffix(".")
         if full := lack_of_space(error):
             cause, remedy = f"{cause} ({full})", f"free some space, or {remedy}"
+        elif is_in_use(error):
+            remedy = f"close any program that has it open or loaded, or {remedy}"
         raise ForerunError(f"cannot write {name}: {cause}; {remedy}") from None

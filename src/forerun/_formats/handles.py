@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from forerun._errors import ForerunError, ModelError
+from forerun._system import advise, change_time
 
 _LFS_POINTER = b"version https://git-lfs"
 # Seconds within which two writes may get the same time: usually, and on systems such as FAT.
@@ -31,10 +32,9 @@ class Stamp(NamedTuple):
     changed: int  # nothing sets this back, but a rename or a new link moves it too
 
     @classmethod
-    def of(cls, status: os.stat_result) -> Self:
-        return cls(
-            status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        )
+    def of(cls, file: Path | int, status: os.stat_result) -> Self:
+        changed = change_time(file, status)
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed)
 
     def same_file(self, other: "Stamp") -> bool:
         return (self.device, self.inode) == (other.device, other.inode)
@@ -43,7 +43,7 @@ class Stamp(NamedTuple):
 def stamp_at(path: Path) -> Stamp | None:
     """Of the file that has this name now."""
     try:
-        return Stamp.of(path.stat())
+        return Stamp.of(path, path.stat())
     except OSError:
         return None
 
@@ -79,8 +79,8 @@ class ModelFile:
             self.real_path = path.resolve()
             self._file = path.open("rb")
             self.close = weakref.finalize(self, self._file.close)
-            self._status = os.fstat(self._file.fileno())  # as of the latest read
-        self.stamp = Stamp.of(self._status)  # as of the opening
+            self._latest = self._state()  # as of the latest read
+        self.stamp = self._latest[0]  # as of the opening
         self.size = self.stamp.size
         self._settled = False
 
@@ -105,7 +105,7 @@ class ModelFile:
         """The whole file, for scattered reads. Nothing checks them: see `rewritten`."""
         with _explained(self.path):
             memory = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
-            memory.madvise(mmap.MADV_RANDOM)
+            advise(memory, "MADV_RANDOM")
             self._require_as_read()
         return memoryview(memory)
 
@@ -131,16 +131,21 @@ class ModelFile:
             return False
         return (now.size, now.modified) != (then.size, then.modified)
 
+    def _state(self) -> tuple[Stamp, int]:
+        """With the number of the file's names."""
+        status = os.fstat(descriptor := self._file.fileno())
+        return Stamp.of(descriptor, status), status.st_nlink
+
     def _require_as_read(self) -> None:
-        before, now = self._status, os.fstat(self._file.fileno())
-        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        (before, had_links), (now, links) = self._latest, self._state()
+        if (now.size, now.modified) != (before.size, before.modified):
             raise changed(self.path)
         # A new link, a deletion or a rename explains a new change time. Else it may be a write.
-        if now.st_ctime_ns != before.st_ctime_ns and now.st_nlink == before.st_nlink:
+        if now.changed != before.changed and links == had_links:
             named = stamp_at(self.real_path)
             if named and named.same_file(self.stamp):
                 raise changed(self.path, Touched)
-        self._status = now
+        self._latest = now, links
 
 
 class ModelFiles:

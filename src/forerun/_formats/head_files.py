@@ -24,8 +24,8 @@ def heads_beside(model: Path) -> list[Path]:
         root = root.parent  # parts often lie in a folder named for their type
     folders = filter(stamp_at, {model.parent, root, root / _FOLDER})
     files = [f for at in folders for f in at.glob("*") if is_gguf(f.name) and stamp_at(f)]
-    names = [str(file.relative_to(root)) for file in files if file != model and file.is_file()]
-    heads = gguf_heads(names, str(model.relative_to(root)))
+    names = [f.relative_to(root).as_posix() for f in files if f != model and f.is_file()]
+    heads = gguf_heads(names, model.relative_to(root).as_posix())
     others = (name for name in names if name not in heads)
     heads += sorted(n for n in others if _ASSISTANT.search(n) or n.startswith(f"{_FOLDER}/"))
     return [root / name for name in heads]

@@ -131,7 +131,7 @@ class Repository:
         ).execute()
         for path in folders | blobs:  # the library only logs its failures
             if os.path.lexists(path):
-                raise ModelError(f"cannot delete {path}; check who owns it")
+                raise ModelError(f"cannot delete {path}; check who owns it or has it open")
         if self.revision and snapshot and snapshot.is_dir() and not _names(snapshot):
             shutil.rmtree(snapshot)
             for name, commit in self.references().items():
@@ -191,4 +191,4 @@ def _whole_model(
 
 
 def _names(snapshot: Path) -> set[str]:
-    return {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
+    return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}

@@ -25,6 +25,7 @@ from forerun._formats.files import shown_bytes
 from forerun._formats.handles import ModelFile
 from forerun._formats.packed_budget import free_the_disk, hold, make_room, mark_used
 from forerun._progress import progress_bar
+from forerun._system import advise, is_in_use, lock, patiently, private_memory
 
 _VERSION = 1  # of this container and of the layouts within
 _HEADER_BYTES = 16384
@@ -87,6 +88,11 @@ def load_packed(
                     f"{full} at {path.parent}, so the weights are packed again at each load; "
                     f"free {shown_bytes(offsets[-1])} there, or set FORERUN_CACHE to another place"
                 )
+            elif is_in_use(error):
+                notes.append(
+                    f"{path} is out of date but still in use, so the weights are packed in "
+                    "memory; stop the program that has this model loaded"
+                )
     if memory is not None:
         mark_used(path)
     else:
@@ -122,7 +128,7 @@ def packed_sources() -> dict[Path, Path]:
 def _header(file: BinaryIO) -> dict[str, Any]:
     """Empty if the file is damaged."""
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(header := json.loads(os.pread(file.fileno(), _HEADER_BYTES, 0)), dict):
+        if isinstance(header := json.loads(file.read(_HEADER_BYTES)), dict):
             return header
     return {}
 
@@ -171,14 +177,9 @@ def _digest(value: object) -> str:
 
 def anonymous_memory(size: int) -> mmap.mmap:
     """Zeros in huge pages, which take memory only once they are written."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    _advise_huge_pages(memory)
+    memory = private_memory(size)
+    advise(memory, "MADV_HUGEPAGE")
     return memory
-
-
-def _advise_huge_pages(memory: mmap.mmap) -> None:
-    with contextlib.suppress(OSError, AttributeError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _map(path: Path, identity: dict[str, object]) -> mmap.mmap | None:
@@ -188,7 +189,7 @@ def _map(path: Path, identity: dict[str, object]) -> mmap.mmap | None:
         if _header(file).items() >= expected.items() and status.st_size == identity["size"]:
             hold(file.fileno())
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            _advise_huge_pages(memory)
+            advise(memory, "MADV_HUGEPAGE")
             return memory
     return None
 
@@ -199,16 +200,16 @@ def _build(
     pieces: Callable[[], Iterable[bytes | bytearray]],
     calibrated: bool,
 ) -> mmap.mmap | None:
-    import filelock  # slow to import, and a cached model needs no lock
-
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("w") as lock:
-        filelock.lock_descriptor(lock.fileno())
+    with path.with_suffix(".lock").open("a") as turn:
+        lock(turn.fileno())
         if (memory := _map(path, identity)) is not None:
             return memory  # another process built it while this one waited
         _remove_orphans()
         partial = path.with_suffix(".partial")  # under the lock a fixed name will do
         partial.unlink(missing_ok=True)  # a killed build's remains
+        # It is stale. If it is also mapped, Windows keeps it: better to know before the work.
+        patiently(lambda: path.unlink(missing_ok=True))
         make_room(path, identity["size"], _is_calibrated)
         # Finding out by writing would fill the disk for everyone, and waste minutes of calibration.
         if not free_the_disk(path, identity["size"], _is_calibrated):

@@ -6,7 +6,6 @@ the last use, since the packed file's own date guards its content.
 """
 
 import contextlib
-import fcntl
 import os
 import shutil
 import time
@@ -16,6 +15,7 @@ from typing import NamedTuple
 
 from forerun._errors import SettingError
 from forerun._settings.options import parse_bytes
+from forerun._system import lock, lockable, try_lock
 
 VARIABLE = "FORERUN_PACKED_BYTES"
 _USUAL_BYTES = 20 << 30
@@ -53,7 +53,7 @@ def nearest_folder(path: Path) -> Path:
 def hold(descriptor: int) -> None:
     """Keeps an open packed file from eviction, until it is closed and unmapped."""
     with contextlib.suppress(OSError):  # a file system without locks, where nothing is evicted
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        lock(descriptor, shared=True)
 
 
 def mark_used(path: Path) -> None:
@@ -88,7 +88,6 @@ def free_the_disk(path: Path, size: int, is_calibrated: Callable[[Path], bool]) 
         return size - shutil.disk_usage(path.parent).free
 
     if lacking() > 0:
-        path.unlink(missing_ok=True)  # its stale forerunner
         with _alone_in(path.parent):
             cheap = [file for file in _others(path, is_calibrated) if not file.precious]
             idle = [file for file in cheap if _is_idle(file.path)]
@@ -103,8 +102,8 @@ def _others(own: Path, is_calibrated: Callable[[Path], bool]) -> list[_Cached]:
     files, now = [], time.time()
     for path in set(own.parent.glob(f"{_OURS}.packed")) - {own}:
         with contextlib.suppress(OSError):  # another process has just removed it
-            status, lock = path.stat(), path.with_suffix(".lock")
-            used = (lock.stat() if lock.exists() else status).st_mtime
+            status, mark = path.stat(), path.with_suffix(".lock")
+            used = (mark.stat() if mark.exists() else status).st_mtime
             bonus = _CALIBRATED_SECONDS * is_calibrated(path)
             files.append(_Cached(used + bonus, path, status.st_size, bonus > max(0, now - used)))
     return sorted(files)
@@ -143,19 +142,18 @@ def _is_idle(path: Path) -> bool:
 @contextlib.contextmanager
 def _claimed(path: Path) -> Iterator[None]:
     """Raises BlockingIOError if some process is building the file or has it mapped."""
-    with path.open("r+b") as file, path.with_suffix(".lock").open("a") as lock:
-        for each in (lock, file):
-            fcntl.flock(each, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with contextlib.ExitStack() as stack:
+        with path.open("r+b") as file:  # not for longer, since Windows deletes no open file
+            turn = stack.enter_context(path.with_suffix(".lock").open("a"))
+            if not (try_lock(turn.fileno()) and try_lock(file.fileno())):
+                raise BlockingIOError
         yield
 
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
     """Two processes that evicted at once would each delete enough for both."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with lockable(folder) as descriptor:
         with contextlib.suppress(OSError):  # NFS cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            lock(descriptor)
         yield
-    finally:
-        os.close(descriptor)

@@ -7,7 +7,7 @@ high. Whenever the tally says that there is no room, the files are counted again
 
 import contextlib
 import errno
-import fcntl
+import io
 import os
 import re
 import shutil
@@ -19,6 +19,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forerun._formats.packed import cache_folder
+from forerun._system import (
+    BINARY,
+    NO_LINK_OR_WAIT,
+    is_own,
+    lockable,
+    others_may_write,
+    patiently,
+    try_lock,
+)
 
 _SHARDS = "0123456789abcdef"  # a file lies in the subfolder that its name starts with
 _OURS = re.compile(r"[0-9a-f]{16}-(state|\d+)-")  # a linked folder may hold the user's files too
@@ -70,7 +79,7 @@ class PrefixFolder:
             self.path.mkdir(0o700, exist_ok=True)
         except FileExistsError:
             raise NotADirectoryError("it is not a folder, or a link to one") from None
-        if (status := self.path.stat()).st_uid != os.geteuid():
+        if not is_own(status := self.path.stat()):
             raise PermissionError("it belongs to another user")
         if stat.S_IMODE(status.st_mode) != 0o700:
             self.path.chmod(0o700)
@@ -79,7 +88,7 @@ class PrefixFolder:
         """Otherwise somebody else may have put files there."""
         with contextlib.suppress(OSError):
             status = self.path.stat()
-            return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+            return is_own(status) and not others_may_write(status)
         return False
 
     def names(self, start: str) -> list[str]:
@@ -98,7 +107,8 @@ class PrefixFolder:
     def read(self, name: str, buffers: list[bytearray | memoryview]) -> bool:
         """Fills these from the file's start. False if that failed."""
         with contextlib.suppress(OSError), _opened(self._path_of(name), os.O_RDONLY) as file:
-            return os.readv(file, buffers) == sum(map(len, buffers))
+            stream = io.FileIO(file, closefd=False)
+            return all(stream.readinto(buffer) == len(buffer) for buffer in buffers)
         return False
 
     def touch(self, name: str, used: int) -> None:
@@ -129,12 +139,14 @@ class PrefixFolder:
             path.parent.chmod(0o700)
             _remove(partial)
             try:
-                with _opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
-                    with open(file, "wb", closefd=False) as stream:
-                        stream.writelines(pieces)
-                    os.utime(file, ns=(used, used))
+                with (
+                    _opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file,
+                    open(file, "wb", closefd=False) as stream,
+                ):
+                    stream.writelines(pieces)
+                os.utime(partial, ns=(used, used))
                 _remove(path)
-                partial.replace(path)  # with no fsync, since the checksum catches a power cut
+                patiently(partial.replace, path)  # no fsync: the checksum catches a power cut
             except BaseException:
                 _remove(partial)
                 raise
@@ -207,34 +219,27 @@ class PrefixFolder:
     def _locked(self) -> Iterator[None]:
         self.prepare()
         deadline = time.monotonic() + _LOCK_SECONDS
-        with _opened(self.path.resolve(), os.O_RDONLY) as folder:
-            while not _try_lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with lockable(self.path) as folder:
+            while not _try_lock(folder):
                 if time.monotonic() > deadline:
                     raise TimeoutError("another process keeps it locked")
                 time.sleep(0.002)
-            try:
-                yield
-            finally:
-                _try_lock(folder, fcntl.LOCK_UN)  # a forked child may have the descriptor too
+            yield
 
 
-def _try_lock(descriptor: int, operation: int) -> bool:
-    try:
-        fcntl.flock(descriptor, operation)
-    except BlockingIOError:
-        return False
-    except OSError:  # NFS cannot lock a folder. Then only the budget is at risk
-        pass
+def _try_lock(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):  # NFS cannot lock a folder. Then only the budget is at risk
+        return try_lock(descriptor)
     return True
 
 
 @contextlib.contextmanager
 def _opened(path: Path, flags: int) -> Iterator[int]:
     """Follows no link, and waits for no pipe."""
-    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    descriptor = os.open(path, flags | BINARY | NO_LINK_OR_WAIT, 0o600)
     try:
         if flags & os.O_CREAT:
-            os.fchmod(descriptor, 0o600)  # the umask may have taken the owner's own rights
+            path.chmod(0o600)  # the umask may have taken the owner's own rights
         yield descriptor
     finally:
         os.close(descriptor)
@@ -246,7 +251,7 @@ def _remove(path: Path) -> None:
         if stat.S_ISDIR(path.lstat().st_mode):
             shutil.rmtree(path)
         else:
-            path.unlink()
+            patiently(path.unlink)
 
 
 def _files(folder: Path) -> Iterator[_File]:

@@ -16,6 +16,7 @@ from forerun._server import limits
 from forerun._server.app import make_app
 from forerun._server.guard import Access
 from forerun._server.service import Service
+from forerun._system import allow_rebinding, server_loop
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients', so we never close a connection as it is reused
 
@@ -56,7 +57,7 @@ class Address:
         # asyncio turns Nagle's algorithm off only if the protocol is named.
         bound = socket.socket(self.family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         try:
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            allow_rebinding(bound)
             bound.bind(self.place)
         except OSError as error:
             bound.close()
@@ -99,6 +100,13 @@ class Server(uvicorn.Server):
         self.failure: Exception | None = None
         self._service, self._start, self._on_draining = service, start, on_draining
         self._hurried = False
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        if loop := server_loop():
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(self.serve(sockets))
+        else:
+            super().run(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

@@ -63,7 +63,7 @@ def write_beside(
         if text is None:
             changes.delete(folder / name)
         else:
-            changes.stand_in(folder / name).write_text(text, encoding="utf-8")
+            changes.stand_in(folder / name).write_text(text, encoding="utf-8", newline="\n")
     return [folder / name for name, text in files.items() if text is not None]
 
 

@@ -9,7 +9,6 @@ import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from forerun._errors import ForerunError, ModelError
@@ -17,6 +16,7 @@ from forerun._formats.atomic import explaining_writes, replacing
 from forerun._machine import usable_memory
 from forerun._models.heads.tuned import tuned_path
 from forerun._models.network import Network
+from forerun._system import patiently, try_lock
 from forerun._tune.corpus import Records, record_type
 from forerun._tune.head_file import Head, head_bytes, read_head
 
@@ -38,7 +38,7 @@ class Workspace:
             if length := self._checked_length(self._text_path(number)):
                 self._texts[number] = length
             else:
-                self._text_path(number).unlink()
+                patiently(self._text_path(number).unlink)
         self._make_way()
         self.fit: Head | None = None
         self.fitted = 0  # examples
@@ -75,7 +75,7 @@ class Workspace:
         self.fit, self.fitted = head, fitted
         for number in self._numbers("fit", "safetensors"):
             if number != fitted:
-                self._fit_path(number).unlink()
+                patiently(self._fit_path(number).unlink)
 
     def publish(self, head: Head) -> None:
         """Puts it where loads look."""
@@ -89,7 +89,8 @@ class Workspace:
     def _make_way(self) -> None:
         while self.kept > self.capacity and len(self._texts) > 1:
             oldest = min(self._texts)
-            self._text_path(oldest).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                patiently(self._text_path(oldest).unlink)
             del self._texts[oldest]
 
     def _checked_length(self, path: Path) -> int:
@@ -125,7 +126,7 @@ def open_workspace(network: Network) -> Iterator[Workspace]:
         with explaining_writes(folder, _REMEDY):
             folder.mkdir(parents=True, exist_ok=True)
             lock = stack.enter_context((folder / "lock").open("ab"))
-            if not filelock.lock_descriptor(lock.fileno(), blocking=False):
+            if not try_lock(lock.fileno()):
                 raise ForerunError(
                     "another `forerun tune` is working on this model; wait for it, or stop it"
                 )

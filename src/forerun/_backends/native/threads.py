@@ -1,10 +1,9 @@
 """The process's one pool of compute threads."""
 
-import os
-
 from forerun import _native
 from forerun._errors import SettingError
 from forerun._machine import usable_cores
+from forerun._system import after_fork
 
 _pool = _native.Pool()  # it has threads only while some team needs them
 
@@ -22,4 +21,4 @@ def _replace_pool() -> None:
     _pool = _native.Pool()
 
 
-os.register_at_fork(after_in_child=_replace_pool)
+after_fork(_replace_pool)

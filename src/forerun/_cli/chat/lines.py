@@ -7,11 +7,10 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from platformdirs.unix import Unix
-
 from forerun import ForerunError
 from forerun._cli.chat.screen import note
 from forerun._formats.files import decode_text
+from forerun._system import state_folder
 
 _FENCE = '"""'
 
@@ -52,7 +51,7 @@ def _decoded_lines() -> Iterator[str]:
 def history_file() -> Path | None:
     """Readable by its owner alone. None if it cannot be written."""
     try:
-        folder = Unix("forerun").user_state_path  # ~/.local/state on macOS too
+        folder = state_folder("forerun")
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / "chat-history"
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))

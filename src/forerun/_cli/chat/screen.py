@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol, TextIO
 
 from forerun._cli.terminal import printable, say, write_text
+from forerun._system import takes_escapes
 
 Show = Callable[[str, str], None]  # takes what is new of the reasoning and of the text
 
@@ -70,4 +71,4 @@ def _say_in_style(code: str, message: str, end: str) -> None:
 
 
 def _is_capable(file: TextIO) -> bool:
-    return file.isatty() and os.environ.get("TERM", "").lower() not in ("dumb", "unknown")
+    return takes_escapes(file) and os.environ.get("TERM", "").lower() not in ("dumb", "unknown")
