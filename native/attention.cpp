@@ -1,6 +1,5 @@
 // Rotary positions and attention over the paged cache.
 #include <algorithm>
-#include <cmath>
 
 #include "ops.h"
 #include "scalar_math.h"
@@ -303,9 +302,9 @@ void Rotary::run(Context& context) {
     for (size_t i = 0; i < pairs; ++i) {
       const int offset = axes.empty() || !axes[i] ? 0 : row.offsets[axes[i] - 1];
       // In float, as in training.
-      const float angle = float(row.position + shift + offset) * frequencies[i];
-      out[i] = std::cos(angle) * magnitude;
-      out[pairs + i] = std::sin(angle) * magnitude;
+      const Turn turn = turn_of(float(row.position + shift + offset) * frequencies[i]);
+      out[i] = turn.cosine * magnitude;
+      out[pairs + i] = turn.sine * magnitude;
     }
     out += 2 * pairs;
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "scalar_math.h"
 #include "tile.h"
 
 namespace forerun {
@@ -144,7 +145,7 @@ std::vector<Guess> DraftHead::score(const HeadRow& row, int index, int node, con
       output_.clusters_used ? from_clusters(scores, x, room) : from_list(row, scores, x, room);
   for (Guess& guess : guesses) {
     guess.value *= output_.scale;
-    if (output_.cap != 0) guess.value = output_.cap * std::tanh(guess.value / output_.cap);
+    if (output_.cap != 0) guess.value = output_.cap * float(tanh_of(guess.value / output_.cap));
   }
   std::vector<int> path;  // the guesses so far, which the sampler has not counted
   for (int at = node; nodes_[at].parent >= 0; at = nodes_[at].parent) {

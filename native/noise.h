@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "scalar_math.h"
+
 namespace forerun {
 
 // SplitMix64's output for this position.
@@ -28,7 +30,7 @@ static inline uint32_t noise_hash(uint64_t key, int token) {
 
 static inline float gumbel(uint32_t hash) {
   const float uniform = (float(hash >> 9) + 0.5f) * 0x1p-23f;
-  return -__builtin_logf(-__builtin_logf(uniform));
+  return -float(log_of(-float(log_of(uniform))));
 }
 
 // A little more than gumbel(hash), in a few operations that vectorise: -log(-log u) is below

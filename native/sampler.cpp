@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "scalar_math.h"
 #include "support.h"
 
 namespace forerun {
@@ -98,7 +99,7 @@ int Sampler::draw(const Kernels& kernels, const float* logits, int likeliest,
   const SamplingSettings& s = settings_;
   const float largest = logits[likeliest], coldness = 1 / s.temperature;
   const float k_floor = top_k_floor(kernels, logits, largest, scratch);
-  float floor = std::max(k_floor, largest + s.temperature * std::log(s.min_p));
+  float floor = std::max(k_floor, largest + s.temperature * float(log_of(s.min_p)));
 
   // Exact noise is needed only for the few tokens that could beat the likeliest.
   const uint64_t key = noise_key(s.noise_seed, output_.size());
@@ -178,7 +179,7 @@ void Sampler::rank(std::vector<Guess>& guesses, std::span<const int> path, int c
   // The head's error is in units of logits, whatever the temperature.
   const float largest = guesses[0].value;
   float total = 0;
-  for (Guess& guess : guesses) total += guess.value = std::exp(guess.value - largest);
+  for (Guess& guess : guesses) total += guess.value = float(exp_of(guess.value - largest));
   guesses.resize(std::min(size_t(count), guesses.size()));
   for (Guess& guess : guesses) guess.value /= total;
 }
@@ -195,7 +196,7 @@ Logprob logprob_of(const Kernels& kernels, const float* logits, int vocab_size, 
                    SamplerScratch& scratch) {
   const float largest = kernels.maximum(logits, vocab_size);
   const double log_total =
-      std::log(kernels.exp_sum(logits, vocab_size, largest, 1.0f, -Float::infinity()));
+      log_of(kernels.exp_sum(logits, vocab_size, largest, 1.0f, -Float::infinity()));
   const auto logprob = [&](int of) { return float(double(logits[of]) - largest - log_total); };
   Logprob result{logprob(token), {}};
   if (top == 0) return result;

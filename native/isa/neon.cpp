@@ -14,8 +14,9 @@ constexpr int kBlockTile = 4;
 constexpr int kUnpackFrom = 12;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-inline Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
-inline Floats smaller(Floats a, Floats b) { return vminq_f32(a, b); }
+// As on x86, these give `b` for a NaN or for two zeros, which fmax and fmin do not.
+inline Floats larger(Floats a, Floats b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+inline Floats smaller(Floats a, Floats b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
 inline Floats from_half(const Half* at) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(at))); }
 inline Floats from_bf16(const uint16_t* at) {
   return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(at), 16));

@@ -33,8 +33,14 @@ inline Vec operator/(Vec a, Vec b) { return each([&](int i) { return a.lane[i] /
 inline Vec abs(Vec a) { return each([&](int i) { return __builtin_fabsf(a.lane[i]); }); }
 // clang-format on
 
-// Two roundings: a fused multiply-add is very slow on processors that lack it.
+#if defined(__aarch64__)
+inline Vec fma(Vec a, Vec b, Vec c) {
+  return each([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
+}
+#else
+// Two roundings, and so other bits: a fused multiply-add is very slow on processors that lack it.
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+#endif
 
 // Both give `b` where either is NaN.
 inline Vec max(Vec a, Vec b) {

@@ -1,5 +1,6 @@
 """Reads and writes the GGUF metadata that many families share, as llama.cpp's converter has it."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -87,7 +88,7 @@ def attention(
         num_heads=heads,
         num_kv_heads=_same_in_all_layers(config, "attention.head_count_kv", heads),
         head_dim=head_dim,
-        scale=config.optional_number("attention.scale") or head_dim**-0.5,
+        scale=config.optional_number("attention.scale") or 1 / math.sqrt(head_dim),
         norm=NormConfig(config.number(epsilon_key(centred)), centred),
         rope=rope,
         cap=config.optional_number("attn_logit_softcapping"),

@@ -1,5 +1,6 @@
 """Reads the keys of config.json that many families share, as transformers 4 or 5 writes them."""
 
+import math
 from collections.abc import Callable
 
 from forerun._models.blocks.attention import AttentionConfig
@@ -62,7 +63,7 @@ def attention(config: Config, rope: RopeConfig | None, *, bias: bool = False) ->
         num_heads=heads,
         num_kv_heads=config.count("num_key_value_heads", heads),
         head_dim=_head_dim(config),
-        scale=_head_dim(config) ** -0.5,
+        scale=1 / math.sqrt(_head_dim(config)),
         norm=norm(config),
         rope=rope,
         qkv_bias=bias,

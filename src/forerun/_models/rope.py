@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from forerun._models.config import Config
+from forerun._models.exact_math import log, power
 
 USUAL_BASE = 10000.0
 
@@ -57,7 +58,7 @@ class RopeConfig:
         return length, max(length, stretched)
 
     def plain_frequencies(self) -> list[float]:
-        return [self.base ** (-i / self.dimensions) for i in range(0, self.dimensions, 2)]
+        return [power(self.base, -i / self.dimensions) for i in range(0, self.dimensions, 2)]
 
     def for_context(self, context: int) -> Rope:
         return self._stretched if self.long_divisors and context > self.original else self._plain
@@ -83,7 +84,7 @@ class RopeConfig:
         if not self.yarn:
             return 0.0
         first, last = (
-            self.dimensions / 2 * math.log(self.original / (turns * math.tau), self.base)
+            self.dimensions / 2 * (log(self.original / (turns * math.tau)) / log(self.base))
             for turns in (self.yarn.fast, self.yarn.slow)
         )
         if self.yarn.truncate:
@@ -93,7 +94,7 @@ class RopeConfig:
 
 
 def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
-    return 1 + 0.1 * strength * math.log(max(factor, 1))
+    return 1 + 0.1 * strength * log(max(factor, 1))
 
 
 def read_base(config: Config, key: str, default: float) -> float:
@@ -124,7 +125,7 @@ def rope_from_parameters(parameters: Config, dimensions: int, length: int) -> Ro
         return _yarn(replace(plain, factor=factor, original=original), parameters)
 
     if kind in ("longrope", "su"):  # "su" is its name in the first Phi-3 configs
-        usual = math.sqrt(1 + math.log(max(factor, 1), original))
+        usual = math.sqrt(1 + log(max(factor, 1)) / log(original))
         return replace(
             plain,
             divisors=parameters.numbers("short_factor", dimensions // 2),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from forerun._errors import ModelError
 from forerun._formats.tensors import BLOCKS, FLOAT_TYPES
 from forerun._models.adapter import Adapter
+from forerun._models.exact_math import power
 from forerun._models.weight import Weight
 from forerun._native import Format
 
@@ -43,7 +44,7 @@ def compare_copy(copy: Weight, own: Weight) -> Iterator[bytes]:
 
     elements, size = BLOCKS[own.stored.type]
     bits = 8 if own.stored.type in FLOAT_TYPES else min(8 * size / elements, 8)
-    tolerance, (rows, columns) = 8 * 0.5**bits, own.shape
+    tolerance, (rows, columns) = 8 * power(0.5, bits), own.shape
     step = max(1, _COMPARED // columns)
     for start in range(0, rows, step):
         theirs, ours = (each.floats(start, min(rows, start + step)) for each in (copy, own))

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import platform
 from pathlib import Path
 
 import forerun
@@ -14,7 +13,7 @@ from forerun._settings.options import KvFormat
 
 def cache_identity(network: Network, weights: PackedWeights, isa: str, kv_cache: KvFormat) -> str:
     """The context is left out. Where it changes a rope or a window, the layers show that."""
-    arithmetic = forerun.__version__, _build(), platform.libc_ver(), isa, kv_cache
+    arithmetic = forerun.__version__, _build(), isa, kv_cache
     shape = network.config, network.layers, network.cache_groups, network.state_size
     used, head_layers = list(network.weights), None
     if (head := network.draft_head) and head.has_cache:  # other heads leave no trace in a page

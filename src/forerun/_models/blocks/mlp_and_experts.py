@@ -1,5 +1,6 @@
 """Gemma 4's mixture: a dense MLP and experts side by side, each between norms of its own."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -25,7 +26,7 @@ class MlpAndExpertsConfig:
             mlp_post_norm=builder.norm("dense_post_norm", norm),
             router_norm=builder.norm("router_norm", norm),
             routers=self.experts.routers(builder),
-            router_scale=builder.hidden_size**-0.5,
+            router_scale=1 / math.sqrt(builder.hidden_size),
             experts_norm=builder.norm("experts_norm", norm),
             params=self.experts.params(builder),
             experts_post_norm=builder.norm("experts_post_norm", norm),

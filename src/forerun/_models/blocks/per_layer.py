@@ -25,7 +25,7 @@ class PerLayerEmbeddingConfig:
         return PerLayerEmbedding(
             table=builder.table("per_layer_table", self.vocab_size, width),
             projection=builder.linear("per_layer_projection", width, hidden_size),
-            scale=hidden_size**-0.5,
+            scale=1 / math.sqrt(hidden_size),
             norm=builder.norm("per_layer_norm", self.norm, self.size),
         )
 

@@ -1,5 +1,6 @@
 """The original transformer's layer, with a norm after each sum and none before a block."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -28,7 +29,7 @@ class PostNormConfig:
         widening = dict.fromkeys(("gate", "up") if self.gated else ("up",), self.intermediate_size)
         return PostNormLayer(
             qkv=builder.linears(qkv, hidden_size, self.bias),
-            params=AttentionParams(cache, self.head_dim**-0.5, rope, None, None, None),
+            params=AttentionParams(cache, 1 / math.sqrt(self.head_dim), rope, None, None, None),
             output=builder.linear("output", hidden_size, width, self.bias),
             attention_norm=builder.norm("attention_post_norm", self.norm),
             widening=builder.linears(widening, hidden_size, self.bias),

@@ -47,7 +47,7 @@ def hf_blocks(config: Config, rope: RopeConfig) -> tuple[AttentionConfig, MlpCon
     attention = hf_keys.attention(config, rope, bias=config.flag("attention_bias"))
     attention = replace(
         attention,
-        scale=config.number("query_pre_attn_scalar", attention.head_dim) ** -0.5,
+        scale=1 / math.sqrt(config.number("query_pre_attn_scalar", attention.head_dim)),
         cap=config.optional_number("attn_logit_softcapping"),
         post_norm=True,
     )
@@ -59,7 +59,7 @@ def gguf_blocks(header: GgufHeader, layers_of_27b: int) -> tuple[AttentionConfig
     # No key gives the attention's scale, and the 27B's differs. llama.cpp knows it by its depth.
     is_27b = gguf_keys.layer_count(header) == layers_of_27b
     if is_27b and not config.optional_number("attention.scale"):
-        scale = (config.count("embedding_length") / attention.num_heads) ** -0.5
+        scale = 1 / math.sqrt(config.count("embedding_length") / attention.num_heads)
         attention = replace(attention, scale=scale)
     mlp = replace(gguf_keys.mlp(header), activation="gelu_tanh", post_norm=True)
     return replace(attention, post_norm=True), mlp

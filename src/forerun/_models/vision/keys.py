@@ -1,5 +1,6 @@
 """Reads the keys and tensor names that several families' towers share."""
 
+import math
 from collections.abc import Mapping
 
 from forerun._models import hf_keys
@@ -75,7 +76,7 @@ def _plain_tower(
             num_heads=heads,
             num_kv_heads=heads,
             head_dim=head_dim,
-            scale=head_dim**-0.5,
+            scale=1 / math.sqrt(head_dim),
             norm=norm,
             rope=None,
             qkv_bias=True,
