@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from support.tiny import byte_tokenizer
+from support.byte_tokens import byte_tokenizer
 
 DATA = Path(__file__).parent / "data"
 MODELS = json.loads((DATA / "logits/models.json").read_text())
@@ -47,12 +47,11 @@ def _floats(name, shape, kind):
     return floats.astype({"F32": "<f4", "F16": "<f2"}[kind])
 
 
-def _blocks(name, shape, kind):
+def _blocks(name, shape, kind, places, power):
     """Any bytes are a valid block, once its scales are finite."""
     elements, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     count = math.prod(shape) // elements
     blocks = integers(name, count * size, "u1").reshape(count, size).copy()
-    places, power = BLOCK_SCALES[kind]
     for at in places:
         scales = integers(f"{name} {at}", count, "i1") * 2.0 ** (power - 6)
         blocks[:, at : at + 2] = scales.astype("<f2").view("u1").reshape(count, 2)
@@ -62,17 +61,24 @@ def _blocks(name, shape, kind):
 def write_folder(folder, name, kind="F32"):
     byte_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps(MODELS[name]["config"]))
-    header, data = {}, b""
-    for tensor, shape in sorted(MODELS[name]["tensors"].items()):
-        start, data = len(data), data + _floats(tensor, shape, kind).tobytes()
-        header[tensor] = {"dtype": kind, "shape": shape, "data_offsets": [start, len(data)]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    tensors = sorted(MODELS[name]["tensors"].items())
+    arrays = {tensor: (kind, _floats(tensor, shape, kind)) for tensor, shape in tensors}
+    write_safetensors(folder / "model.safetensors", arrays)
     return folder
 
 
-def write_gguf(folder, name, kinds):
+def write_safetensors(path, arrays):
+    """`arrays` maps each name to a stored type and an array."""
+    header, data = {}, b""
+    for tensor, (kind, array) in arrays.items():
+        start, data = len(data), data + array.tobytes()
+        header[tensor] = {"dtype": kind, "shape": array.shape, "data_offsets": [start, len(data)]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def write_gguf(folder, name, kinds, scales=BLOCK_SCALES):
     """The matrices take their types from `kinds` in turn."""
     tokenizer, metadata = byte_tokenizer(folder), dict(MODELS[name]["gguf_metadata"])
     writer = gguf.GGUFWriter(folder / "model.gguf", metadata.pop("general.architecture")[0])
@@ -90,7 +96,10 @@ def write_gguf(folder, name, kinds):
         kind = "F32"
         if len(shape) == 2:
             kind, matrices = kinds[matrices % len(kinds)], matrices + 1
-        data = (_blocks if kind in BLOCK_SCALES else _floats)(tensor, shape, kind)
+        if kind in scales:
+            data = _blocks(tensor, shape, kind, *scales[kind])
+        else:
+            data = _floats(tensor, shape, kind)
         writer.add_tensor(tensor, data, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -51,7 +51,7 @@ def load_case(case, folder):
     )
 
 
-def _hash(*arrays):
+def digest(*arrays):
     assert all(np.isfinite(array).all() for array in arrays)
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
 
@@ -69,9 +69,9 @@ def hashes(model):
     assert first.stats.drafted_tokens + second.stats.drafted_tokens > 0
     entries = first.logprobs + second.logprobs
     return {
-        "logits": _hash(logits),
-        "tokens": _hash(np.array(first.tokens + second.tokens, "<i8")),
-        "logprobs": _hash(
+        "logits": digest(logits),
+        "tokens": digest(np.array(first.tokens + second.tokens, "<i8")),
+        "logprobs": digest(
             np.array([entry.logprob for entry in entries], "<f8"),
             np.array([entry.top for entry in entries], "<f8"),
         ),

@@ -10,12 +10,7 @@ from compatibility.fixed_models import DATA
 from compatibility.logit_hashes import CASES, hashes, load_case
 
 RECORDED = json.loads((DATA / "logits/hashes.json").read_text())
-SAME_BITS = {"avx2": "avx2", "avxvnni": "avx2", "avx512": "avx2", "portable": "portable"}
-
-pytestmark = pytest.mark.skipif(
-    (platform.machine(), platform.libc_ver()[0]) != ("x86_64", "glibc"),
-    reason="the hashes are of x86-64's kernels, with glibc's cos and sin for rope",
-)
+ON_X86 = platform.machine() in ("x86_64", "AMD64")
 
 
 def runs():
@@ -40,7 +35,8 @@ def test_the_bits_are_the_releases(tmp_path, monkeypatch, isa, case):
             pytest.skip("this processor has no AVX2")
         raise
     with model:
-        assert hashes(model) == RECORDED[SAME_BITS[model.info.instruction_set]][case]
+        unfused = ON_X86 and model.info.instruction_set == "portable"
+        assert hashes(model) == RECORDED["portable" if unfused else "avx2"][case]
 
 
 def test_no_recorded_case_is_dropped():
