@@ -13,6 +13,7 @@ from forerun._engine.output import Post
 from forerun._engine.task import Task
 from forerun._errors import Note
 from forerun._events import Event, raise_if_failed
+from forerun._system import next_in
 
 
 class Update(NamedTuple):
@@ -122,7 +123,7 @@ class RequestHandle:
         self._mailbox.wake = functools.partial(bell.put, None)
         try:
             while self._must_wait(eager):
-                bell.get()
+                next_in(bell)
         finally:
             self._stop_waiting()
         return self._drain()
