@@ -105,7 +105,7 @@ class _ExecuTorchOps(ProgramOps):
     def _look_up(self, ids: Tensor, table: Weight) -> Tensor:
         if self._formats[table.name] is Format.f32:
             return super()._look_up(ids, table)
-        codes, scales = (self._weights[f"{table.name}.{key}"] for key in ("table", "table_scales"))
+        codes, scales = (self._tensor(f"{table.name}.{key}") for key in ("table", "table_scales"))
         rows: Tensor = torch.ops.quantized_decomposed.embedding_byte.dtype(
             codes, scales, None, -128, 127, ids, dtype=torch.float32
         )
@@ -116,7 +116,7 @@ class _ExecuTorchOps(ProgramOps):
         name, ops = linear.weight.name, torch.ops.quantized_decomposed
         if self._formats[name] is Format.f32:
             return super()._linear(x, linear)
-        held = [self._weights[f"{name}.{key}"] for key in ("codes", "scales", "zeros")]
+        held = [self._tensor(f"{name}.{key}") for key in ("codes", "scales", "zeros")]
         if self._formats[name] is Format.q4:
             matrix = ops.dequantize_per_channel_group(
                 *held, -8, 7, torch.int8, GROUP, torch.float32

@@ -107,7 +107,7 @@ class _OnnxOps(ProgramOps):
     def _look_up(self, ids: Tensor, table: Weight) -> Tensor:
         if self._formats[table.name] is Format.f32:
             return super()._look_up(ids, table)
-        codes, scales = (self._weights[f"{table.name}.{key}"] for key in ("codes", "scales"))
+        codes, scales = (self._tensor(f"{table.name}.{key}") for key in ("codes", "scales"))
         groups = codes.index_select(0, ids[0]).float() - 128
         return (groups * scales.index_select(0, ids[0])[..., None]).flatten(1)[None]
 
@@ -115,8 +115,8 @@ class _OnnxOps(ProgramOps):
         name, bias = linear.weight.name, self._bias(linear)
         if self._formats[name] is Format.f32:
             # On two dimensions this is a Gemm, which needs no transposed copy of a tied head.
-            return functional.linear(x[0], self._weights[name], bias)[None]
-        codes, scales = self._weights[f"{name}.codes"], self._weights[f"{name}.scales"]
+            return functional.linear(x[0], self._tensor(name), bias)[None]
+        codes, scales = self._tensor(f"{name}.codes"), self._tensor(f"{name}.scales")
         bits = 4 if self._formats[name] is Format.q4 else 8
         # Accuracy level 4 rounds the inputs to 8 bits in groups, as the native backend does.
         sizes = {"K": x.shape[2], "N": len(codes), "bits": bits, "block_size": GROUP}

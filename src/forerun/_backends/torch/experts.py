@@ -4,16 +4,16 @@ A pass of fixed shape cannot ask which experts were chosen. With few rows it cop
 experts, and with many it runs them all. Any other pass asks, and runs each chosen expert once.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.layers import activated, plus, scaled
 from forerun._backends.torch.layout import MOST_FIXED_ROWS
+from forerun._backends.torch.matrix import Held, Matrix, matrix, tensor
 from forerun._models.ops import ExpertsParams, Linear, Routing
 
 _COPY_COST = 3  # a weight that is copied out is read, written and read again
@@ -25,33 +25,34 @@ def gathered_rows(params: ExpertsParams) -> int:
     return min(max(1, most), MOST_FIXED_ROWS // 2)
 
 
-def route(scores: Tensor, routing: Routing, held: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+def route(scores: Tensor, routing: Routing, held: Held) -> tuple[Tensor, Tensor]:
     """Each row's experts, and their float32 weights. Both are (rows, used)."""
     shares = scores.sigmoid() if routing.sigmoid else scores.softmax(-1)
     merits = shares if routing.sigmoid else scores
     if routing.choice_bias is not None:
-        merits = merits + held[routing.choice_bias.name]
+        merits = merits + tensor(held, routing.choice_bias.name)
     # topk would break ties in no fixed way.
     chosen = merits.sort(dim=-1, descending=True, stable=True).indices[:, : routing.used]
     shares = shares.gather(1, chosen)
     if routing.normalized:
         shares = shares / (shares.sum(-1, keepdim=True) + (1e-6 if routing.sigmoid else 0.0))
     if routing.expert_scales is not None:
-        shares = shares * held[routing.expert_scales.name][chosen]
+        shares = shares * tensor(held, routing.expert_scales.name)[chosen]
     return chosen, scaled(shares, routing.scale)
 
 
 class ExpertMlps:
     """Each way takes x (rows, width) and chosen (rows, used), and gives (rows, used, width)."""
 
-    def __init__(self, params: ExpertsParams, held: Mapping[str, Tensor]) -> None:
+    def __init__(self, params: ExpertsParams, held: Held) -> None:
         self._params, self._held, self._count = params, held, params.gate.weight.experts
 
     def gathered(self, x: Tensor, chosen: Tensor) -> Tensor:
         experts = chosen.flatten()
 
         def apply(inputs: Tensor, linear: Linear) -> Tensor:
-            return (self._matrices(linear).index_select(0, experts) @ inputs[..., None])[..., 0]
+            copied = self._matrices(linear).experts(experts, self._count)
+            return copied.each_times(inputs[:, None])[:, 0]
 
         pairs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)
         return self._mlp(pairs, experts, apply).view(*chosen.shape, -1)
@@ -59,7 +60,9 @@ class ExpertMlps:
     def of_all(self, x: Tensor, chosen: Tensor) -> Tensor:
         def apply(inputs: Tensor, linear: Linear) -> Tensor:
             matrices = self._matrices(linear)
-            return torch.bmm(inputs.expand(self._count, -1, -1), matrices.mT)
+            if inputs.dim() == 2:
+                return matrices.all_times(inputs, self._count)
+            return matrices.each_times(inputs)
 
         results = self._mlp(x, torch.arange(self._count, device=x.device)[:, None], apply)
         return results[chosen, torch.arange(x.shape[0], device=x.device)[:, None]]
@@ -72,13 +75,13 @@ class ExpertMlps:
         def apply(inputs: Tensor, linear: Linear) -> Tensor:
             matrices, buckets = self._matrices(linear), inputs.split_with_sizes(counts.tolist())
             pairs = zip(numbers.tolist(), buckets, strict=True)
-            return torch.cat([functional.linear(rows, matrices[n]) for n, rows in pairs])
+            return torch.cat([matrices.expert(n, self._count).times(rows) for n, rows in pairs])
 
         results = self._mlp(x.index_select(0, order // chosen.shape[1]), experts, apply)
         return torch.empty_like(results).index_copy_(0, order, results).view(*chosen.shape, -1)
 
-    def _matrices(self, linear: Linear) -> Tensor:
-        return self._held[linear.weight.name].view(self._count, -1, linear.weight.shape[1])
+    def _matrices(self, linear: Linear) -> Matrix:
+        return matrix(self._held, linear.weight.name)
 
     def _mlp(self, x: Tensor, experts: Tensor, apply: Callable[[Tensor, Linear], Tensor]) -> Tensor:
         """`apply` multiplies by the matrices, and `experts` says whose each row of that is."""
@@ -86,7 +89,7 @@ class ExpertMlps:
         def project(inputs: Tensor, linear: Linear) -> Tensor:
             bias = None
             if linear.bias is not None:
-                bias = self._held[linear.bias.name].view(self._count, -1)[experts]
+                bias = tensor(self._held, linear.bias.name).view(self._count, -1)[experts]
             return plus(bias, apply(inputs, linear))
 
         params = self._params

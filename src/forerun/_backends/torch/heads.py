@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from forerun._backends.protocol import Guesses, HeadRow, Span
@@ -18,6 +17,7 @@ from forerun._backends.sampling import noise_key
 from forerun._backends.torch.attention import Rotary
 from forerun._backends.torch.layers import scaled
 from forerun._backends.torch.layout import PAGE_TOKENS, PassShape, lay_out
+from forerun._backends.torch.matrix import matrix
 from forerun._backends.torch.ops import Batch, PagedOps, Transformer
 from forerun._backends.torch.readback import download_together
 from forerun._backends.torch.sampler import gumbel_noise
@@ -114,17 +114,17 @@ class TensorHead:
     def _best(self, rows: list[HeadRow], scored: Tensor) -> tuple[Tensor, Tensor]:
         """The likeliest tokens of each line, and their logits."""
         head, weights = self._head, self._model.weights
-        logits = functional.linear(scored, weights[head.short_rows.name]).float()
+        logits = matrix(weights, head.short_rows.name).times(scored).float()
         tokens = self._tokens.expand(len(rows), -1)
         if head.clusters:
-            scores = functional.linear(scored, weights[head.clusters.centroids.name]).float()
+            scores = matrix(weights, head.clusters.centroids.name).times(scored).float()
             best = scores.topk(head.clusters.used).indices
             shut = torch.full_like(scores, -torch.inf).scatter(1, best, 0.0)
             logits = (logits.view(*scores.shape, -1) + shut[..., None]).flatten(1)
         if not head.lists_all and (most := max(len(row.extra_tokens) for row in rows)):
             padded = [row.extra_tokens + [-1] * (most - len(row.extra_tokens)) for row in rows]
             extra = self._device.upload(np.array(padded, np.int64))
-            more = functional.embedding(extra.clamp(min=0), weights[head.output.name])
+            more = matrix(weights, head.output.name).rows(extra.clamp(min=0))
             more = torch.where(extra < 0, -torch.inf, (more @ scored[..., None])[..., 0].float())
             tokens, logits = torch.cat([tokens, extra], 1), torch.cat([logits, more], 1)
         logits, places = logits.topk(min(_MOST_RANKED, logits.shape[1]))

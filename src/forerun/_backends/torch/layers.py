@@ -6,7 +6,7 @@ programs share these, and differ in where keys and values are kept.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import assert_never
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun._backends.torch.attention import Rotary, Rotation, rotate
+from forerun._backends.torch.matrix import Held, matrix, projection, tensor
 from forerun._models.ops import Activation, AttentionParams, IndexerParams, Linear, Norm
 from forerun._models.weight import Weight
 
@@ -27,7 +28,7 @@ class TensorOps(ABC):
 
     def __init__(
         self,
-        weights: Mapping[str, Tensor],
+        weights: Held,
         rotary: Rotary,
         tokens: Tensor,
         positions: Tensor,
@@ -106,7 +107,7 @@ class TensorOps(ABC):
         return x + y
 
     def scale(self, x: Tensor, factor: Weight) -> Tensor:
-        return x * self._weights[factor.name]
+        return x * self._tensor(factor.name)
 
     def columns(self, x: Tensor, start: int, width: int, like: Tensor) -> Tensor:
         return self._going_on(x[..., start : start + width])
@@ -144,13 +145,16 @@ class TensorOps(ABC):
         return self._of_outputs(x) if self._outputs_only else x
 
     def _look_up(self, ids: Tensor, table: Weight) -> Tensor:
-        return functional.embedding(ids, self._weights[table.name])
+        return matrix(self._weights, table.name).rows(ids)
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return functional.linear(x, self._weights[linear.weight.name], self._bias(linear))
+        return projection(self._weights, linear.weight.name).times(x, self._bias(linear))
+
+    def _tensor(self, name: str) -> Tensor:
+        return tensor(self._weights, name)
 
     def _held(self, weight: Weight | None) -> Tensor | None:
-        return None if weight is None else self._weights[weight.name]
+        return None if weight is None else self._tensor(weight.name)
 
     def _bias(self, owner: Linear | Norm) -> Tensor | None:
         return self._held(owner.bias)
@@ -158,7 +162,7 @@ class TensorOps(ABC):
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:
             return x
-        weight, bias = _cast(self._weights[norm.weight.name], x.dtype), self._bias(norm)
+        weight, bias = _cast(self._tensor(norm.weight.name), x.dtype), self._bias(norm)
         bias = None if bias is None else _cast(bias, x.dtype)
         if norm.centred:
             return functional.layer_norm(x, weight.shape, weight, bias, norm.epsilon)
@@ -170,7 +174,7 @@ class TensorOps(ABC):
             return self._norm(x, norm).flatten(2)
         plain = functional.layer_norm if norm.centred else functional.rms_norm
         x = plain(x, [size], eps=norm.epsilon).flatten(2)
-        return plus(self._bias(norm), x * self._weights[norm.weight.name])
+        return plus(self._bias(norm), x * self._tensor(norm.weight.name))
 
     def _heads(
         self,

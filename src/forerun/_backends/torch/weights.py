@@ -1,86 +1,73 @@
-"""Puts a network's weights on the device, nearly all in one float type."""
+"""Puts a network's weights on the device, in the forms that a plan gives them."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from forerun._backends.torch.parts import parts_of
+from forerun._backends.torch.forms import FORMATS, WeightPlan, all_weights
+from forerun._backends.torch.kernels import PANEL_ROWS
+from forerun._backends.torch.matrix import Dense, Held, Joined, Matrix
+from forerun._backends.torch.packing import Packer, Piece
 from forerun._errors import ModelError, SettingError
-from forerun._formats.tensors import FLOAT_TYPES
+from forerun._formats.tensors import to_floats
 from forerun._models.network import Network
-from forerun._models.ops import AttentionParams, ConvolutionParams, DeltaRuleParams, Routing
-from forerun._models.tables import can_map
 from forerun._models.weight import Weight
 from forerun._progress import progress_bar
-
-FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 _PIECE_WEIGHTS = 1 << 22  # converted at a time, so that host memory does not grow with a matrix
 
 
-def held_types(network: Network, dtype: torch.dtype) -> dict[Weight, torch.dtype]:
-    """For each weight that is loaded. Routers, sinks and recurrences work in float32."""
-    exact: set[Weight | None] = {weight for weight in _all(network) if weight.use == "router"}
-    exact.update(params.sinks for params in parts_of(network, AttentionParams))
-    for routing in parts_of(network, Routing):
-        exact |= {routing.choice_bias, routing.expert_scales}
-    for convolution in parts_of(network, ConvolutionParams):
-        exact |= {convolution.weight, convolution.bias}
-    for rule in parts_of(network, DeltaRuleParams):
-        exact |= {rule.rates, rule.time_step_bias}
-    loaded = (weight for weight in _all(network) if not can_map(weight))
-    return {weight: torch.float32 if weight in exact else dtype for weight in loaded}
-
-
-def _all(network: Network) -> list[Weight]:
-    return [*network.weights, *(network.draft_head.held if network.draft_head else ())]
-
-
-def held_bytes(types: Mapping[Weight, torch.dtype]) -> int:
-    return sum(weight.size * dtype.itemsize for weight, dtype in types.items())
-
-
-def weight_formats(types: Mapping[Weight, torch.dtype]) -> dict[str, int]:
-    """How many parameters each format has."""
-    counts: Counter[str] = Counter()
-    for weight, dtype in types.items():
-        counts[FORMATS[dtype]] += weight.size
-    return dict(counts.most_common())
-
-
-def load_weights(
-    network: Network, place: torch.device, dtype: torch.dtype, progress: bool
-) -> dict[str, Tensor]:
+def place_weights(plan: WeightPlan, progress: bool) -> Held:
     """By name. Projections that share an input are stacked, under the name of the first.
 
     A draft head may use the end of a stack alone, so each of its weights names the rest from there.
     """
-    types, weights = held_types(network, dtype), dict[str, Tensor]()
+    network, packer = plan.network, Packer(plan.place, plan.dtype, plan.kernels)
     of_head = set(network.draft_head.weights if network.draft_head else ())
-    with progress_bar("loading", held_bytes(types), shown=progress) as advance:
-        for stack in (stack for stack in stacks(network) if stack[0] in types):
-            rest = load_stack(stack, place, types[stack[0]], advance)
-            for weight in stack if stack[0] in of_head else stack[:1]:
-                weights[weight.name], rest = rest, rest[weight.shape[0] :]
-    return weights
+    held: dict[str, Tensor | Matrix | Joined] = {}
+
+    def load(run: Sequence[Weight]) -> Tensor | Matrix:
+        form = plan.forms[run[0]]
+        if form.kind == "dense":
+            return load_stack(run, plan.place, form.dtype, advance)
+        rows = sum(weight.shape[0] for weight in run)
+        packed = packer.pack(_pieces(run, plan.dtype), form, rows, run[0].shape[1])
+        advance(sum(map(form.bytes, run)))
+        return packed
+
+    total = sum(form.bytes(weight) for weight, form in plan.forms.items())
+    with progress_bar("loading", total, shown=progress) as advance:
+        for stack in (stack for stack in stacks(network) if stack[0] in plan.forms):
+            if stack[0] not in of_head:
+                held[stack[0].name] = _joined([load(run) for run in plan.runs(stack)])
+            elif len(plan.runs(stack)) == 1 and plan.forms[stack[0]].kind == "dense":
+                rest = load_stack(stack, plan.place, plan.forms[stack[0]].dtype, advance)
+                for weight in stack:
+                    held[weight.name], rest = rest, rest[weight.shape[0] :]
+            else:
+                parts = [load([weight]) for weight in stack]
+                held |= {weight.name: _joined(parts[n:]) for n, weight in enumerate(stack)}
+    return held
 
 
-def conversion_notes(types: Mapping[Weight, torch.dtype]) -> list[str]:
-    """Notes on the matrices that are converted from the file's type."""
-    kinds = Counter((w.stored.type, FORMATS[dtype]) for w, dtype in types.items() if w.shape[1:])
-    notes = []
-    for (stored, held), count in kinds.items():
-        if stored not in FLOAT_TYPES:
-            notes.append(
-                f"{count} {stored} tensors are widened to {held}; only the native backend runs "
-                "quantised weights as they are"
-            )
-        elif held not in ("f32", stored.lower()):
-            notes.append(f"{count} {stored} tensors are rounded to {held}")
-    return notes
+def _joined(parts: Sequence[Tensor | Matrix]) -> Tensor | Matrix | Joined:
+    if len(parts) == 1:
+        return parts[0]
+    return Joined([Dense(part) if isinstance(part, Tensor) else part for part in parts])
+
+
+def _pieces(run: Sequence[Weight], dtype: torch.dtype) -> Iterator[Piece]:
+    for weight in (matrix for each in run for matrix in each.matrices()):
+        (rows, columns), type = weight.shape, weight.stored.type
+        step = rows if weight.rearranged else max(1, _PIECE_WEIGHTS // columns)
+        step += -step % PANEL_ROWS
+        for start in range(0, rows, step):
+            data = weight.rows(start, min(rows, start + step))
+            values = to_floats(data, type).reshape(-1, columns)
+            _require_fit(weight, float(np.maximum(values.max(), -values.min())), dtype)
+            yield type, data, torch.from_numpy(values)
 
 
 def stacks(network: Network) -> Iterator[Sequence[Weight]]:
@@ -89,7 +76,7 @@ def stacks(network: Network) -> Iterator[Sequence[Weight]]:
     groups += [[linear.bias for linear in linears if linear.bias] for linears in together]
     stacked = {weight for group in groups for weight in group}
     yield from filter(None, groups)
-    yield from ([weight] for weight in _all(network) if weight not in stacked)
+    yield from ([weight] for weight in all_weights(network) if weight not in stacked)
 
 
 def load_stack(
