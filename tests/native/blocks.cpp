@@ -129,7 +129,7 @@ std::vector<float> run_hybrid(const Kernels& kernels, KvFormat kv, int threads, 
 void test_blocks(const Kernels& kernels) {
   for (KvFormat kv : {KvFormat::f16, KvFormat::q8}) {
     const std::vector<float> plain = run_hybrid(kernels, kv, 1, kTokens);
-    CHECK(std::ranges::all_of(plain, [](float value) { return std::isfinite(value); }));
+    CHECK(std::ranges::all_of(plain, [](float value) { return std::isfinite(noted(value)); }));
     CHECK(run_hybrid(kernels, kv, 3, 5) == plain);
     CHECK(run_hybrid(kernels, kv, 2, 100, &plain) == plain);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <random>
@@ -22,7 +23,14 @@ inline std::mt19937 random_bits(7);
       std::printf("FAILED %s:%d: %s\n", __FILE__, __LINE__, #condition); \
     }                                                                    \
   } while (false)
-#define CHECK_NEAR(got, expected, tolerance) CHECK(std::abs((got) - (expected)) <= (tolerance))
+#define CHECK_NEAR(got, expected, tolerance) CHECK(std::abs(noted(got) - (expected)) <= (tolerance))
+
+// A hash of the results so far, which main.cpp compares between instruction sets.
+inline uint64_t fingerprint = 0;
+inline double noted(double result) {
+  fingerprint = (std::rotl(fingerprint, 23) ^ std::bit_cast<uint64_t>(result)) * 0x9e3779b97f4a7c15;
+  return result;
+}
 
 // Whether the call is refused, as one with a bad shape or index has to be.
 template <class Call>
@@ -42,6 +50,7 @@ inline std::vector<float> random_floats(size_t count, float deviation = 1) {
   return values;
 }
 
+void test_arithmetic();
 void test_blocks(const Kernels& kernels);
 void test_encoder(const Kernels& kernels);
 void test_kernels(const Kernels& kernels);

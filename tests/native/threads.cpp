@@ -122,6 +122,7 @@ std::vector<float> run_layer(const Kernels& kernels, int threads) {
 
 void test_threads(const Kernels& kernels) {
   const std::vector<float> alone = run_layer(kernels, 1);
+  std::ranges::for_each(alone, noted);
   for (int threads : {2, 5}) CHECK(run_layer(kernels, threads) == alone);
   test_shared_pool();
 }

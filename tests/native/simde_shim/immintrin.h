@@ -36,8 +36,17 @@ Out lanes(In in) {
   return out;
 }
 
+// SIMDe's own rounds twice.
+template <class Vector>
+Vector fused(Vector a, Vector b, Vector c) {
+  for (unsigned i = 0; i < sizeof a / sizeof(float); ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
 }  // namespace shim
 
+#undef _mm256_fmadd_ps
+#undef _mm512_fmadd_ps
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
@@ -59,6 +68,8 @@ Out lanes(In in) {
 #define _mm512_cvtepu8_epi32 shim::lanes<uint8_t, int32_t, __m512i>
 #define _mm512_cvtepi8_epi32 shim::lanes<int8_t, int32_t, __m512i>
 #define _mm512_cvtepi32_ps shim::lanes<int32_t, float, __m512>
+#define _mm256_fmadd_ps shim::fused<__m256>
+#define _mm512_fmadd_ps shim::fused<__m512>
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #ifndef _MM_FROUND_TO_NEAREST_INT
 #define _MM_FROUND_TO_NEAREST_INT SIMDE_MM_FROUND_TO_NEAREST_INT
