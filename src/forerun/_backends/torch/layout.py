@@ -19,10 +19,9 @@ from forerun._backends.torch.slots import IDLE_SLOT, SlotSampler, sampler_of
 from forerun._cache.recurrence import NO_STATE
 
 PAGE_TOKENS = 32
-# Cells of the cache that come before the pages.
+FIRST_PAGE = 1  # the cache's own page comes before the engine's, and has these two cells:
 ZERO_CELL = 0  # never written. Padding reads it, since even a masked NaN would spread
-SINK_CELL = 1  # never read: rows that are not kept are written to it
-FIRST_CELL = 2
+SINK_CELL = 1  # never seen: rows that are not kept are written to it
 # The same for the recurrent states.
 ZERO_STATE, SINK_STATE, FIRST_STATE = range(3)
 
@@ -30,7 +29,12 @@ SCAN_CHUNK = 64  # rows that a recurrence takes at once
 
 MOST_FIXED_ROWS = 256  # in a pass of fixed shape
 LEAST_FIXED_KEYS = 256
-_LONGEST_FIXED_CHAIN = 2  # a draft model is often two tokens behind
+# A span that is longer in either way is a prefill. Reading the cache in place costs time and memory
+# for each row, and with more rows than this, one copy for all of them costs far less.
+_MOST_DECODE_ROWS = 64
+_LONGEST_DECODE_CHAIN = 2  # a draft model is often two tokens behind
+PREFILL_STEP = 128  # a padded prefill's keys are a multiple of this, and so are its rows above it
+_LEAST_PREFILL_ROWS = 16
 _CHEAP_KEYS = 1 << 15  # this many padding keys cost less than another pass
 
 
@@ -84,6 +88,15 @@ class PassShape(NamedTuple):
     sampled: int  # how many of a line's first outputs are sampled; 0 if no span samples
     keys: int  # per line: room for the cached keys, and then for the rows' own
     fixed: bool = False  # whether the shape is a bucket, which can be compiled and replayed
+    prefill: bool = False  # if not, the pass reads the cache in place
+
+
+class Prefill(NamedTuple):
+    """What the host knows of a prefill's lines."""
+
+    starts: list[int]  # of each line, padding included
+    end: int  # the slot after the furthest row
+    chains: bool  # whether every row sees just the rows up to itself
 
 
 class Layout(NamedTuple):
@@ -103,19 +116,20 @@ def plan_passes(
 ) -> list[tuple[PassShape, list[int]]]:
     """Groups the spans into passes, and returns each pass's shape and its spans' indexes.
 
-    Padding may grow a pass to twice its real rows, plus `cheap_rows`.
+    Joining may grow a pass to twice its spans' own rows, plus `cheap_rows`.
     """
     shapes = [_own_shape(span, buckets) for span in spans]
     passes: list[tuple[PassShape, list[int]]] = []
     rows = keys = 0  # the size of the newest pass, without padding
-    for i in sorted(range(len(spans)), key=lambda i: (shapes[i].fixed, *shapes[i]), reverse=True):
+    kinds = [(shape.fixed, not shape.prefill, *shape) for shape in shapes]
+    for i in sorted(range(len(spans)), key=kinds.__getitem__, reverse=True):
         own = shapes[i]
         rows, keys = rows + own.rows, keys + own.keys
         if passes and not spans[i].read_rows and not spans[passes[-1][1][0]].read_rows:
             shape, members = passes[-1]
-            # A pass that is not of fixed shape cannot be replayed, so decoding stays out of it.
-            if shape.fixed == own.fixed:
-                both = _joined([spans[j] for j in (*members, i)], shape, own)
+            # A prefill is not replayed and copies its keys, so decoding stays out of it.
+            if (shape.fixed, shape.prefill) == (own.fixed, own.prefill):
+                both = _joined([spans[j] for j in (*members, i)], shape, own, buckets)
                 if (
                     both.lines * both.rows <= 2 * rows + cheap_rows
                     and both.lines * both.keys <= 2 * keys + _CHEAP_KEYS
@@ -164,6 +178,16 @@ def lay_out(spans: Sequence[Span], shape: PassShape, windows: Sequence[int | Non
     return layout
 
 
+def lay_out_prefill(spans: Sequence[Span], shape: PassShape) -> Prefill:
+    drafts = [span.draft or Draft([], []) for span in spans]
+    branches = any(parent != i - 1 for draft in drafts for i, parent in enumerate(draft.parents))
+    return Prefill(
+        [span.start for span in spans] + [0] * (shape.lines - len(spans)),
+        max(s.start + len(s.tokens) + len(d.tokens) for s, d in zip(spans, drafts, strict=True)),
+        not branches and not any(span.bounds for span in spans),
+    )
+
+
 def lay_out_masks(spans: Sequence[Span], shape: PassShape, vocab_size: int) -> NDArray[np.int32]:
     masks = np.full((shape.lines, shape.sampled, -(-vocab_size // 32)), -1, np.int32)
     for span, line in zip(spans, masks, strict=False):
@@ -194,32 +218,48 @@ def bucket(lines: int, rows: int, keys: int) -> PassShape:
     return PassShape(_power_of_two(lines), rows, rows, rows, keys, fixed=True)
 
 
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
 def _whole_pages(keys: int) -> int:
-    return -(-keys // PAGE_TOKENS) * PAGE_TOKENS
+    return round_up(keys, PAGE_TOKENS)
 
 
 def _own_shape(span: Span, buckets: bool) -> PassShape:
     draft = span.draft or Draft([], [])
     rows = len(span.tokens) + len(draft.tokens)
-    decodes = span.sample and len(span.tokens) <= _LONGEST_FIXED_CHAIN
-    if buckets and decodes and rows <= MOST_FIXED_ROWS:
+    prefill = len(span.tokens) > _LONGEST_DECODE_CHAIN or rows > _MOST_DECODE_ROWS
+    if buckets and span.sample and not prefill:
         return bucket(1, rows, span.start + _power_of_two(rows))
     sampled = 1 + draft.guesses if span.sample else 0
     outputs = max(1 + len(draft.tokens), span.read_rows)
-    return PassShape(1, rows, outputs, sampled, _whole_pages(span.start + rows))
+    shape = PassShape(1, rows, outputs, sampled, _whole_pages(span.start + rows), prefill=prefill)
+    return _padded(shape, span.start) if buckets and prefill else shape
 
 
-def _joined(spans: Sequence[Span], a: PassShape, b: PassShape) -> PassShape:
-    rows = max(a.rows, b.rows)
-    keys = max(span.start for span in spans) + rows
+def _joined(spans: Sequence[Span], a: PassShape, b: PassShape, buckets: bool) -> PassShape:
+    rows, start = max(a.rows, b.rows), max(span.start for span in spans)
     if a.fixed:
-        return bucket(len(spans), rows, keys)
+        return bucket(len(spans), rows, start + rows)
     outputs, sampled = max(a.outputs, b.outputs), max(a.sampled, b.sampled)
-    return PassShape(len(spans), rows, outputs, sampled, _whole_pages(keys))
+    keys = _whole_pages(start + rows)
+    shape = PassShape(len(spans), rows, outputs, sampled, keys, prefill=a.prefill)
+    return _padded(shape, start) if buckets and a.prefill else shape
+
+
+def _padded(shape: PassShape, start: int) -> PassShape:
+    """One of a few shapes for a prefill, since a GPU chooses or builds kernels for each new one."""
+    rows, outputs = (
+        min(_power_of_two(count), round_up(count, PREFILL_STEP))
+        for count in (max(shape.rows, _LEAST_PREFILL_ROWS), shape.outputs)
+    )
+    lines, keys = _power_of_two(shape.lines), round_up(start + rows, PREFILL_STEP)
+    return shape._replace(lines=lines, rows=rows, outputs=outputs, keys=keys)
 
 
 def _table(
@@ -272,7 +312,7 @@ def _fill_rows(rows: NDArray[np.int64], span: Span) -> list[int]:
     ]
     for group, pages in enumerate(span.tables):
         rows[:storable, RowColumn.CELLS + group] = [
-            FIRST_CELL + pages[slot // PAGE_TOKENS] * PAGE_TOKENS + slot % PAGE_TOKENS
+            (FIRST_PAGE + pages[slot // PAGE_TOKENS]) * PAGE_TOKENS + slot % PAGE_TOKENS
             for slot in slots[:storable]
         ]
     rows[chain:storable, RowColumn.NEEDS] = range(1, 1 + draft.guesses)

@@ -14,10 +14,12 @@ from torch.nn import functional
 
 from forerun._backends.torch.attention import Rotary, grouped_attention, grouped_mask
 from forerun._backends.torch.cache import KvCache
+from forerun._backends.torch.causal import CausalAttention
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.experts import ExpertMlps, gathered_rows, route
 from forerun._backends.torch.layers import TensorOps, plus, scaled
-from forerun._backends.torch.layout import LineColumn, OutputColumn, RowColumn
+from forerun._backends.torch.layout import LineColumn, OutputColumn, Prefill, RowColumn
+from forerun._backends.torch.matrix import Held
 from forerun._backends.torch.parts import parts_of
 from forerun._backends.torch.recurrence import RecurrentPass
 from forerun._backends.torch.states import States, take_rows
@@ -48,6 +50,7 @@ class Batch(NamedTuple):
     looked_up: dict[str, Tensor]  # from Tables.look_up
     tail: int | None
     fixed: bool  # then the host must not wait for any value
+    prefill: Prefill | None = None  # without it, the pass reads the cache in place
 
 
 class Pending(NamedTuple):
@@ -65,13 +68,14 @@ class Transformer:
     def __init__(
         self,
         network: Network,
-        weights: dict[str, Tensor],
+        weights: Held,
         caches: list[KvCache],
         states: States,
         device: Device,
     ) -> None:
         self.network, self.weights, self.device = network, weights, device
         self.caches, self.states, self.rotary = caches, states, Rotary(network, device.place)
+        self.causal = CausalAttention(device)
         self.gathered_rows = min(map(gathered_rows, parts_of(network, ExpertsParams)), default=0)
 
     def with_rotary(self, rotary: Rotary) -> "Transformer":
@@ -157,7 +161,13 @@ class PagedOps(TensorOps):
         view = self._views[params.cache.group]
         view.fresh[params.cache.layer] = torch.cat([keys, keys], 2)  # its values are never read
         slots, visible = self._going_on(self._slots[..., None]), self._going_on(view.visible)
-        return choose_blocks(view, self._query_heads(queries, params), slots, visible, params)
+        queries, layer = self._query_heads(queries, params), params.cache.layer
+        if self._in_place(queries):
+            products = view.pages.products(layer, queries, keys)
+        else:
+            known = view.pages.copy(layer, view.fresh[layer])[:, :1]
+            products = queries.transpose(1, 2).float() @ known.float().mT
+        return choose_blocks(view, products, slots, visible, params)
 
     def experts(
         self,
@@ -185,8 +195,8 @@ class PagedOps(TensorOps):
     def delta_rule(
         self, qkv: Tensor, beta: Tensor, alpha: Tensor, params: DeltaRuleParams
     ) -> Tensor:
-        rates = self._weights[params.rates.name]
-        steps = functional.softplus(alpha.float() + self._weights[params.time_step_bias.name])
+        rates = self._tensor(params.rates.name)
+        steps = functional.softplus(alpha.float() + self._tensor(params.time_step_bias.name))
         decays = steps * (-rates.exp() if params.log_rates else rates)
         mixed = self._recurrent.delta_rule(qkv.float(), beta.float().sigmoid(), decays, params)
         return mixed.to(qkv.dtype)
@@ -225,16 +235,43 @@ class PagedOps(TensorOps):
         cache, view = params.cache, self._views[params.cache.group]
         if fresh is not None:
             view.fresh[cache.layer] = torch.cat(fresh, 2)
-        keys, values = view.known(cache.layer).transpose(1, 2).chunk(2, 1)
+        own, sinks = view.fresh[cache.layer], self._held(params.sinks)
+        if self._in_place(queries):
+            visible = self._visible(view, params, selection)
+            return view.pages.attend(queries, own, visible, params, sinks)
+        prefill = self._batch.prefill
+        if prefill and selection is None and self._model.causal.suits(prefill, params):
+            return self._attend_causally(queries, view, prefill, params)
+        keys, values = view.pages.copy(cache.layer, own).chunk(2, 1)
         gqa = queries.shape[2] // cache.spec.kv_heads
         if selection is None:
             mask = self._mask(cache.group, gqa)
         else:
-            slots = self._going_on(self._slots[..., None])
-            chosen = selected(view, selection, slots, params.block_size)
-            mask = grouped_mask(self._going_on(view.visible) & chosen, gqa, self._dtype)
-        sinks = self._held(params.sinks)
+            mask = grouped_mask(self._visible(view, params, selection), gqa, self._dtype)
         return grouped_attention(queries, keys, values, mask, params, fused=True, sinks=sinks)
+
+    def _in_place(self, queries: Tensor) -> bool:
+        """A prefill's last layers mostly have one row left, and are then like a decode step's."""
+        return self._batch.prefill is None or queries.shape[1] == 1
+
+    def _visible(
+        self, view: GroupView, params: AttentionParams, selection: Tensor | None
+    ) -> Tensor:
+        visible = self._going_on(view.visible)
+        if selection is None:
+            return visible
+        slots = self._going_on(self._slots[..., None])
+        return visible & selected(view, selection, slots, params.block_size)
+
+    def _attend_causally(
+        self, queries: Tensor, view: GroupView, prefill: Prefill, params: AttentionParams
+    ) -> Tensor:
+        if self._outputs_only:  # a causal kernel knows a row by its place
+            places = self._batch.outputs[..., OutputColumn.ROW, None, None].expand_as(queries)
+            empty = queries.new_zeros(*self._slots.shape, *queries.shape[2:])
+            queries = empty.scatter_(1, places, queries)
+        own = view.fresh[params.cache.layer]
+        return self._going_on(self._model.causal.attend(queries, own, view.pages, prefill, params))
 
     def _mask(self, group: int, gqa: int) -> Tensor:
         if (key := (group, gqa, self._outputs_only)) not in self._masks:

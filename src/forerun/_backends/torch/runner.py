@@ -22,6 +22,7 @@ from forerun._backends.torch.layout import (
     lay_out,
     lay_out_ancestors,
     lay_out_masks,
+    lay_out_prefill,
 )
 from forerun._backends.torch.ops import Batch, Pending, Transformer
 from forerun._backends.torch.recurrence import tail_of
@@ -69,8 +70,10 @@ class Runner:
         self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         # Passes of every fixed shape leave their large results at the start of these buffers.
         self._logits = sampler.counts.new_empty(MOST_FIXED_ROWS * self._vocab_size)
-        cells = [cache.cells for cache in model.caches]
-        self._fresh = [each.new_empty(MOST_FIXED_ROWS * each[:, 0].numel()) for each in cells]
+        self._fresh = [
+            cache.keys.new_empty(cache.fresh_sizes(MOST_FIXED_ROWS)).flatten()
+            for cache in model.caches
+        ]
         self._log = sampler.counts.new_empty(MOST_FIXED_ROWS * model.states.log_width)
         width = model.network.config.hidden_size if model.network.draft_head else 0
         self._hidden_states = sampler.counts.new_empty(MOST_FIXED_ROWS * width)
@@ -127,6 +130,7 @@ class Runner:
             {name: self._upload(name, array, shape) for name, array in found.items()},
             layout.tail,
             shape.fixed,
+            lay_out_prefill(spans, shape) if shape.prefill else None,
         )
         inputs = Inputs(
             batch,
@@ -147,7 +151,7 @@ class Runner:
     def _run_fixed(self, inputs: Inputs, shape: PassShape, stages: Stages) -> Results:
         logits = _front(self._logits, shape.lines, shape.rows, self._vocab_size)
         fresh = [
-            _front(buffer, len(cache.cells), shape.lines * shape.rows, *cache.cells.shape[2:])
+            _front(buffer, *cache.fresh_sizes(shape.lines * shape.rows))
             for buffer, cache in zip(self._fresh, self._model.caches, strict=True)
         ]
         log = _front(self._log, shape.lines, shape.rows, self._model.states.log_width)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from forerun._backends.torch.cache import KvCache
-from forerun._backends.torch.layout import FIRST_CELL, PAGE_TOKENS, ZERO_CELL, TableColumn
+from forerun._backends.torch.layout import FIRST_PAGE, PAGE_TOKENS, TableColumn
+from forerun._backends.torch.pages import PageReader
 from forerun._models.ops import IndexerParams
 
 
@@ -17,14 +18,12 @@ class GroupView:
     """One cache group in a pass. A line's keys are the cached ones, padding, then its own rows'."""
 
     def __init__(self, cache: KvCache, table: Tensor, starts: Tensor, slots: Tensor, own: Tensor):
-        offsets, count = torch.arange(PAGE_TOKENS, device=table.device), slots.shape[1]
-        pages = table[:, TableColumn.PAGES :, None]
-        cells = (pages * PAGE_TOKENS + offsets + FIRST_CELL).flatten(1)
-        columns = torch.arange(cells.shape[1], device=table.device)
+        pages, count = table[:, TableColumn.PAGES :] + FIRST_PAGE, slots.shape[1]
+        columns = torch.arange(pages.shape[1] * PAGE_TOKENS, device=table.device)
         key_slots = table[:, TableColumn.FIRST_SLOT, None] + columns
         cached = key_slots < starts[:, None]
-        self._cache, self._slots, self._page_slots = cache, slots, key_slots
-        self._cells = torch.where(cached, cells, ZERO_CELL)  # (lines, keys)
+        self._slots, self._page_slots = slots, key_slots
+        self.pages = PageReader(cache, pages, cached)
         self.visible = torch.cat([cached[:, None, :-count].expand(-1, count, -1), own], 2)
         if cache.window:
             distances = slots[..., None] - self.key_slots()[:, None]
@@ -35,21 +34,14 @@ class GroupView:
         """(lines, keys)"""
         return torch.cat([self._page_slots[:, : -self._slots.shape[1]], self._slots], 1)
 
-    def known(self, layer: int) -> Tensor:
-        """(lines, keys, key heads and then value heads, head_dim)"""
-        fresh = self.fresh[layer]
-        known = self._cache.cells[layer].index_select(0, self._cells.flatten())
-        known = known.view(*self._cells.shape, *fresh.shape[2:])
-        known[:, -fresh.shape[1] :] = fresh
-        return known
-
 
 def choose_blocks(
-    view: GroupView, queries: Tensor, slots: Tensor, visible: Tensor, params: IndexerParams
+    view: GroupView, products: Tensor, slots: Tensor, visible: Tensor, params: IndexerParams
 ) -> Tensor:
     """A selection: at [line, row, 1 + n], whether the row attends to block n.
 
-    `slots` (lines, rows, 1) and `visible` are for the rows that `queries` has.
+    `products` (lines, heads, rows, keys) are of the queries and the keys. `slots` (lines, rows, 1)
+    and `visible` are for the same rows.
     """
     size, key_slots = params.block_size, view.key_slots()
     keys, count = key_slots.shape[1], view.fresh[params.cache.layer].shape[1]
@@ -61,9 +53,7 @@ def choose_blocks(
     whole = visible.index_select(2, columns) & (end_slots % size == size - 1) & (end_slots <= slots)
     whole = whole & torch.cat([ends < keys - count, own >= 0])  # so that no key counts twice
 
-    pooled = view.known(params.cache.layer)[:, :, 0].index_select(1, columns)
-    scores = (queries.flatten(1, 2).float() @ pooled.float().mT).relu()
-    scores = scores.view(*queries.shape[:3], -1).sum(2)
+    scores = products.index_select(3, columns).float().relu().sum(1)
     # Along a row's path, columns are in the order of their slots.
     order = torch.where(whole, scores, -1.0).sort(dim=2, descending=True, stable=True).indices
     is_best = torch.arange(order.shape[2], device=slots.device) < params.blocks
