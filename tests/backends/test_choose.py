@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -45,11 +46,14 @@ def machine(monkeypatch):
         ("cuda", "able", {"device": "cpu"}, None, None),
         ("cuda", "able", {"device": "cpu", "backend": "torch"}, "cpu", None),
         ("cuda", "able", {"quant": "q4"}, None, 'quant="q4"'),
+        ("cuda", "able", {"quant": "q4", "device": "cuda"}, "cuda", None),
         ("cuda", "able", {"kv_cache": "q8"}, None, 'kv_cache="q8"; leave kv_cache out'),
         ("cuda", "absent", {}, None, "forerun[torch]"),
         ("cuda", "blind", {}, None, "CUDA"),
         ("mps", "able", {}, "mps", None),
         ("mps", "absent", {}, None, None),
+        ("mps", "able", {"quant": "q4"}, None, "the Apple GPU is not used"),
+        ("cuda", "blind", {"compile": True}, "cpu", "NVIDIA GPU is not used"),
     ],
 )
 def test_the_choice(machine, accelerator, pytorch, options, device, note):
@@ -66,19 +70,43 @@ def test_an_unused_gpu_shows_in_info(machine, tiny_folder):
         assert any("NVIDIA GPU is not used" in note for note in model.info.notes)
 
 
+@pytest.mark.parametrize("built", [False, True])
+def test_the_note_tells_a_build_without_cuda_from_an_old_driver(machine, monkeypatch, built):
+    def look():
+        old = "The NVIDIA driver on your system is too old (found version 11040)."
+        warnings.warn(f"{old} (Triggered internally at CUDAFunctions.cpp:119.)", stacklevel=1)
+        return False
+
+    machine("cuda", "blind")
+    monkeypatch.setattr(torch.cuda, "is_available", look)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
+    (note,) = choose.choose_device(resolve_options({}))[1]
+    assert ("too old (found version 11040));" in note, "Windows" in note) == (built, not built)
+
+
+@pytest.mark.parametrize("error", ["OSError('libcudnn.so.9')", "AttributeError('libcudnn.so.9')"])
+def test_a_pytorch_that_cannot_be_imported(machine, monkeypatch, tmp_path, tiny_folder, error):
+    machine("cuda", "able")
+    (tmp_path / "torch.py").write_text(f"raise {error}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch")
+    with forerun.load(tiny_folder) as model:
+        assert model.info.backend == "native"
+        assert "PyTorch cannot be imported (libcudnn.so.9)" in model.info.notes[-1]
+
+
 @pytest.mark.parametrize(
     ("pytorch", "options", "message"),
     [
         ("able", {"backend": "native", "dtype": "float16"}, 'dtype="float16" needs the torch'),
         ("able", {"backend": "native", "compile": True}, "compile needs the torch"),
         ("able", {"backend": "native", "device": "cuda"}, 'device="cuda" needs the torch'),
-        ("able", {"backend": "torch", "quant": "q8"}, 'quant="q8" runs only on the native'),
         ("able", {"backend": "torch", "kv_cache": "q8"}, 'kv_cache="q8" runs only on the native'),
         ("able", {"compile": False, "max_autotune": True}, "max_autotune needs compile"),
         ("able", {"dtype": "int8"}, "dtype must be one of"),
         ("blind", {"device": "cuda"}, 'CUDA.*device="cpu"'),
         ("blind", {"device": "mps"}, 'Apple GPU.*device="cpu"'),
-        ("absent", {"backend": "torch"}, r"pip install 'forerun\[torch\]'"),
+        ("absent", {"backend": "torch"}, r'pip install "forerun\[torch\]"'),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(machine, tiny_folder, pytorch, options, message):
@@ -97,13 +125,13 @@ def test_without_an_accelerator_torch_is_not_imported(tiny_folder):
 
 
 def test_a_refusal_on_the_command_line(tiny_folder):
-    done = forerun_command("generate", "a", "-m", tiny_folder, "--compile", "--quant", "q4")
-    assert_one_line_error(done, 2, "compile", "q4")
+    done = forerun_command("generate", "a", "-m", tiny_folder, "--compile", "--kv-cache=q8")
+    assert_one_line_error(done, 2, "compile", "kv_cache")
 
 
 def test_weights_or_a_cache_too_large_for_the_device(tiny_folder, monkeypatch):
     def refuse(size, *more, empty=torch.empty, **keywords):
-        if isinstance(size, tuple) and len(size) == 4:
+        if isinstance(size, tuple) and len(size) == 5:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 80.00 GiB")
         return empty(size, *more, **keywords)
 
@@ -143,7 +171,8 @@ def test_weights_that_do_not_fit_their_type(tmp_path, value, dtype, message):
 def test_what_earlier_requests_left_in_the_cache_is_never_read(tiny_folder):
     with load_torch(tiny_folder) as clean, load_torch(tiny_folder, cache_bytes=2**20) as dirty:
         with torch.inference_mode():
-            loop_of(dirty)._backend._caches[0].cells[:, 1:] = torch.nan
+            cache = loop_of(dirty)._backend._caches[0]
+            cache.keys[:, 1:] = cache.values[:, 1:] = torch.nan
         prompts, chosen = ["a", "b" * 50], {"seed": 1, "max_tokens": 9, "speculate": "lookahead"}
         a, b = ([r.tokens for r in m.generate_batch(prompts, **chosen)] for m in (clean, dirty))
     assert a == b
@@ -152,7 +181,7 @@ def test_what_earlier_requests_left_in_the_cache_is_never_read(tiny_folder):
 def test_closing_frees_the_cache(tiny_folder):
     model = load_torch(tiny_folder)
     model.generate("abc", max_tokens=3)
-    cache = weakref.ref(loop_of(model)._backend._caches[0].cells)
+    cache = weakref.ref(loop_of(model)._backend._caches[0].keys)
     model.close()
     gc.collect()
     assert cache() is None

@@ -4,11 +4,13 @@ import contextlib
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import forerun
+from forerun._backends import choose
 from forerun._backends.torch import device as devices
 from support.engine import loop_of
 
@@ -59,6 +61,63 @@ class ReplayingDevice(devices.Device):
             for old, new in zip(tree_leaves(first), tree_leaves(again), strict=True):
                 if old.data_ptr() != new.data_ptr():
                     old.copy_(new)
+
+
+class FakeCard:
+    """An NVIDIA card played by the CPU. It counts its tensors' memory, and can have a fault.
+
+    `fault(name, arguments, result)` sees each operation. It may raise, or change the result.
+    """
+
+    def __init__(self, patch, memory=4 << 30, dtype="bfloat16", fault=None):
+        self.memory, self.fault, self.peak, self._storages = memory, fault, 0, {}
+        self.claimed = 0  # free memory that it reports but does not have
+        card = self
+
+        class Operations(TorchDispatchMode):
+            def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+                result = operation(*arguments, **keywords or {})
+                if card.fault:
+                    card.fault(operation.name().removeprefix("aten::"), arguments, result)
+                card._count(tree_leaves((arguments, result)))
+                return result
+
+        class OnCard(devices.Device):
+            asynchronous, default_dtype = True, dtype
+
+            def __init__(self, threads):
+                super().__init__(torch.device("cpu"), threads)
+                self.name = "cuda"
+
+            def free_memory(self):
+                return card.memory + card.claimed - card.held
+
+            def held_memory(self):
+                return card.held
+
+            def _selected(self):
+                return Operations()
+
+        def open_device(name, threads):
+            return OnCard(1) if name == "cuda" else devices.Device(torch.device(name), 1)
+
+        patch.setattr(choose, "visible_accelerator", lambda: "cuda")
+        patch.setattr(devices, "why_absent", lambda name: None)
+        patch.setattr(devices, "open_device", open_device)
+
+    @property
+    def held(self):
+        self._storages = {ref: size for ref, size in self._storages.items() if not ref.expired()}
+        return sum(self._storages.values())
+
+    def _count(self, values):
+        storages = [each.untyped_storage() for each in values if isinstance(each, torch.Tensor)]
+        new = {StorageWeakRef(each): each.nbytes() for each in storages if each.nbytes() > 2048}
+        if new.keys() - self._storages.keys():
+            self._storages |= new
+            self.peak = max(self.peak, held := self.held)
+            if held > self.memory:
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
 
 
 @contextlib.contextmanager

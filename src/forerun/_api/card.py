@@ -5,17 +5,18 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from forerun._api.adapter_base import with_base
 from forerun._api.heads import Heads
 from forerun._api.opening import equipped, open_checkpoint, require_vocabulary
-from forerun._backends.choose import choose_device
+from forerun._backends.choose import choose_backend
 from forerun._backends.native.backend import plan_capabilities
 from forerun._backends.protocol import Capabilities
 from forerun._formats.gguf import GgufFile
 from forerun._formats.handles import ModelFiles, stamp_at
 from forerun._formats.source import is_program, locate_offline, offline, weights_beside
-from forerun._machine import usable_cores, usable_memory
+from forerun._machine import usable_memory
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.network import Network
 from forerun._models.retrieval import is_encoder, recipe_of
@@ -45,6 +46,16 @@ class ModelCard:
     is_gguf: bool
     writes: bool = True  # it generates text
     retrieval: str | None = None  # "embedding" or "rerank", if it does either
+    # If it would run on a GPU that held no other model of this process: the least that it needs
+    # there, and how much would be free.
+    gpu_bytes: int = 0
+    gpu_room: int = 0
+
+
+class _Plan(NamedTuple):
+    each: list[Capabilities]  # of the model, then of its draft model
+    gpu_bytes: int = 0
+    gpu_room: int = 0
 
 
 def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
@@ -55,11 +66,11 @@ def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
     chosen, path = resolve_options(options), locate_offline(source)
     with offline(), ModelFiles() as files:
         path, chosen = with_base(source, path, chosen, files, locate_offline)
-        draft_bytes = 0
+        drafts = []
         if chosen.draft_model:
-            draft = open_checkpoint(locate_offline(chosen.draft_model), None, files)
-            draft_bytes = _plan(draft.network, chosen).weight_bytes
+            drafts.append(open_checkpoint(locate_offline(chosen.draft_model), None, files).network)
         if is_program(path):
+            draft_bytes = _plan(drafts, chosen).each[0].weight_bytes if drafts else 0
             return _of_program(path.absolute(), chosen, draft_bytes, files)
         checkpoint = equipped(open_checkpoint(path, chosen.context, files), None, chosen, files)
         if not chosen.tokenizer:
@@ -67,10 +78,10 @@ def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
         if is_encoder(checkpoint):
             from forerun._api.encoder_plan import forecast_encoder
 
-            plan = forecast_encoder(source, checkpoint, chosen, usable_memory()).capabilities
+            plan = _Plan([forecast_encoder(source, checkpoint, chosen, usable_memory())[0]])
         else:
             heads = Heads(checkpoint, None, chosen, files)
-            plan, _ = heads.attempt(lambda each: _plan(each, chosen))
+            plan, _ = heads.attempt(lambda each: _plan([each, *drafts], chosen))
     recipe = recipe_of(checkpoint)
     own, info, held = checkpoint.files, checkpoint.network.info, checkpoint.network.files
     return ModelCard(
@@ -78,25 +89,25 @@ def model_card(source: str, options: Mapping[str, object]) -> ModelCard:
         family=info.family,
         parameters=info.parameters,
         context=info.context,
-        cache_tokens=info.context if is_encoder(checkpoint) else plan.cache.tokens,
-        weight_bytes=plan.weight_bytes + draft_bytes,
+        cache_tokens=info.context if is_encoder(checkpoint) else plan.each[0].cache.tokens,
+        weight_bytes=sum(each.weight_bytes for each in plan.each),
         stored_format=_stored_format(checkpoint),
         file_bytes=sum(file.size for file in held),
         modified=max(file.stamp.modified for file in held) / 1e9,
         is_gguf=isinstance(own, GgufFile),
         writes=recipe.writes if recipe else True,
         retrieval=recipe.use if recipe else None,
+        gpu_bytes=plan.gpu_bytes,
+        gpu_room=plan.gpu_room,
     )
 
 
-def _plan(network: Network, options: LoadOptions) -> Capabilities:
-    if not (name := choose_device(options)[0]):
-        return plan_capabilities(network, options, usable_memory())
-    from forerun._backends.torch import backend
-    from forerun._backends.torch.device import open_device
-
-    device = open_device(name, options.threads or usable_cores())
-    return backend.plan_capabilities(network, options, device, device.free_memory())
+def _plan(networks: list[Network], options: LoadOptions) -> _Plan:
+    """A card outlasts the models that are loaded now, so their memory counts as free."""
+    if not (opener := choose_backend(networks, options, alone=True).torch):
+        return _Plan([plan_capabilities(each, options, usable_memory()) for each in networks])
+    each, plan = [part.capabilities for part in opener.plan.parts], opener.plan
+    return _Plan(each) if opener.name == "cpu" else _Plan(each, plan.needed, plan.free)
 
 
 def _stored_format(checkpoint: Checkpoint) -> str:

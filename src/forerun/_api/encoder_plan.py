@@ -1,7 +1,8 @@
 """What a load would make of a text encoder with some options. No weight is read."""
 
 from forerun._api.forecast import Forecast
-from forerun._api.memory import WORKING_BYTES
+from forerun._backends.budget import WORKING_BYTES
+from forerun._backends.choose import unused_gpu, visible_accelerator
 from forerun._backends.native.backend import choose_instruction_set
 from forerun._backends.native.packing import conversion_notes
 from forerun._backends.native.weights import encoder_formats, packed_size, parameters_by_format
@@ -87,4 +88,6 @@ def _idle_options(options: LoadOptions) -> list[str]:
     ]
     if options.quant == "q4":
         notes.append("quant q4 is only for language models, so this encoder is run as with auto")
+    if options.device == options.backend == "auto":
+        notes += unused_gpu(visible_accelerator(), "only the native backend runs an encoder")
     return notes

@@ -3,23 +3,24 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from forerun._api.heads import Heads, asked_head
 from forerun._api.memory import Fit
-from forerun._backends.choose import choose_device
+from forerun._backends.choose import choose_backend
 from forerun._backends.native.backend import choose_instruction_set, plan_capabilities
 from forerun._backends.native.calibration import calibration_memory, calibration_recipe
 from forerun._backends.native.weights import weight_bytes
 from forerun._backends.protocol import Capabilities
 from forerun._errors import ModelError, OutOfMemory
-from forerun._formats.files import shown_bytes
-from forerun._machine import usable_cores
 from forerun._models.network import Network
 from forerun._models.retrieval import is_encoder
 from forerun._settings.options import LoadOptions
 from forerun._text.calibration_prompts import calibration_prompts
 from forerun._text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from forerun._backends.torch.opening import Opener
 
 
 class Forecast(NamedTuple):
@@ -37,9 +38,9 @@ def forecast(
     memory: int,
 ) -> Forecast:
     """Raises as the backend would for a model that it refuses."""
-    device, notes = choose_device(options)
+    opener, notes = choose_backend(networks, options)
     fit = Fit(networks, functools.cache(lambda: calibration_prompts(vocabulary)), memory)
-    found = _on_torch(fit, options, device) if device else _on_native(name, fit, options)
+    found = _on_torch(fit, options, opener) if opener else _on_native(name, fit, options)
     return _with_notes(found, notes)
 
 
@@ -77,16 +78,7 @@ def _on_native(name: str, fit: Fit, options: LoadOptions) -> Forecast:
     return Forecast(planned[0], fit.memory, ModelError(problem) if problem else None, packed)
 
 
-def _on_torch(fit: Fit, options: LoadOptions, device_name: str) -> Forecast:
-    from forerun._backends.torch import backend
-    from forerun._backends.torch.device import open_device
-
-    device = open_device(device_name, options.threads or usable_cores())
-    free, shortage = device.free_memory(), None
-    planned = [backend.plan_capabilities(each, options, device, free) for each in fit.networks]
-    if (size := sum(each.weight_bytes for each in planned)) > free:
-        shortage = OutOfMemory(
-            f"the weights take {shown_bytes(size)} and only {shown_bytes(free)} is free; "
-            f"use a smaller model{fit.instead_of_torch(options)}"
-        )
-    return Forecast(planned[0], free, shortage, 0)
+def _on_torch(fit: Fit, options: LoadOptions, opener: "Opener") -> Forecast:
+    if shortage := opener.shortage:
+        shortage = OutOfMemory(f"{shortage}{fit.instead_of_torch(options)}")
+    return Forecast(opener.plan.parts[0].capabilities, opener.plan.free, shortage, 0)

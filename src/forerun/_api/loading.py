@@ -11,12 +11,12 @@ from forerun._api.adapters import AdapterChoice
 from forerun._api.fetching import Check, fetch_with_base, require_readable
 from forerun._api.forecast import forecast_with_head
 from forerun._api.heads import Heads, asked_head
-from forerun._api.memory import Fit, crowding, enter_in_ledger
+from forerun._api.memory import MAIN_MEMORY, Fit, crowding, enter_in_ledger
 from forerun._api.model import Model
 from forerun._api.opening import equipped, open_drafts, open_model, open_vocabulary
 from forerun._api.runtime import Runtime
 from forerun._api.vision import attempt_with_vision
-from forerun._backends.choose import choose_device, open_backends
+from forerun._backends.choose import open_backends
 from forerun._backends.native.backend import NativeBackend
 from forerun._backends.protocol import Backend, Capabilities, HeadBackend
 from forerun._engine.engine import Engine
@@ -33,7 +33,14 @@ from forerun._models.retrieval import recipe_of, unable
 from forerun._progress import wanted
 from forerun._results import Info
 from forerun._settings.fields import SOURCE
-from forerun._settings.options import DEFAULT_MODEL, LoadOptions, Options, Source, resolve_options
+from forerun._settings.options import (
+    DEFAULT_MODEL,
+    LoadOptions,
+    Options,
+    Source,
+    resolve_options,
+    torch_only,
+)
 from forerun._speculate.draft_model import DraftModel
 from forerun._speculate.head_runner import HeadRunner
 from forerun._speculate.speculator import Speculator
@@ -170,7 +177,7 @@ def _with_retriever(
 
 
 def _beside_others(capabilities: Capabilities) -> Capabilities:
-    note = capabilities.device == "cpu" and crowding(usable_memory())
+    note = capabilities.device in MAIN_MEMORY and crowding(usable_memory())
     notes = [*capabilities.notes, note] if note else capabilities.notes
     return dataclasses.replace(capabilities, notes=notes)
 
@@ -276,19 +283,20 @@ def _open_backends(
 ) -> list[Backend]:
     """`name` is None if the only network is the draft model of an exported program."""
     prompts = functools.cache(functools.partial(calibration_prompts, vocabulary))
-    fit, on_torch = Fit(networks, prompts, usable_memory()), bool(choose_device(options)[0])
-    if on_torch:  # which checks its own device
-        problem = None
-    elif name:
-        problem = fit.shortage(name, options.quant)
-    else:
-        problem = fit.shortage_of_draft(str(options.draft_model), options.quant)
-    if problem:
-        raise ModelError(problem)
+    fit = Fit(networks, prompts, usable_memory())
+
+    def require_room(notes: list[str]) -> None:
+        if name:
+            problem = fit.shortage(name, options.quant)
+        else:
+            problem = fit.shortage_of_draft(str(options.draft_model), options.quant)
+        if problem:
+            raise ModelError(problem + "".join(f" ({note})" for note in notes))
+
     try:
-        backends = open_backends(networks, options, prompts)
+        backends = open_backends(networks, options, prompts, require_room)
     except OutOfMemory as error:
-        if not (on_torch and name):
+        if not (name and torch_only(options)):
             raise
         raise OutOfMemory(f"{error}{fit.instead_of_torch(options)}") from None
     for network in networks:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from forerun._backends.budget import WORKING_BYTES
 from forerun._backends.native.backend import choose_instruction_set
 from forerun._backends.native.calibration import (
     CalibrationMemory,
@@ -20,8 +21,7 @@ from forerun._ledger import LEDGER, Cache, LedgerEntry
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions, Quant, torch_only
 
-# The interpreter, the tokenizer, a pass's buffers and the first pages of the KV cache.
-WORKING_BYTES = 128 << 20
+MAIN_MEMORY = "cpu", "mps"  # the devices that use it
 _UNCALIBRATED: tuple[Quant, ...] = ("q8", "auto")
 
 
@@ -96,9 +96,8 @@ class Fit(NamedTuple):
         )
 
     def _use(self, quant: Quant) -> str:
-        # Only q8 and q4 rule out the torch backend, which would widen the weights.
-        flags = f"--quant {quant}" + " --backend native" * (quant == "auto")
-        return f"use quant {quant} ({flags}), which needs {shown_bytes(self._to_load(quant))}"
+        needs = shown_bytes(self._to_load(quant))
+        return f"use quant {quant} (--quant {quant}), which needs {needs}"
 
     def _best_quant(self) -> Quant | None:
         """The most accurate that fits. For a quantised file, q8 is only a wider auto."""
@@ -129,7 +128,7 @@ class Fit(NamedTuple):
 
 
 def enter_in_ledger(name: str, capabilities: Capabilities, cache: Cache) -> None:
-    if capabilities.device == "cpu":
+    if capabilities.device in MAIN_MEMORY:
         LEDGER.record(cache, LedgerEntry(name, capabilities.weight_bytes, capabilities.weights_key))
 
 

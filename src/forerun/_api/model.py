@@ -201,6 +201,10 @@ class Model:
     def close(self) -> None:
         """Ends any running requests with an error, and frees the weights, cache and threads."""
         self._runtime.engine.close()
+        if self.info.backend == "torch" and self.info.device != "cpu":
+            from forerun._backends.torch.device import release_memory
+
+            release_memory(self.info.device)
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from forerun._backends.choose import choose_device
 from forerun._errors import ModelError, SettingError
 from forerun._formats.files import read_json
 from forerun._formats.gguf import GgufFile, read_gguf
@@ -14,7 +13,7 @@ from forerun._formats.mmproj_files import locate_mmproj, mmprojs_beside
 from forerun._models.checkpoint import Checkpoint
 from forerun._models.config import Config
 from forerun._models.vision.base import Vision
-from forerun._settings.options import NO_HEAD, LoadOptions
+from forerun._settings.options import NO_HEAD, LoadOptions, torch_only
 from forerun._text.vocabulary import Vocabulary
 
 T = TypeVar("T")
@@ -29,7 +28,7 @@ def with_vision(checkpoint: Checkpoint, options: LoadOptions, files: ModelFiles)
         vision, problem = _of_gguf(checkpoint, checkpoint.files, options, files)
     else:
         vision, problem = _of_folder(checkpoint, checkpoint.files, options, files)
-    if vision and choose_device(options)[0]:
+    if vision and torch_only(options):
         vision, problem = None, _NOT_ON_TORCH
     if vision:
         return replace(checkpoint, network=replace(checkpoint.network, vision=vision))

@@ -8,6 +8,8 @@ from forerun._errors import SettingError
 from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
+# Of main memory: the interpreter, the tokenizer, a pass's buffers and the KV cache's first pages.
+WORKING_BYTES = 128 << 20
 _LEAST_DEFAULT = 1 << 30  # room for a batch, or for several conversations' prefixes
 _WINDOWS_KEPT = 2  # by a sequence that fills the context: its current one, and a checkpoint
 _STATE_BYTES = 1 << 30  # by default, for recurrent states

@@ -83,7 +83,7 @@ class LoadOptions:
     device: str = declare(
         "auto",
         one_of("auto", "cpu", "cuda", "mps"),
-        "where the model runs; auto takes a GPU if PyTorch is installed and can use it",
+        "where the model runs; auto takes a GPU if the model fits there and passes a trial",
     )
     dtype: str = declare(
         "auto", _DTYPE, "torch backend: float type; auto is 16 bits on a GPU, float32 on the CPU"
@@ -182,9 +182,10 @@ def resolve_options(given: Mapping[str, object]) -> LoadOptions:
 
 
 def native_only(options: LoadOptions) -> list[str]:
-    """The options given that the torch backend cannot honour."""
+    """The options given that rule out the torch backend."""
     asked = {
-        f'quant="{options.quant}"': options.quant in ("q8", "q4"),
+        # That backend rounds more coarsely, so it has to be asked for.
+        f'quant="{options.quant}"': options.quant in ("q8", "q4") and not torch_only(options),
         f'kv_cache="{options.kv_cache}"': options.kv_cache != "f16",
         "disk_cache_bytes": options.disk_cache_bytes > 0,
         "mmproj": options.mmproj not in (None, NO_HEAD),

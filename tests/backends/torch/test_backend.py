@@ -292,13 +292,13 @@ def test_16_bit_weights(tiny_folder, tiny_reference, device, dtype, format, most
         assert len(model.generate(TEXT, max_tokens=9, ignore_eos=True, top_k=5).tokens) == 9
 
 
-def test_a_quantised_gguf_file_is_widened_and_says_so(tmp_path):
+def test_quant_none_widens_a_quantised_file_and_says_so(tmp_path):
     reference = random_model(vocab_size=260, hidden_size=96, intermediate_size=64)
     path = write_gguf(tmp_path / "model.gguf", reference, byte_tokenizer(tmp_path), "Q8_0")
     kind = gguf.GGMLQuantizationType.Q8_0
     for matrix in (p.detach().numpy() for p in reference.parameters() if p.dim() == 2):
         matrix[:] = gguf.dequantize(gguf.quantize(matrix, kind), kind)
-    with load_torch(path) as model:
+    with load_torch(path, quant="none") as model:
         expected = reference_logits(reference, TEXT)
         np.testing.assert_allclose(model.logits(TEXT), expected, atol=TOLERANCE)
         assert "Q8_0 tensors are widened to f32" in model.info.notes[0]

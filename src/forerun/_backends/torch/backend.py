@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from forerun._backends.budget import divided_layout, shared_layout, smaller_cache, state_notes
+from forerun._backends.budget import smaller_cache
 from forerun._backends.protocol import (
-    Capabilities,
     Guesses,
     HeadRow,
     Interrupted,
@@ -16,28 +15,20 @@ from forerun._backends.protocol import (
     Sampling,
     Span,
 )
-from forerun._backends.torch.cache import KvCache, page_bytes
+from forerun._backends.torch.cache import KvCache
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.heads import TensorHead
-from forerun._backends.torch.layout import PAGE_TOKENS, plan_passes
+from forerun._backends.torch.layout import plan_passes
 from forerun._backends.torch.ops import Transformer
+from forerun._backends.torch.planning import NetworkPlan
 from forerun._backends.torch.readback import Readback, download_together
 from forerun._backends.torch.runner import Runner
 from forerun._backends.torch.sampler import TensorSampler
 from forerun._backends.torch.slots import Slots, SlotSampler, sampler_of
 from forerun._backends.torch.states import States
-from forerun._backends.torch.tables import Tables, needs_host
-from forerun._backends.torch.weights import (
-    FORMATS,
-    conversion_notes,
-    held_bytes,
-    held_types,
-    load_weights,
-    weight_formats,
-)
-from forerun._errors import OutOfMemory
+from forerun._backends.torch.tables import Tables
+from forerun._backends.torch.weights import place_weights
 from forerun._formats.files import shown_bytes
-from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
 BLOCKS = (
@@ -45,57 +36,22 @@ BLOCKS = (
     *("per_layer_embedding", "per_layer_input", "layer_scale"),
     *("streams", "hyper_connection", "ngram_embedding"),
 )
-_ACCUMULATE_TOKENS = 8  # on an accelerator
 _CHEAP_ROWS = 128  # on an accelerator, this many padding rows cost less than another pass
-_SMALLER = "use a smaller model"  # `load` adds the native backend, if the model fits there
+SMALLER = "use a smaller model"  # `load` adds the native backend, if the model fits there
+OVERFLOW = 'this model\'s values are too large for float16, so use dtype="bfloat16" or "float32"'
 
 Ticket = list[tuple[list[int], Readback]]  # for each pass: its spans' indexes, and its results
 
 
-def choose_dtype(options: LoadOptions, device: Device) -> torch.dtype:
-    name = device.default_dtype if options.dtype == "auto" else options.dtype
-    return {str(dtype): dtype for dtype in FORMATS}[f"torch.{name}"]
-
-
-def plan_capabilities(
-    network: Network, options: LoadOptions, device: Device, free: int
-) -> Capabilities:
-    """The backend's capabilities on a device with `free` bytes free. No weight is read."""
+def require_blocks(network: Network) -> None:
     network.require_blocks(BLOCKS, "the torch backend", 'try backend="native"')
-    dtype = choose_dtype(options, device)
-    types = held_types(network, dtype)
-    head, own = network.draft_head, {w: types[w] for w in network.weights if w in types}
-    weight_bytes, notes = held_bytes(types), conversion_notes(own)
-    runs_ahead = device.asynchronous and not needs_host(network)
-    if device.asynchronous and not runs_ahead:
-        notes.append(
-            "this model's tables are looked up on the host, so each step waits for the token "
-            "before it, whatever accumulate_tokens is"
-        )
-    sizes = [page_bytes(group, dtype) for group in network.cache_groups]
-    cache = shared_layout(network, options, PAGE_TOKENS, sizes, free - weight_bytes)
-    return Capabilities(
-        name="torch",
-        device=device.place.type,
-        instruction_set=None,
-        threads=device.threads,
-        reproducible=False,
-        weight_formats=weight_formats(own),
-        weight_bytes=weight_bytes,
-        notes=notes + state_notes(cache, options),
-        cache=divided_layout(cache, network.context),
-        most_sequences=options.most_sequences,
-        accumulate_tokens=_ACCUMULATE_TOKENS if runs_ahead else 1,
-        draft_head=head.source if head else None,
-        short_list=frozenset(head.short_list if head else ()),
-    )
 
 
 class TorchBackend:
-    def __init__(self, network: Network, options: LoadOptions, device: Device) -> None:
-        self._device, self._interrupted = device, False
-        dtype, free = choose_dtype(options, device), device.free_memory()
-        capabilities = self.capabilities = plan_capabilities(network, options, device, free)
+    def __init__(self, plan: NetworkPlan, options: LoadOptions, device: Device) -> None:
+        network, dtype, capabilities = plan.network, plan.dtype, plan.capabilities
+        self._device, self._interrupted, self.capabilities = device, False, capabilities
+        self._may_overflow = dtype == torch.float16
         compiled = bool(options.compile or options.max_autotune)
         # Uncompiled on the CPU, padding a pass to a fixed shape would gain nothing.
         self._buckets = compiled or device.asynchronous
@@ -105,13 +61,8 @@ class TorchBackend:
             "lower prefill_chunk or cache_bytes, or run fewer requests at once",
         )
 
-        if (size := capabilities.weight_bytes) > free:
-            raise OutOfMemory(
-                f"the weights take {shown_bytes(size)} in {FORMATS[dtype]}, but the free "
-                f"{capabilities.device} memory is {shown_bytes(free)}; {_SMALLER}"
-            )
-        with device.working("loading the weights", _SMALLER):
-            weights = load_weights(network, device.place, dtype, bool(options.progress))
+        with device.working("loading the weights", SMALLER):
+            weights = place_weights(plan.weights, bool(options.progress))
         tables = Tables(network)
 
         reserving = f"reserving {shown_bytes(capabilities.cache.budget)} for the KV cache"
@@ -171,6 +122,9 @@ class TorchBackend:
             for places, readback in ticket:
                 outcomes.update(zip(places, readback.outcomes(arrays), strict=True))
             steps.append([outcomes[place] for place in range(len(outcomes))])
+            for outcome in outcomes.values():
+                if outcome.broken and self._may_overflow:
+                    outcome.why_broken = f"the model gave no finite logit; {OVERFLOW}"
         return steps
 
     def guess(self, rows: list[HeadRow], count: int) -> list[Guesses]:

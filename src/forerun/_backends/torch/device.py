@@ -1,7 +1,10 @@
 """All that differs between CUDA, MPS and the CPU."""
 
 import contextlib
+import gc
+import math
 import time
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -9,19 +12,59 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forerun._backends.budget import WORKING_BYTES
 from forerun._errors import OutOfMemory
-from forerun._machine import usable_memory
+from forerun._ledger import LEDGER
+from forerun._machine import available_memory, usable_memory
 
 
 def why_absent(name: str) -> str | None:
     """Why PyTorch cannot use this device, and the remedy. None if it can."""
-    if name == "cuda" and not torch.cuda.is_available():
+    if name == "cuda":
+        # PyTorch gives the cause, such as a driver that is too old, only as a warning.
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            if torch.cuda.is_available():
+                return None
         if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-            return f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build of it"
-        return "PyTorch finds no CUDA GPU; check the driver (nvidia-smi) and CUDA_VISIBLE_DEVICES"
+            return (
+                f"PyTorch {torch.__version__} was built without CUDA, as pip's default build for "
+                "Windows is; install a CUDA build of it from pytorch.org"
+            )
+        cause = "".join(f" ({first_line(each.message)})" for each in said[:1])
+        return (
+            f"PyTorch finds no CUDA GPU{cause}; check the driver (nvidia-smi) and "
+            "CUDA_VISIBLE_DEVICES"
+        )
     if name == "mps" and not torch.backends.mps.is_available():
         return "PyTorch finds no Apple GPU; use macOS 14 or later on Apple silicon"
     return None
+
+
+def why_failed(error: Exception) -> str:
+    """An error that PyTorch raised on a GPU, as a cause and a remedy."""
+    said, version = first_line(error) or type(error).__name__, torch.__version__
+    if "no kernel image" in said:
+        return (
+            f"PyTorch {version} has no kernels for this card ({said}); install a build from "
+            "pytorch.org that supports it"
+        )
+    if isinstance(error, NotImplementedError):
+        said = said.partition(". If you want")[0]
+        return f"PyTorch {version} lacks an operation that this model needs ({said}); update it"
+    return f"PyTorch {version} failed there ({said}); update it and the GPU's driver"
+
+
+def first_line(error: object) -> str:
+    """PyTorch's messages go on with advice for its own developers."""
+    return str(error).strip().partition("\n")[0].partition(" (Triggered internally")[0].rstrip(".")
+
+
+def release_memory(name: str) -> None:
+    """Returns to the driver what PyTorch still keeps of dropped tensors."""
+    gc.collect()
+    with contextlib.suppress(RuntimeError):  # a GPU that has failed may fail here too
+        torch.get_device_module(name).empty_cache()
 
 
 class Device:
@@ -31,10 +74,20 @@ class Device:
     asynchronous = False
 
     def __init__(self, place: torch.device, threads: int) -> None:
-        self.place, self.threads = place, threads
+        self.place, self.name, self.threads = place, place.type, threads
 
     def free_memory(self) -> int:
+        """What other models and other programs leave, now."""
         return usable_memory()
+
+    def held_memory(self) -> int:
+        """What this process's tensors take, where that lessens `free_memory`."""
+        return 0
+
+    def probe(self) -> None:
+        """Raises if not even the simplest kernel runs."""
+        with self.working("starting", "close other programs that use it"):
+            self.download(torch.ones(8, device=self.place) * 2)
 
     @contextlib.contextmanager
     def working(self, doing: str, remedy: str) -> Iterator[None]:
@@ -50,9 +103,7 @@ class Device:
             if isinstance(error, torch.OutOfMemoryError) or any(
                 sign in str(error).lower() for sign in signs
             ):
-                raise OutOfMemory(
-                    f"out of {self.place.type} memory while {doing}; {remedy}"
-                ) from None
+                raise OutOfMemory(f"out of {self.name} memory while {doing}; {remedy}") from None
             raise
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
@@ -90,12 +141,19 @@ class _Accelerator(Device):
     asynchronous = True
 
     def mark(self) -> Any:
-        event = torch.get_device_module(self.place).Event(enable_timing=True)
-        event.record()
-        return event
+        with contextlib.suppress(RuntimeError):
+            event = torch.get_device_module(self.place).Event(enable_timing=True)
+            event.record()
+            return event
+        return None
 
     def seconds(self, start: Any, stop: Any) -> float:
-        return float(start.elapsed_time(stop)) / 1000
+        """0 if the device cannot tell. MPS refuses two events that finished out of order."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            if start is not None and stop is not None:
+                milliseconds = float(start.elapsed_time(stop))
+                return milliseconds / 1000 if 0 < milliseconds < math.inf else 0.0
+        return 0.0
 
 
 class _Cuda(_Accelerator):
@@ -109,8 +167,11 @@ class _Cuda(_Accelerator):
         self._side = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
 
     def free_memory(self) -> int:
-        unused = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
+        unused = torch.cuda.memory_reserved(self.place) - self.held_memory()
         return torch.cuda.mem_get_info(self.place)[0] + unused
+
+    def held_memory(self) -> int:
+        return torch.cuda.memory_allocated(self.place)
 
     def repeat(self, key: Hashable, work: Callable[[], None]) -> None:
         if key in self._graphs:
@@ -145,7 +206,17 @@ class _Mps(_Accelerator):
         self._staged: list[Tensor] = []  # queued copies read these, until the next download
 
     def free_memory(self) -> int:
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        """It is main memory, which native models and other programs use too."""
+        unused = torch.mps.driver_allocated_memory() - self.held_memory()
+        limits = (
+            torch.mps.recommended_max_memory() - self.held_memory(),
+            usable_memory() - WORKING_BYTES - LEDGER.used_bytes,
+            available_memory() + unused,
+        )
+        return max(0, min(limits))
+
+    def held_memory(self) -> int:
+        return torch.mps.current_allocated_memory()
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         array = super().download(tensor)
