@@ -29,6 +29,7 @@ from forerun._backends.torch.states import States
 from forerun._backends.torch.tables import Tables
 from forerun._backends.torch.weights import place_weights
 from forerun._formats.files import shown_bytes
+from forerun._models.network import Network
 from forerun._settings.options import LoadOptions
 
 BLOCKS = (
