@@ -1,18 +1,8 @@
 #include "kv_cache.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <utility>
 
 namespace forerun {
-
-#ifdef __APPLE__
-constexpr int kGiveBack = MADV_FREE;
-#else
-constexpr int kGiveBack = MADV_DONTNEED;
-#endif
 
 namespace {
 
@@ -41,6 +31,12 @@ void copy_q8(const uint8_t* from, int from_slot, uint8_t* to, int to_slot, int h
   }
 }
 
+int checked_pages(int pages, size_t page_bytes, size_t least_page_bytes) {
+  require(page_bytes >= least_page_bytes && page_bytes % 64 == 0, "bad page size");
+  require(pages > 0 && size_t(pages) < SIZE_MAX / 2 / page_bytes, "bad number of pages");
+  return pages;
+}
+
 }  // namespace
 
 size_t KvCache::least_page_bytes(int layers, int heads, int head_dim, KvFormat format) {
@@ -58,43 +54,24 @@ KvCache::KvCache(int layers, int heads, int head_dim, int window, int pages, siz
       pages(pages),
       format(format),
       head_bytes_(least_page_bytes(1, 1, head_dim, format)),
-      stride_(page_bytes) {
-  require(page_bytes >= least_page_bytes(layers, heads, head_dim, format) && page_bytes % 64 == 0,
-          "bad page size");
+      stride_(page_bytes),
+      memory_(checked_pages(pages, page_bytes, least_page_bytes(layers, heads, head_dim, format)),
+              page_bytes) {
   require(window >= 0, "bad window");
-  require(pages > 0 && size_t(pages) < SIZE_MAX / 2 / stride_, "bad number of pages");
-  const size_t bytes = pages * stride_;
-  void* memory =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-  memory_ = static_cast<uint8_t*>(memory);
 }
-
-KvCache::~KvCache() { munmap(memory_, pages * stride_); }
 
 void KvCache::reserve_scratch(int slots) { grow(scratch_, ceil_div(slots, kPage) * stride_); }
 
 void KvCache::copy_page(int from, int to) {
   require(0 <= from && from < pages && 0 <= to && to < pages, "page out of range");
-  if (from != to) std::copy_n(memory_ + from * stride_, stride_, memory_ + to * stride_);
+  commit_page(from);
+  commit_page(to);
+  if (from != to) std::copy_n(memory_.slot(from), stride_, memory_.slot(to));
 }
 
 void KvCache::discard_page(int page) {
   require(0 <= page && page < pages, "page out of range");
-#ifdef MADV_NOHUGEPAGE
-  // Linux would otherwise fill the holes again, as it gathers pages into huge ones.
-  if (!std::exchange(has_holes_, true)) {
-    madvise(memory_, pages * stride_, MADV_NOHUGEPAGE);
-  }
-#endif
-  // Only whole pages of the system's can go, and those at the ends may hold a neighbour's keys.
-  const uintptr_t unit = sysconf(_SC_PAGESIZE), start = uintptr_t(memory_ + page * stride_);
-  const uintptr_t from = (start + unit - 1) / unit * unit;
-  const uintptr_t to = (start + stride_) / unit * unit;
-  if (from < to) madvise(reinterpret_cast<void*>(from), to - from, kGiveBack);
+  memory_.release(page);
 }
 
 void KvCache::write(const Kernels& kernels, Cell cell, int layer, int head, const float* key,
@@ -139,7 +116,7 @@ void KvCache::copy(Cell from, Cell to, int layer) {
 HeadCache KvCache::head(int layer, int head, const int* table) const {
   const size_t offset = head_offset(layer, head);
   const uint8_t* scratch = scratch_.empty() ? nullptr : scratch_.data() + offset;
-  return {memory_ + offset, scratch, stride_, table, head_dim};
+  return {memory_.slot(0) + offset, scratch, stride_, table, head_dim};
 }
 
 }  // namespace forerun

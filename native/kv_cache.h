@@ -5,6 +5,7 @@
 
 #include "kernels.h"
 #include "support.h"
+#include "system.h"
 
 namespace forerun {
 
@@ -16,8 +17,6 @@ class KvCache {
   // the size that `least_page_bytes` gives. A window of zero means that rows see all positions.
   KvCache(int layers, int heads, int head_dim, int window, int pages, size_t page_bytes,
           KvFormat format = KvFormat::f16);
-  ~KvCache();
-  KvCache(const KvCache&) = delete;
 
   static size_t least_page_bytes(int layers, int heads, int head_dim,
                                  KvFormat format = KvFormat::f16);
@@ -33,11 +32,13 @@ class KvCache {
   int first_seen(int slot) const { return window ? greater(0, slot + 1 - window) : 0; }
 
   void reserve_scratch(int slots);
+  // Must come before a page is read or written: see Reservation.
+  void commit_page(int page) { memory_.commit(page); }
   void copy_page(int from, int to);
-  // Gives the page's memory back to the system. It may be written again.
+  // Gives the page's memory back to the system. It may be used again.
   void discard_page(int page);
-  // All the pages, one after another.
-  std::span<uint8_t> memory() { return {memory_, pages * stride_}; }
+  // All the pages, one after another, whether committed or not.
+  std::span<uint8_t> memory() { return {memory_.slot(0), pages * stride_}; }
 
   // Where one row's keys and values are, for all layers and heads.
   struct Cell {
@@ -45,7 +46,7 @@ class KvCache {
     int index;
   };
   Cell paged(const int* table, int slot) {
-    return {memory_ + table[slot / kPage] * stride_, slot % kPage};
+    return {memory_.slot(table[slot / kPage]), slot % kPage};
   }
   Cell scratch(int slot) { return {scratch_.data() + slot / kPage * stride_, slot % kPage}; }
 
@@ -66,8 +67,7 @@ class KvCache {
 
   const size_t head_bytes_;
   const size_t stride_;  // bytes from one page to the next
-  uint8_t* memory_;
-  [[maybe_unused]] bool has_holes_ = false;
+  Reservation memory_;
   Buffer<uint8_t> scratch_;  // pages for draft rows, since siblings share a slot
 };
 

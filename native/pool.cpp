@@ -1,10 +1,9 @@
 #include "pool.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "support.h"
+#include "system.h"
 
 namespace forerun {
 namespace {
@@ -38,19 +37,19 @@ int await(const std::atomic<int>& value, Accept accept) {
     const int seen = value.load(std::memory_order_acquire);
     if (accept(seen)) return seen;
     if (std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::yield();
+      yield_core();
     } else {
-      value.wait(seen, std::memory_order_acquire);
+      sleep_while(value, seen);
     }
   }
 }
 
 }  // namespace
 
-Pool::Pool() : process_(getpid()), workers_(std::make_unique<std::vector<std::thread>>()) {}
+Pool::Pool() : process_(process_id()), workers_(std::make_unique<std::vector<std::thread>>()) {}
 
 Pool::~Pool() {
-  if (getpid() == process_) {
+  if (process_id() == process_) {
     stop();
   } else {
     static_cast<void>(workers_.release());  // a forked child has no such threads to join
@@ -58,13 +57,13 @@ Pool::~Pool() {
 }
 
 void Pool::take_turn() {
-  const unsigned ticket = next_ticket_.fetch_add(1);
-  for (unsigned seen; (seen = serving_) != ticket;) serving_.wait(seen);
+  const int ticket = next_ticket_.fetch_add(1);
+  for (int seen; (seen = serving_) != ticket;) sleep_while(serving_, seen);
 }
 
 void Pool::end_turn() {
   serving_.fetch_add(1);
-  serving_.notify_all();
+  wake_all(serving_);
 }
 
 void Pool::fit_teams() {
@@ -80,9 +79,9 @@ void Pool::fit_teams() {
 void Pool::stop() {
   stopping_ = true;
   active_ = 0;
-  active_.notify_all();
+  wake_all(active_);
   job_.fetch_add(1);
-  job_.notify_all();
+  wake_all(job_);
   for (std::thread& worker : *workers_) worker.join();
   workers_->clear();
   active_ = 1;
@@ -101,10 +100,10 @@ void Pool::share(int size, int count, const void* task, Call call) {
   }
   if (active_ != size) {
     active_ = size;
-    active_.notify_all();
+    wake_all(active_);
   }
   job_.fetch_add(1);
-  job_.notify_all();
+  wake_all(job_);
   drain(0);
   await(unfinished_, [](int left) { return left == 0; });
 }
@@ -133,12 +132,13 @@ void Pool::drain(int thread) {
       call_(task_, index, thread);
     }
   }
-  if (done && unfinished_.fetch_sub(done) == done && thread != 0) unfinished_.notify_all();
+  if (done && unfinished_.fetch_sub(done) == done && thread != 0) wake_all(unfinished_);
 }
 
 void Pool::work(int thread) {
+  spread_thread(thread, int(runs_.size()));
   for (int last = 0;;) {
-    for (int size; (size = active_) <= thread && !stopping_;) active_.wait(size);
+    for (int size; (size = active_) <= thread && !stopping_;) sleep_while(active_, size);
     last = await(job_, [&](int job) { return job != last || stopping_; });
     if (stopping_) return;
     drain(thread);
@@ -160,7 +160,7 @@ Team::Team(Pool& pool, int size, bool yields) : pool_(pool), size_(size), yields
 }
 
 Team::~Team() {
-  if (size_ == 1 || getpid() != pool_.process_) return;
+  if (size_ == 1 || process_id() != pool_.process_) return;
   const Turn turn(*this);
   pool_.team_sizes_.erase(pool_.team_sizes_.find(size_));
   try {

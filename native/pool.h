@@ -1,8 +1,6 @@
 // The process's compute threads, which share out numbered tasks.
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -34,7 +32,7 @@ class Pool {
   // Turns are served in the order in which they were asked for.
   void take_turn();
   void end_turn();
-  bool others_wait() const { return next_ticket_ - serving_ > 1; }
+  bool others_wait() const { return unsigned(next_ticket_) - unsigned(serving_) > 1; }
 
   // Only the holder of the turn may call these.
   void fit_teams();
@@ -45,7 +43,7 @@ class Pool {
   void work(int thread);
   void stop();
 
-  const pid_t process_;
+  const int64_t process_;
   std::multiset<int> team_sizes_;
   std::vector<Run> runs_;
   std::unique_ptr<std::vector<std::thread>> workers_;  // worker i is thread i + 1
@@ -56,7 +54,7 @@ class Pool {
   std::atomic<int> active_{1};  // the size of the last job's team; threads beyond it sleep
   alignas(128) std::atomic<int> job_{0};
   alignas(128) std::atomic<int> unfinished_{0};
-  alignas(128) std::atomic<unsigned> next_ticket_{0}, serving_{0};
+  alignas(128) std::atomic<int> next_ticket_{0}, serving_{0};  // both wrap around
 };
 
 // The calling thread and `size - 1` of the pool's. One caller at a time.

@@ -67,6 +67,7 @@ void check_tables(const Span& span, int end, std::span<KvCache* const> caches) {
     for (int i = 0; i < int(table.size()); ++i) {
       require((i < first ? kNoPage : 0) <= table[i] && table[i] < caches[group]->pages,
               "page out of range");
+      if (table[i] != kNoPage) caches[group]->commit_page(table[i]);
     }
   }
 }

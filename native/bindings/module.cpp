@@ -146,6 +146,11 @@ void bind_plan(nb::module_& m) {
       .def(nb::init<int, int, int, int, int, size_t, KvFormat>())
       .def_static("least_page_bytes", &KvCache::least_page_bytes)
       .def("copy_page", &KvCache::copy_page)
+      .def("commit_page",
+           [](KvCache& self, int page) {
+             require(0 <= page && page < self.pages, "page out of range");
+             self.commit_page(page);
+           })
       .def("discard_page", &KvCache::discard_page)
       .def(
           "memory",

@@ -1,5 +1,6 @@
 # The core's own tests, which need no Python and so also run under emulators and sanitizers.
-add_executable(core_tests blocks.cpp encoder.cpp kernels.cpp lora.cpp main.cpp q8_cache.cpp threads.cpp)
+add_executable(core_tests
+  arithmetic.cpp blocks.cpp encoder.cpp kernels.cpp lora.cpp main.cpp q8_cache.cpp threads.cpp)
 target_link_libraries(core_tests PRIVATE core)
 
 option(FORERUN_SIMDE "Also test the VNNI kernels, with their intrinsics emulated by SIMDe" OFF)

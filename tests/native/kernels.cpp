@@ -261,6 +261,7 @@ void test_attend(const Kernels& kernels, int head_dim, int length, int window, f
   cache.reserve_scratch(3 * count);
   std::vector<int> table(pages), path;
   std::iota(table.rbegin(), table.rend(), 0);
+  for (int page : table) cache.commit_page(page);
   const std::vector<float> given = random_floats(2 * length * padded);
   std::vector<Half> keys(length * padded), values(length * padded);
   kernels.to_half(given.data(), int(keys.size()), keys.data());

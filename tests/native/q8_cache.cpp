@@ -31,6 +31,7 @@ Floats attend(const Kernels& kernels, const Text& text, bool drafted, int at_onc
   cache.reserve_scratch(3 * text.count);
   std::vector<int> table(pages), path;
   std::iota(table.rbegin(), table.rend(), 0);
+  for (int page : table) cache.commit_page(page);
   Floats room(cache.room_floats()), broken(size, NAN), huge(size, INFINITY);
   // What an earlier text left in the pages must not matter.
   for (int at = text.length - text.count; at < pages * kPage; ++at) {
