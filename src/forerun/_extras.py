@@ -23,7 +23,7 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         problem = "is not installed" if absent else f"cannot be imported ({error})"
         raise ForerunError(
             f"{purpose} needs {package}, which {problem}; install it with "
-            f"`pip install 'forerun[{extra}]'`"
+            f'`pip install "forerun[{extra}]"`'
         ) from None
 
 

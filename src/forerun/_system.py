@@ -7,6 +7,7 @@ import io
 import mmap
 import os
 import queue
+import re
 import signal
 import stat
 import struct
@@ -338,10 +339,17 @@ def server_loop() -> "asyncio.AbstractEventLoop | None":
 
 
 def prepare_process() -> None:
-    """For a command: pipes and files get the bytes that they would on Linux, and Ctrl-Break acts
-    as Ctrl-C. Python itself speaks Unicode to a console, whatever its code page.
+    """For a command. Pipes and files behave as on Linux, and Ctrl-Break acts as Ctrl-C.
+
+    Python itself speaks Unicode to a console, whatever its code page.
     """
     if sys.platform == "win32":
+
+        class Pipe(io.FileIO):
+            write = noticing_broken_pipes()(io.FileIO.write)
+
+        if sys.stdout and not sys.stdout.isatty():
+            sys.stdout = io.TextIOWrapper(io.BufferedWriter(Pipe(1, "w", closefd=False)), "utf-8")
         for stream in sys.stdout, sys.stderr:
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
@@ -428,6 +436,22 @@ def with_wildcards_expanded(name: str) -> list[str]:
 
         return sorted(glob.glob(name.replace("[", "[[]"))) or [name]  # noqa: PTH207
     return [name]
+
+
+def without_escapes(text: str) -> str:
+    """A backslash escapes the next character of a typed path, unless it separates folders."""
+    return text if sys.platform == "win32" else re.sub(r"\\(.)", r"\1", text)
+
+
+def shell_words(text: str) -> list[str]:
+    """Raises ValueError for a quote that is not closed."""
+    import shlex
+
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if sys.platform == "win32":  # only PowerShell has single quotes, and around a whole word
+        words.escape, words.quotes = "", "'" if text.startswith("'") else '"'
+    return list(words)
 
 
 def shell_word(text: str) -> str:

@@ -45,7 +45,7 @@ def check_address(address: str) -> None:
 
 def require_ray() -> None:
     if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
-        raise SettingError("--ray needs Ray Data; install it with `pip install 'forerun[ray]'`")
+        raise SettingError('--ray needs Ray Data; install it with `pip install "forerun[ray]"`')
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def connected(address: str, workers: int | None, options: Mapping[str, Any]) -> 
 
     with ctrl_c_last(defer=False), contextlib.ExitStack() as stack:
         # Ray prints news to standard output, where the records may be going. Its logs have it too.
-        nowhere = stack.enter_context(Path(os.devnull).open("w"))
+        nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
         stack.enter_context(contextlib.redirect_stdout(nowhere))
         stack.callback(ctrl_c_last(defer=True)(ray.shutdown))
         try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import operator
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -94,6 +95,7 @@ def _companions(model: Path, options: LoadOptions) -> list[Path]:
 
 def _files(path: Path, patterns: tuple[str, ...]) -> list[Path]:
     if path.is_dir():
-        return [file for pattern in patterns for file in sorted(path.glob(pattern))]
+        order = operator.attrgetter("parts")  # on Windows, paths sort without regard to case
+        return [file for pattern in patterns for file in sorted(path.glob(pattern), key=order)]
     weights = weights_beside(path)
     return [path, weights] if weights.is_file() else [path]

@@ -16,7 +16,7 @@ from forerun._cli.flags import Parser, suggestion
 from forerun._cli.presets import with_config
 from forerun._cli.terminal import say
 from forerun._errors import Note
-from forerun._system import noticing_broken_pipes, prepare_process
+from forerun._system import prepare_process
 
 # Each command's summary, and the module with its add_arguments(parser) and run(arguments).
 # Only the module of the command that is called gets imported.
@@ -58,8 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _plain_notes():
             status = _run(sys.argv[1:] if argv is None else argv)
-        with noticing_broken_pipes():
-            sys.stdout.flush()
+        sys.stdout.flush()
         return status
     except KeyboardInterrupt:
         say("")

@@ -1,6 +1,7 @@
 """Text files and pictures that go to the model with a message."""
 
 import argparse
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from forerun._cli.inputs import IsPicture, read_bytes, read_text_file, shown_nam
 from forerun._cli.terminal import say
 from forerun._formats import pictures
 from forerun._settings.structure import without_lone_surrogates
+from forerun._system import with_wildcards_expanded, without_escapes
 
 MOST_BYTES = 2**26  # many times what the longest context of any model holds
 
@@ -16,7 +18,7 @@ Part = dict[str, Any]
 
 _PICTURE_ENDING = re.compile(r"(?i)\.(png|jpe?g|webp|gif|bmp|tiff?|avif)\b")
 _LONGEST_SEARCHED = 4096  # characters; a longer text was pasted, not typed
-_WORD = re.compile(r"""'(/[^']+)'|"([^"]+\.\w+)"|((?:\\.|\S)+)""")
+_WORD = re.compile(r"""'((?:/|\w:\\)[^']+)'|"([^"]+\.\w+)"|((?:\\.|\S)+)""")
 
 
 class Attachment(NamedTuple):
@@ -39,12 +41,16 @@ def add_attachment_flags(parser: argparse.ArgumentParser, how: str) -> None:
         parser.add_argument(
             flag,
             dest="file",
-            action="append",
-            type=kind,
+            action="extend",
+            type=functools.partial(_names, kind),
             default=[],
             metavar="FILE",
             help=f"attach {what}{how}; may be repeated",
         )
+
+
+def _names(kind: type[str], pattern: str) -> list[str]:
+    return list(map(kind, with_wildcards_expanded(pattern)))
 
 
 def read_attachment(file: str, name: str | None = None) -> Attachment:
@@ -78,7 +84,7 @@ def message_with(
 def picture_named_in(text: str) -> str | None:
     """The path of a picture among the words. ollama would attach it, but here words stay words."""
     for match in _WORD.finditer(text if len(text) <= _LONGEST_SEARCHED else ""):
-        word = match[1] or match[2] or re.sub(r"\\(.)", r"\1", match[3]).strip("()'`,;:?!")
+        word = match[1] or match[2] or without_escapes(match[3]).strip("()'`,;:?!")
         if _PICTURE_ENDING.search(word) and pictures.is_picture_file(word := word.rstrip(".")):
             return word
     return None

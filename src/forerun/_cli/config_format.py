@@ -150,6 +150,9 @@ def _adapters(value: Any, folder: Path) -> Any:
 
 def _anchored(source: str, folder: Path) -> str:
     """A relative path starts at the file's folder. A name such as owner/model stays as it is."""
+    if re.search(r"[\b\t\n\f\r]", source) and not os.path.lexists(folder / source):
+        # TOML has read the likes of "C:\temp\new.gguf" as escapes.
+        raise SettingError("must be in single quotes, since it has backslashes")
     if source.startswith("~") or source in ("", NO_HEAD):
         return source
     is_path = os.path.lexists(folder / source) or _SURELY_A_PATH.fullmatch(source)

@@ -15,6 +15,7 @@ from forerun._api.uses import USES
 from forerun._cli.adapters import CHOICE, AddAdapter
 from forerun._cli.inputs import read_input
 from forerun._cli.uses import load_for
+from forerun._formats.names import has_drive
 from forerun._settings.fields import Kind, need
 from forerun._settings.generation import GenerationSettings, check_settings
 from forerun._settings.options import LoadOptions
@@ -142,7 +143,7 @@ def parse_value(kind: Kind, text: str) -> Any:
 
 def names_a_file(text: str, folder: Path = Path()) -> bool:
     """True for a mistyped name too, since JSON and grammars have one of these characters."""
-    if text and os.path.lexists(folder / text):
+    if has_drive(text) or (text and os.path.lexists(folder / text)):
         return True
     return text not in ("", "-") and not set(text) & set('{[":=')
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -33,7 +34,7 @@ from forerun._settings.fields import whole
 _PROMPT_BYTES = MOST_BYTES
 _UNREAD = (
     "note: standard input was left unread; `--file -` attaches it, `forerun run` joins it to the "
-    "prompt, and `< /dev/null` silences this"
+    f"prompt, and `< {os.devnull}` silences this"
 )
 
 

@@ -3,7 +3,7 @@
 import argparse
 import collections
 import itertools
-import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,6 +20,7 @@ from forerun._cli.texts import Text
 from forerun._errors import SettingError
 from forerun._events import Embedded, Failure, Ranked
 from forerun._progress import progress_bar, wanted
+from forerun._system import is_terminal
 
 Record = dict[str, Any]
 Ask = Callable[..., RequestHandle]  # takes texts, `label` and `return_errors`
@@ -52,7 +53,7 @@ class Results:
     def __init__(self, model: Model, ask: Ask, noun: str, arguments: argparse.Namespace) -> None:
         self._model, self._ask, self._noun, self._quiet = model, ask, noun, arguments.quiet
         # On a terminal the records show the progress, and a bar would be drawn among them.
-        self._shown = wanted(arguments.progress) and not os.isatty(1)
+        self._shown = wanted(arguments.progress) and not is_terminal(sys.__stdout__)
         self._count = self._tokens = self._cut = 0
         self._began = time.perf_counter()
         ask([])  # so that a wrong flag is refused even if no text comes

@@ -4,8 +4,6 @@ import contextlib
 import re
 import sys
 
-from forerun._system import noticing_broken_pipes
-
 # All control characters but tab and newline: escape sequences cannot start without one.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -16,9 +14,8 @@ def printable(text: str) -> str:
 
 def write_text(text: str) -> None:
     """Writes and flushes a model's text. Files and pipes get it unchanged."""
-    with noticing_broken_pipes():
-        sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
-        sys.stdout.flush()
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
 
 
 def say(message: str) -> None:

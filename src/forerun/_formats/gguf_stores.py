@@ -47,7 +47,7 @@ def llama_cpp_folder() -> Path:
     if chosen := os.environ.get("LLAMA_CACHE"):
         return _expanded(chosen)
     try:
-        return platformdirs.user_cache_path("llama.cpp", appauthor=False)
+        return platformdirs.user_cache_path("llama.cpp", appauthor=False, opinion=False)
     except RuntimeError:  # a user with no home
         return Path(os.devnull, "llama.cpp")
 

@@ -10,7 +10,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Callable, Collection, Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 from forerun._errors import ModelError
@@ -145,6 +145,7 @@ class Offer:
         """Fetches the files that are not cached."""
         with explained(self.label), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Not enough free disk space")  # the error says so
+            warnings.filterwarnings("ignore", ".* uses symlinks by default")  # none is needed
             # Weights come last, so that having them means having everything.
             for file in self.small_files:
                 snapshot = self._fetch(file, progress).parents[file.count("/")]
@@ -249,9 +250,9 @@ def _listing(name: str, revision: str | None) -> dict[str, Listed]:
     files = {}
     for entry in huggingface_hub.list_repo_tree(name, recursive=True, revision=revision):
         if isinstance(entry, huggingface_hub.RepoFile):
-            path, blob = PurePosixPath(entry.path), entry.lfs.sha256 if entry.lfs else entry.blob_id
+            path, blob = Path(entry.path), entry.lfs.sha256 if entry.lfs else entry.blob_id
             # Both become names on this machine, so neither may lead out of its folder.
-            if not path.is_absolute() and ".." not in path.parts:
+            if not path.anchor and ".." not in path.parts:
                 blob = re.sub(r"\W", "_", blob or entry.path)
                 files[entry.path] = Listed(entry.size, blob, bool(entry.lfs))
     return files

@@ -18,6 +18,7 @@ from forerun._formats.names import (
     HubName,
     Program,
     file_names,
+    has_drive,
     names_of,
     names_the_hub,
     parse_hub_name,
@@ -71,7 +72,7 @@ def full_source(source: str) -> str:
 
     Raises if the name fits several models.
     """
-    if local_path(source) or program_of(source):
+    if local_path(source) or program_of(source) or has_drive(source):
         return source
     parsed = parse_hub_name(source)
     if parsed and names_the_hub(source):

@@ -38,7 +38,14 @@ class HubName(NamedTuple):
         return self.name + revision + (f":{self.selector}" if self.selector else "")
 
 
+def has_drive(text: str) -> bool:
+    """Like C:\\models or C:/models, which would pass for a name and a file in it."""
+    return bool(re.match(r"[A-Za-z]:[/\\]", text))
+
+
 def parse_hub_name(source: str) -> HubName | None:
+    if has_drive(source):
+        return None
     if host := _HOST.match(source):
         source = source[host.end() :].removesuffix(f":{LATEST}")
     if swapped := _REVISION_LAST.fullmatch(source):

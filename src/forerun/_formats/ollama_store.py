@@ -41,7 +41,8 @@ class Manifest(NamedTuple):
 def stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
         return [Path(os.path.expanduser(chosen))]  # noqa: PTH111 - Path's version may raise
-    return [Path(os.path.expanduser("~/.ollama/models")), _SERVICE_STORE]  # noqa: PTH111
+    own = Path(os.path.expanduser("~/.ollama/models"))  # noqa: PTH111
+    return [own, _SERVICE_STORE] if _SERVICE_STORE.is_absolute() else [own]  # it has no drive
 
 
 def manifests() -> dict[str, Path]:

@@ -1,7 +1,7 @@
 """Models that are read where they lie on the hub, so that they can be judged before a download.
 
-Each gets a temporary folder with an empty file in place of every file that is not cached. The
-ordinary readers open those through `HubFiles`, and get only the bytes that they ask for.
+Each gets a temporary folder with an empty file in place of each of its own. The ordinary readers
+open those through `HubFiles`, and get the cached file, or only the bytes that they ask for.
 """
 
 import os
@@ -96,6 +96,16 @@ class RemoteFile(ModelFile):
                     break
 
 
+class _CachedFile(ModelFile):
+    """Under its stand-in's name. A link would need rights that most users of Windows lack."""
+
+    replaced = False
+
+    def __init__(self, path: Path, cached: Path) -> None:
+        super().__init__(cached)
+        self.path = path
+
+
 class StandIn(NamedTuple):
     offer: "Offer"
     root: Path
@@ -116,6 +126,7 @@ class HubFiles(ModelFiles):
         self._progress = progress
         self._folders: list[TemporaryDirectory[str]] = []
         self._remote: dict[Path, tuple[Offer, str]] = {}
+        self._cached: dict[Path, Path] = {}
         self._opened: dict[Path, RemoteFile] = {}
 
     def __exit__(self, *exception: object) -> None:
@@ -166,17 +177,16 @@ class HubFiles(ModelFiles):
         def place(name: str) -> Path:
             files.append(name)
             (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
             if held := offer.held(name):
-                path.symlink_to(held.absolute())
+                self._cached[path] = held.absolute()
             else:
-                path.touch()
                 self._remote[path] = offer, name
             return path
 
         def fetch_index(name: str) -> Path:
-            if (path := place(name)) in self._remote:
-                file = self.open(path)
-                path.write_bytes(file.read(0, file.size))
+            file = self.open(path := place(name))
+            path.write_bytes(file.read(0, file.size))
             return path
 
         weights = offer.weight_files(fetch_index)
@@ -196,6 +206,9 @@ class HubFiles(ModelFiles):
         return sum(each.missing_bytes for each in self.stand_ins.values())
 
     def open(self, path: Path) -> ModelFile:
+        if path in self._cached:
+            self._handles.append(file := _CachedFile(path, self._cached[path]))
+            return file
         if path not in self._remote:
             return super().open(path)
         if path not in self._opened:

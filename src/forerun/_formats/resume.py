@@ -1,7 +1,8 @@
 """Downloads of large files that carry on where they stopped.
 
 The hub's client throws a partial file away when it gives up or is interrupted. So large files are
-downloaded here, into the cache's blobs. The client then finds them there and only links them.
+downloaded here, into the cache's blobs. The client then finds them there and only links them. Where
+there are no links, as for most users of Windows, it would copy them, so they go to the snapshot.
 """
 
 import errno
@@ -14,6 +15,7 @@ from typing import BinaryIO
 
 import huggingface_hub
 from huggingface_hub import constants
+from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     WeakFileLock,
     build_hf_headers,
@@ -24,6 +26,7 @@ from forerun._errors import ModelError
 from forerun._formats.atomic import lack_of_space
 from forerun._formats.hub_cache import PARTIAL, Repository
 from forerun._progress import progress_bar
+from forerun._system import patiently
 
 
 def fetch_blob(repository: Repository, file: str, *, progress: bool) -> None:
@@ -42,16 +45,18 @@ def fetch_blob(repository: Repository, file: str, *, progress: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     partial = blob.with_suffix(PARTIAL)
     with WeakFileLock(lock):  # the client's own lock for this blob
-        while not blob.exists():
+        while not (blob.exists() or link.exists()):
             resumed = partial.exists()
             with progress_bar(Path(file).name, size, shown=progress) as advance:
                 _complete(partial, url, size, advance)
             with partial.open("rb") as content:
                 intact = hashlib.file_digest(content, "sha256").hexdigest() == digest
             if intact:
-                partial.replace(blob)
+                place = blob if are_symlinks_supported(repository.folder) else link
+                place.parent.mkdir(parents=True, exist_ok=True)
+                patiently(partial.replace, place)
                 return
-            partial.unlink()
+            patiently(partial.unlink)
             if not resumed:  # otherwise the fault may lie in the old part: start afresh, once
                 raise ModelError(
                     f"{file} of {repository.name} arrived damaged (its SHA-256 is not the one "

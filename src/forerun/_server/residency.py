@@ -67,7 +67,7 @@ class Instance:
     @property
     def seconds_left(self) -> float:
         """Until it is unloaded, if nobody asks for it meanwhile."""
-        idle = 0 if self.users else time.monotonic() - self.last_used
+        idle = 0 if self.users else time.perf_counter() - self.last_used
         return max(self.keep_seconds, _GRACE_SECONDS) - idle
 
     @property
@@ -97,7 +97,7 @@ class Residency:
     def lease(
         self, instance: Instance, keep_seconds: float | None = None, *, first: bool = False
     ) -> Iterator[Lease]:
-        lease = Lease(-math.inf if first else time.monotonic())
+        lease = Lease(-math.inf if first else time.perf_counter())
         self.instances.add(instance)
         instance.waiting.add(lease)
         if keep_seconds is not None:
@@ -111,7 +111,7 @@ class Residency:
         finally:
             instance.waiting.discard(lease)
             instance.users.discard(lease)
-            instance.last_used = time.monotonic()
+            instance.last_used = time.perf_counter()
             self._changed.set()
 
     def dismiss(self, instance: Instance) -> None:
@@ -222,7 +222,7 @@ class Residency:
             instance.waiting.clear()
         finally:
             instance.loading = False
-        self._most_models, instance.last_used = math.inf, time.monotonic()
+        self._most_models, instance.last_used = math.inf, time.perf_counter()
         self._grant(instance)
         return True
 

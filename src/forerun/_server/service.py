@@ -31,7 +31,8 @@ from forerun._server.wire import json_response
 
 T = TypeVar("T")
 
-_PATH = re.compile(r"(?<![\w:/<])/\S")  # also after ~ or a dot; not in owner/model, a URL or a tag
+# Also after ~ or a dot, with a drive or on a share; not in owner/model, a URL or a tag.
+_PATH = re.compile(r"(?<![\w:/<])/\S|\b[A-Za-z]:[/\\]|(?<!\w)[~.\\]\\\w")
 
 
 class Service:

@@ -2,9 +2,11 @@
 
 import contextlib
 import datetime
+import functools
 
 from forerun._errors import ForerunError
 from forerun._text.chat import encode_chat
+from forerun._text.dates import strftime
 from forerun._text.vocabulary import Vocabulary
 
 PASSAGES = (
@@ -52,5 +54,9 @@ def calibration_prompts(vocabulary: Vocabulary) -> list[list[int]]:
     with contextlib.suppress(ForerunError):
         for request in _REQUESTS:
             chat = [{"role": "user", "content": request}]
-            starts.append(encode_chat(vocabulary, chat, None, {"strftime_now": _DAY.strftime}))
+            starts.append(
+                encode_chat(
+                    vocabulary, chat, None, {"strftime_now": functools.partial(strftime, _DAY)}
+                )
+            )
     return starts

@@ -13,6 +13,7 @@ import jinja2.nodes
 import jinja2.parser
 
 from forerun._errors import ForerunError, ModelError, SettingError
+from forerun._text.dates import strftime
 from forerun._text.sandbox import Sandbox, Watch, allowance, run
 from forerun._text.vocabulary import BrokenTemplate
 
@@ -38,7 +39,7 @@ def _refuse(message: str) -> NoReturn:
 def _now(format: str) -> str:
     if len(format) > _LONGEST_DATE_FORMAT:
         raise ValueError("the date's format is too long")
-    return datetime.datetime.now().strftime(format)
+    return strftime(datetime.datetime.now(), format)
 
 
 def _to_json(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from forerun._errors import ForerunError
 from forerun._text.call_formats import CALL_FORMATS, GRANITE3, HERMES, PYTHON_CALLS, CallFormat
+from forerun._text.dates import strftime
 from forerun._text.messages import Message
 from forerun._text.patterns import ID, NAME
 
@@ -74,7 +75,11 @@ class TemplateProbe:
     def _exactly(self, messages: list[Message], tools: list[Any] | None, **variables: Any) -> str:
         from forerun._text.template import render  # Jinja is slow to import
 
-        fixed = {"add_generation_prompt": True, "documents": None, "strftime_now": _DAY.strftime}
+        fixed = {
+            "add_generation_prompt": True,
+            "documents": None,
+            "strftime_now": functools.partial(strftime, _DAY),
+        }
         given = {**self._named_tokens, **fixed, **variables, "messages": messages, "tools": tools}
         try:
             return render(self.source, given)

@@ -1,6 +1,7 @@
 """The line editor: history, completion, and messages of several lines."""
 
 import contextlib
+import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from forerun._cli.choices import model_names
+from forerun._system import is_terminal
 
 
 class _History(FileHistory):
@@ -56,6 +58,7 @@ def open_editor(
         event.current_buffer.validate_and_handle()
 
     @keys.add("escape", "enter")
+    @keys.add("escape", "c-j")  # as Windows' console reports Ctrl-Enter
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
@@ -70,5 +73,5 @@ def open_editor(
         complete_style=CompleteStyle.READLINE_LIKE,
         enable_open_in_editor=True,
         enable_suspend=True,
-        output=create_output(always_prefer_tty=True),
+        output=create_output(next(filter(is_terminal, (sys.stdout, sys.stderr)), None)),
     )

@@ -95,9 +95,9 @@ class _Answer:
                     self.finish()
                 self._thinking = thinking
                 self._open += printable(new)
-        if self._open.strip() and (began := time.monotonic()) >= self._next_frame:
+        if self._open.strip() and (began := time.perf_counter()) >= self._next_frame:
             self._draw()
-            spent = time.monotonic() - began
+            spent = time.perf_counter() - began
             self._next_frame = began + max(_FRAME_SECONDS, spent / _DRAWING_SHARE)
 
     def finish(self) -> None:

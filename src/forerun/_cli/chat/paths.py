@@ -3,17 +3,19 @@
 import contextlib
 import os
 import re
-import shlex
+from pathlib import Path
 from urllib.parse import unquote
 
 from forerun._cli.inputs import typed_path
+from forerun._system import shell_words, without_escapes
 
 
 def unquoted(name: str) -> str:
     """A terminal quotes or escapes the name of a file that is dragged into it."""
+    name = name[2:] if name.startswith("& '") else name  # as an editor does for PowerShell
     if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"":
         return name[1:-1]
-    plain = re.sub(r"\\(.)", r"\1", name)
+    plain = without_escapes(name)
     return plain if _exists(plain) and not _exists(name) else name
 
 
@@ -22,15 +24,17 @@ def files_in(text: str) -> list[str]:
     whole = _from_uri(unquoted(text))
     if text and not _exists(whole):
         with contextlib.suppress(ValueError):  # a lone apostrophe
-            names = [_from_uri(word) for word in shlex.split(text)]
+            names = [_from_uri(word) for word in shell_words(text)]
             if names and _exists(names[0]):
                 return names
     return [whole] if text else []
 
 
 def _from_uri(name: str) -> str:
-    local = re.fullmatch(r"file://(?:localhost)?(/.*)", name)
-    return unquote(local[1], errors="surrogateescape") if local else name
+    if not (local := re.fullmatch(r"file://(?:localhost)?(/.*)", name)):
+        return name
+    path = unquote(local[1], errors="surrogateescape")
+    return path[1:] if Path(path[1:]).drive else path  # file:///C:/
 
 
 def _exists(name: str) -> bool:

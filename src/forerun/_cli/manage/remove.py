@@ -1,8 +1,8 @@
 """`forerun remove`"""
 
 import argparse
+import functools
 import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from forerun._formats.mmproj_names import gguf_mmprojs
 from forerun._formats.names import PROGRAMS, Program, hub_name, names_of, parse_hub_name, program_of
 from forerun._formats.packed import packed_files, packed_sources
 from forerun._formats.source import has_owner, local_model, local_path
+from forerun._system import is_in_use, patiently, shell_word
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +62,7 @@ def _refuse_preset(name: str) -> None:
     if (preset := read_config().presets.get(name)) and preset.source != name:
         raise ModelError(
             f"{name} is a preset; delete its table from {config_file()}, or delete its model with "
-            f"`forerun remove {shlex.quote(preset.source)}`"
+            f"`forerun remove {shell_word(preset.source)}`"
         )
 
 
@@ -111,9 +112,20 @@ def _remove_packed(source: str, files: list[Path], agreed: bool) -> None:
         )
     what = f"the packed weights of {source} ({shown_bytes(size_of(packed))})"
     _confirm(f"Delete {what}? Its own files stay.", agreed)
-    for file in packed:
-        file.unlink(missing_ok=True)
+    _delete_packed(source, packed)
     say(f"Deleted {what}. Its own files are untouched.")
+
+
+def _delete_packed(source: str, packed: list[Path]) -> None:
+    for file in sorted(packed, key=lambda file: file.suffix == ".lock"):
+        try:
+            patiently(functools.partial(file.unlink, missing_ok=True))
+        except OSError as error:
+            if not is_in_use(error):
+                raise
+            raise ModelError(
+                f"cannot delete {file}; stop the program that has {source} loaded, and try again"
+            ) from None
 
 
 def _remove_download(source: str, agreed: bool) -> None:
@@ -161,9 +173,8 @@ def _remove_download(source: str, agreed: bool) -> None:
     if packed:
         what += f" and its packed weights ({shown_bytes(size_of(packed))})"
     _confirm(f"Delete {what}? Other programs that use Hugging Face's cache lose it too.", agreed)
+    _delete_packed(source, packed)  # first, so that a model that is in use keeps its download
     repository.delete(links)
-    for file in packed:
-        file.unlink(missing_ok=True)
     say(f"Deleted {what}.")
 
 
