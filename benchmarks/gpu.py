@@ -1,12 +1,14 @@
 """The torch backend beside transformers' generate, on one device and in one float type.
 
 Run with `python -m benchmarks.gpu`. It makes random weights in a real model's shape, so it needs
-no download, unless --model names a real one.
+no download, unless --model names a real one. Further tables cover what `auto` chooses, quantised
+files (by default SmolLM2-360M, which llama.cpp converts) and long contexts.
 """
 
 import argparse
 import contextlib
 import functools
+import gc
 import random
 import statistics
 import tempfile
@@ -19,6 +21,8 @@ import torch
 import transformers
 
 import forerun
+from benchmarks.ggufs import gguf_file
+from benchmarks.gpu_parts import long_contexts, packed_weights, the_choice
 from benchmarks.measure import alternate, median_ratio, table_head, table_row
 from benchmarks.prompts import PROMPTS
 from benchmarks.random_models import save_random
@@ -41,6 +45,7 @@ SHAPES = {
 }
 EAGER = "transformers, eager"
 _PROMPT_TOKENS = 64
+_CONTEXTS = 128, 1024, 7680
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -50,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the backend's own")
     add("--shape", choices=SHAPES, help="default: smollm2-1.7b, or smollm2-135m on the CPU")
     add("--model", help="a Hugging Face name or a folder, instead of random weights")
+    add("--gguf", nargs="*", help="quantised files (default: Q4_0 and Q4_K_M; none on the CPU)")
     add("--max-tokens", type=int, help="default: 129, or 33 on the CPU")
     add("--rounds", type=int, default=3)
     add("--threads", type=int, default=usable_cores())
@@ -124,6 +130,22 @@ def main() -> None:
     torch.set_num_threads(chosen.threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    options = {name: getattr(chosen, name) for name in ("device", "dtype", "threads")}
+    on_cpu, sizes = chosen.device == "cpu", (chosen.max_tokens, chosen.rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        source = chosen.model or save_random_model(Path(folder), chosen.shape, chosen.dtype)
+        against_transformers(source, options, chosen)
+        gc.collect()  # transformers' model
+        long_contexts(source, options, _CONTEXTS[: 3 - on_cpu], *sizes)
+        files = chosen.gguf or []
+        if chosen.gguf is None and not on_cpu:
+            files = [str(gguf_file("360M", kind)) for kind in ("Q4_0", "Q4_K_M")]
+        if files:
+            packed_weights(files, options, *sizes)
+        the_choice([source, *files], chosen.threads)
+
+
+def against_transformers(source: str, options: dict[str, Any], chosen: argparse.Namespace) -> None:
     last_stats: dict[str, forerun.Stats] = {}
 
     def rate(name: str, model: forerun.Model, **settings: Any) -> float:
@@ -133,9 +155,6 @@ def main() -> None:
         return stats.decode_tps or 0.0
 
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        source = chosen.model or save_random_model(folder, chosen.shape, chosen.dtype)
-        options = {name: getattr(chosen, name) for name in ("device", "dtype", "threads")}
         sides = {}
         for compiled in (False, True)[: 1 + chosen.compile]:
             model = stack.enter_context(

@@ -112,13 +112,14 @@ def _layout(network: Network, options: LoadOptions, dtype: torch.dtype, spare: i
 
 def _working_bytes(network: Network, options: LoadOptions, tokens: int) -> int:
     """An estimate, on the high side, of the fixed buffers and of a pass's largest values."""
-    config, rows = network.config, min(options.prefill_chunk, network.context)
+    config = network.config
+    rows = max(MOST_FIXED_ROWS, min(options.prefill_chunk, network.context))
     logits = config.vocab_size * (8 * MOST_FIXED_ROWS + _SAMPLING_BYTES * options.most_sequences)
     widest = max(
         sum(linear.weight.shape[0] for linear in stack) for stack in network.stacks if stack
     )
     heads = max(block.num_heads for block in config.blocks(AttentionConfig))
-    values = 4 * (4 * widest * max(rows, MOST_FIXED_ROWS) + heads * rows * tokens)
+    values = 4 * rows * (4 * widest + heads * tokens)
     fresh = sum(page_bytes(group, torch.float32) for group in network.cache_groups) // PAGE_TOKENS
     return logits + values + fresh * (rows + MOST_FIXED_ROWS) + 4 * 4 * network.state_size
 
