@@ -183,7 +183,20 @@ class Residency:
             if fits and len(staying) < self._most_models:
                 break
             surplus.append(staying.pop(0))
-        return surplus
+        return surplus + self._off_gpu(wanted, staying)
+
+    def _off_gpu(self, wanted: Instance | None, staying: list[Instance]) -> list[Instance]:
+        """Idle models that make room on the GPU. If that is not enough, the CPU runs the next."""
+        if not (wanted and (card := wanted.card) and card.gpu_bytes):
+            return []
+        infos = {s: s.model.info for s in staying if s.model and s.model.info.device != "cpu"}
+        sizes = {s: info.weight_bytes + info.cache_bytes for s, info in infos.items()}
+        lacking, idle = card.gpu_bytes + sum(sizes.values()) - card.gpu_room, []
+        for instance in sizes:
+            if lacking > 0 and not instance.users:
+                idle.append(instance)
+                lacking -= sizes[instance]
+        return idle if lacking <= 0 else []
 
     def _bytes_of(self, instances: list[Instance]) -> int:
         return sum(instance.memory_bytes + _MODEL_BYTES for instance in instances)

@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
 
 
 class Opener:
-    """For a model and its draft model. It raises only Forerun's own errors."""
+    """For a model and its draft model. Whatever a GPU raises becomes one of our errors."""
 
     def __init__(
         self,
@@ -87,8 +87,11 @@ class Opener:
 
     def _plan_in(self, dtype: str) -> None:
         self._dtype, (wanted, required) = dtype, self._tokens
-        device, options = self._new_device(), self._options
-        self.plan = plan_device(self._networks, options, device, dtype, self._free, wanted)
+        try:
+            device, options = self._new_device(), self._options
+            self.plan = plan_device(self._networks, options, device, dtype, self._free, wanted)
+        except Exception as error:
+            raise self._explained(error) from None
         if required and self.plan.tokens < required:
             raise OutOfMemory(self._too_little_room(self.plan))
         if required and self.plan.parts[0].weights.mostly_widened:
@@ -156,4 +159,6 @@ class Opener:
             return type(error)(str(error))
         if isinstance(error, MemoryError):
             return OutOfMemory(f"out of main memory while loading the weights; {SMALLER}")
+        if self.name == "cpu":  # then it is no device's fault
+            raise error
         return ModelError(devices.why_failed(error))
