@@ -52,7 +52,7 @@ def read_modules(folder: Path, files: ModelFiles) -> list[Module]:
     for entry in entries if isinstance(entries, list) and entries else [None]:
         match entry:
             case {"type": str(kind), "path": str(place)} if (kind + place).isprintable():
-                if Path(place).is_absolute() or ".." in Path(place).parts:
+                if Path(place).anchor or ".." in Path(place).parts:
                     raise damaged(path, f"{place!r} is not a folder within the model's")
                 name = kind.rpartition(".")[2] if kind.startswith(_LIBRARY) else kind
                 modules.append(Module(name, folder / place))
