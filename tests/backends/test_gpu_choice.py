@@ -9,9 +9,10 @@ import torch
 from support.adapters import save_adapter
 from support.encoders import bert
 from support.families import BLOCK_CASES
+from support.gguf_files import write_gguf
 from support.heads import save_with_mtp
 from support.oracle import mean_kl, reference_logits
-from support.tiny import SMOLLM2, random_model, save_model
+from support.tiny import SMOLLM2, byte_tokenizer, random_model, save_model
 from support.torch_devices import GPUS, FakeCard
 from support.vision import picture, save_vision_model, user_with
 
@@ -137,6 +138,17 @@ def test_a_torch_option_falls_back_to_torch_on_the_cpu(card, tiny_folder):
     with forerun.load(tiny_folder, dtype="float32") as model:
         assert (model.info.backend, model.info.device) == ("torch", "cpu")
         assert "GPU is not used: a trial pass went wrong" in model.info.notes[-1]
+
+
+def test_a_quantised_file_needs_kernels_on_the_card(monkeypatch, tmp_path):
+    reference = random_model(vocab_size=260, hidden_size=96, intermediate_size=64)
+    path = write_gguf(tmp_path / "m.gguf", reference, byte_tokenizer(tmp_path), "Q4_0")
+    FakeCard(monkeypatch)
+    with forerun.load(path) as model:
+        assert model.info.device == "cuda" and model.info.weight_bytes < 1.4 * path.stat().st_size
+    FakeCard(monkeypatch, dtype="float16")
+    assert 'quant="none"' in why_not(preview(str(path), {}).info)
+    assert preview(str(path), {"quant": "none"}).info.device == "cuda"
 
 
 def test_weights_that_do_not_fit(card, tiny_folder):

@@ -97,7 +97,7 @@ class Opener:
         if required and self.plan.parts[0].weights.mostly_widened:
             raise ModelError(
                 "PyTorch has no kernels there for these quantised weights, and widening them for "
-                f'each token is slow; give device="{self.name}" to use it anyway'
+                'each token is slow; quant="none" widens them once, if there is room'
             )
 
     def _too_little_room(self, plan: DevicePlan) -> str:
