@@ -1,7 +1,7 @@
 """The torch backend's speed at a short and a long context, on any device.
 
-Run with `python -m benchmarks.torch_attention`. It makes random weights in a real model's shape, and
-uses only the public API, so it runs against any version.
+Run with `python -m benchmarks.torch_attention`. It makes random weights in a real model's shape,
+and uses only the public API, so it runs against any version.
 """
 
 import argparse

@@ -28,6 +28,9 @@ class KvCache:
         self.keys = torch.empty((*tiles, spec.head_dim, PAGE_TOKENS), dtype=dtype, device=place)
         self.values = torch.empty((*tiles, PAGE_TOKENS, spec.head_dim), dtype=dtype, device=place)
         self.keys[:, :FIRST_PAGE] = self.values[:, :FIRST_PAGE] = 0
+        # The same memory, as each layer's table of rows.
+        self.key_rows = self.keys.flatten(1, 3).unbind()
+        self.value_rows = self.values.flatten(1, 3).unbind()
 
     def fresh_sizes(self, rows: int) -> tuple[int, int, int, int]:
         """The shape in which `commit` takes this many rows: key heads, and then value heads."""

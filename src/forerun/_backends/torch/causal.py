@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.layout import PREFILL_STEP, Prefill, round_up
-from forerun._backends.torch.pages import PageReader
+from forerun._backends.torch.pages import Fresh, PageReader
 from forerun._models.ops import AttentionParams
 
 if TYPE_CHECKING:
@@ -43,23 +43,24 @@ class CausalAttention:
     def attend(
         self,
         queries: Tensor,
-        fresh: Tensor,
+        fresh: Fresh,
         pages: PageReader,
         prefill: Prefill,
         params: AttentionParams,
     ) -> Tensor:
-        """`queries` and `fresh`, keys and then values, are (lines, rows, heads, head_dim)."""
+        """`queries` is (lines, rows, heads, head_dim)."""
+        own = torch.cat(fresh, 2).transpose(1, 2)
         cached = pages.copy(params.cache.layer) if any(prefill.starts) else None
-        results, (_, rows, heads, head_dim), done = [], fresh.shape, 0
+        results, (_, heads, rows, head_dim), done = [], own.shape, 0
         for start, alike in itertools.groupby(prefill.starts):
             lines = slice(done, done := done + len(list(alike)))
             # The queries are padded on both sides to whole steps. The keys end where they do, so
             # the triangle stays in its place, and there are few shapes for all starts and lengths.
             before, end = start % self._step, round_up(start + rows, self._step)
-            known = fresh.new_zeros(lines.stop - lines.start, heads, end, head_dim)
+            known = own.new_zeros(lines.stop - lines.start, heads, end, head_dim)
             if cached is not None:
                 known[:, :, :start] = cached[lines, :, :start]
-            known[:, :, start : start + rows] = fresh[lines].transpose(1, 2)
+            known[:, :, start : start + rows] = own[lines]
             padding = 0, 0, before, end - start - rows
             mixed = self._run(
                 functional.pad(queries[lines].transpose(1, 2), padding), known, params

@@ -124,6 +124,7 @@ class PagedOps(TensorOps):
             for cache, table in zip(model.caches, batch.tables, strict=True)
         ]
         self._masks: dict[tuple[int, int, bool], Tensor] = {}
+        self._hiding: dict[tuple[int, bool], Tensor] = {}
         self._recurrent_pass: RecurrentPass | None = None  # most models have no use for one
 
     @property
@@ -137,7 +138,8 @@ class PagedOps(TensorOps):
 
     def pending(self, hidden_states: Tensor | None) -> Pending:
         by_layer = ([view.fresh[n] for n in range(len(view.fresh))] for view in self._views)
-        fresh = [torch.stack(layers).flatten(1, 2) for layers in by_layer]
+        halves = ([torch.stack(half) for half in zip(*each, strict=True)] for each in by_layer)
+        fresh = [torch.cat(both, 3).flatten(1, 2) for both in halves]
         if not self._model.states.log_width:
             return Pending(fresh, None, {}, hidden_states)
         return Pending(fresh, self._recurrent.log(), self._recurrent.after_lead, hidden_states)
@@ -159,7 +161,7 @@ class PagedOps(TensorOps):
         rotation = rotary.at(first, rotary.of_cache[params.cache.number], self._dtype)
         keys = self._heads(keys, params.key_norm, params, rotation)
         view = self._views[params.cache.group]
-        view.fresh[params.cache.layer] = torch.cat([keys, keys], 2)  # its values are never read
+        view.fresh[params.cache.layer] = keys, keys  # its values are never read
         slots, visible = self._going_on(self._slots[..., None]), self._going_on(view.visible)
         queries, layer = self._query_heads(queries, params), params.cache.layer
         if self._in_place(queries):
@@ -211,7 +213,7 @@ class PagedOps(TensorOps):
         return self._recurrent.delay(x.float(), state.offset).to(x.dtype)
 
     def store(self, keys: Tensor, values: Tensor, params: AttentionParams) -> None:
-        fresh = torch.cat(self._fresh(keys, values, params), 2)
+        fresh = self._fresh(keys, values, params)
         self._views[params.cache.group].fresh[params.cache.layer] = fresh
 
     def select_rows(self, x: Tensor) -> Tensor:
@@ -234,11 +236,10 @@ class PagedOps(TensorOps):
         self._check_in()
         cache, view = params.cache, self._views[params.cache.group]
         if fresh is not None:
-            view.fresh[cache.layer] = torch.cat(fresh, 2)
+            view.fresh[cache.layer] = fresh
         own, sinks = view.fresh[cache.layer], self._held(params.sinks)
         if self._in_place(queries):
-            visible = self._visible(view, params, selection)
-            return view.pages.attend(queries, own, visible, params, sinks)
+            return view.pages.attend(queries, own, self._hidden(params, selection), params, sinks)
         prefill = self._batch.prefill
         if prefill and selection is None and self._model.causal.suits(prefill, params):
             return self._attend_causally(queries, view, prefill, params)
@@ -262,6 +263,14 @@ class PagedOps(TensorOps):
             return visible
         slots = self._going_on(self._slots[..., None])
         return visible & selected(view, selection, slots, params.block_size)
+
+    def _hidden(self, params: AttentionParams, selection: Tensor | None) -> Tensor:
+        group = params.cache.group
+        if selection is not None:
+            return ~self._visible(self._views[group], params, selection)[:, None]
+        if (key := (group, self._outputs_only)) not in self._hiding:
+            self._hiding[key] = ~self._going_on(self._views[group].visible)[:, None]
+        return self._hiding[key]
 
     def _attend_causally(
         self, queries: Tensor, view: GroupView, prefill: Prefill, params: AttentionParams

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from forerun._backends.torch.cache import KvCache
 from forerun._backends.torch.layout import FIRST_PAGE, PAGE_TOKENS, TableColumn
-from forerun._backends.torch.pages import PageReader
+from forerun._backends.torch.pages import Fresh, PageReader
 from forerun._models.ops import IndexerParams
 
 
@@ -28,7 +28,7 @@ class GroupView:
         if cache.window:
             distances = slots[..., None] - self.key_slots()[:, None]
             self.visible = self.visible & (distances < cache.window)
-        self.fresh: dict[int, Tensor] = {}  # the rows' own keys and values, by layer
+        self.fresh: dict[int, Fresh] = {}  # by layer
 
     def key_slots(self) -> Tensor:
         """(lines, keys)"""
@@ -44,7 +44,7 @@ def choose_blocks(
     and `visible` are for the same rows.
     """
     size, key_slots = params.block_size, view.key_slots()
-    keys, count = key_slots.shape[1], view.fresh[params.cache.layer].shape[1]
+    keys, count = key_slots.shape[1], view.fresh[params.cache.layer][0].shape[1]
     # A block can end at every `size`th cached key, and at any of the pass's own.
     ends = torch.arange(keys // size, device=slots.device) * size + size - 1
     own = torch.arange(count, device=slots.device) + (keys - count)
