@@ -13,7 +13,7 @@ import stat
 import struct
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
@@ -66,16 +66,13 @@ def fast_cores(among: Callable[[set[int]], int]) -> int:
     if sys.platform == "win32":
         own, everyone = ctypes.c_uint64(), ctypes.c_uint64()
         _kernel.GetProcessAffinityMask(_THIS_PROCESS, ctypes.byref(own), ctypes.byref(everyone))
-        groups, count = (ctypes.c_uint16 * 64)(), ctypes.c_uint16(64)
-        if not _kernel.GetProcessGroupAffinity(_THIS_PROCESS, ctypes.byref(count), groups):
-            count.value = 1
         size = ctypes.c_uint32()
         _kernel.GetLogicalProcessorInformationEx(0, None, ctypes.byref(size))
         _kernel.GetLogicalProcessorInformationEx(0, data := _buffer(size.value), ctypes.byref(size))
-        mask = own.value if own.value != everyone.value else -1
+        mask = own.value if own.value != everyone.value else None
         # AMD's compact cores are the others at a lower clock, though Windows ranks them lower.
         alike = "AuthenticAMD" in os.environ.get("PROCESSOR_IDENTIFIER", "")
-        cores = windows_cores(data.raw, groups[: count.value], mask, alike=alike)
+        cores = windows_cores(data.raw, mask, alike=alike)
         flags, rate = _job(15, "<II")  # in 10,000ths of all processors
         if flags & 0x1 and flags & 0x14:  # enabled, as a hard cap or as a range
             share = (rate >> 16 if flags & 0x10 else rate) / 10_000
@@ -87,12 +84,12 @@ def fast_cores(among: Callable[[set[int]], int]) -> int:
         return among(os.sched_getaffinity(0))
 
 
-def windows_cores(records: bytes, groups: Collection[int], mask: int, *, alike: bool) -> int:
-    """From one SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each core."""
+def windows_cores(records: bytes, mask: int | None, *, alike: bool) -> int:
+    """From a SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each core. A mask is of one group."""
     classes, at = [], 0
     while at < len(records):
         size, speed, threads, group = struct.unpack_from("<4xIxB22xQH", records, at)
-        if group in groups and threads & mask:
+        if mask is None or (group == 0 and threads & mask):
             classes.append(speed)
         at += size
     return len(classes) if alike else classes.count(max(classes, default=0))

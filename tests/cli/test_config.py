@@ -95,7 +95,7 @@ A = '[presets.a]\nsource = "x/y"\n'
         (A + 'settings.ignore_eos = "yes"', ["ignore_eos must be true or false"]),
         (A + 'settings.tools = "t.json"', ["presets.a.settings.tools", "settings/t.json"]),
         (A + 'settings = {regex = "a", json_schema = {}}', ["[presets.a]", "together"]),
-        (A + 'options = {quant = "q4", backend = "torch"}', ["[presets.a]", "native"]),
+        (A + 'options = {kv_cache = "q8", backend = "torch"}', ["[presets.a]", "native"]),
         (A + '[presets.b]\nsource = "a"', ["presets.b.source", "x/y"]),
         ("\0\0\0\0binary\0\0", ["binary data"]),
     ],

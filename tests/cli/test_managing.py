@@ -50,7 +50,8 @@ def test_info_foretells_a_load_and_packs_nothing(tmp_path, cache, capsys, option
     assert facts["parameters"] == reference.num_parameters()
     assert (list(facts["stored_formats"]), facts["fits"]) == (["Q4_1", "F32"], True)
     assert main(["info", "-m", str(path), *flags]) == 0
-    assert "16 Q4_1 tensors are widened" in capsys.readouterr().out
+    change = "have their scales rounded" if "backend" in options else "are widened"
+    assert f"16 Q4_1 tensors {change}" in capsys.readouterr().out
 
 
 def test_wrong_usage_and_absent_models(tiny_folder):

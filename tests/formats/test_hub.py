@@ -145,6 +145,22 @@ def test_an_interrupted_download_carries_on(hub, tiny_folder, tmp_path, mishap):
     assert not partial.exists()
 
 
+def test_a_cache_without_links_holds_a_resumed_download_once(hub, tiny_folder, tmp_path):
+    """As most users of Windows have it."""
+    run = functools.partial(hub.run, HF_HUB_DISABLE_SYMLINKS="1")
+    hub.repositories["owner/model"] = files = files_of(tiny_folder)
+    weights, hub.allowance = files["model.safetensors"], 100_000
+    assert_one_line_error(run("download", "owner/model"), 1, "carries on")
+    hub.allowance = None
+    done = run("download", "owner/model")
+    assert (done.stderr, hub.weight_bytes) == ("", len(weights))
+    assert files_of(Path(done.stdout.strip())) == files
+    stored = [path for path in tmp_path.glob("hub/*/**/*") if path.is_file()]
+    assert not any(path.is_symlink() for path in stored)
+    assert [path.read_bytes() for path in stored].count(weights) == 1
+    assert listed(hub)["owner/model"]["downloaded_bytes"] == sum(map(len, files.values()))
+
+
 def test_a_file_that_arrives_damaged_is_not_kept(hub, tiny_folder, tmp_path):
     hub.repositories["owner/model"], hub.garbles = files_of(tiny_folder), True
     assert_one_line_error(hub.run("download", "owner/model"), 1, "model.safetensors", "SHA-256")

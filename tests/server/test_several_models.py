@@ -196,9 +196,15 @@ def test_a_failed_load_costs_only_its_own_requests(start, folders):
     assert ask(site, "b")
 
 
-def test_no_folder_is_revealed_by_a_failed_load(start, caplog):
-    cause = "/home/me/my models/draft.gguf does not fit '~/.ollama/blobs/sha256-1' or owner/model"
-
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "/home/me/my models/draft.gguf does not fit '~/.ollama/blobs/sha256-1' or owner/model",
+        r"C:\Users\me\draft.gguf is damaged",
+        r"cannot read \\nas\share\draft.gguf",
+    ],
+)
+def test_no_folder_is_revealed_by_a_failed_load(start, caplog, cause):
     def fail():
         raise forerun.ModelError(cause)
 

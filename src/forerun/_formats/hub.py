@@ -121,8 +121,7 @@ class Offer:
 
     def held(self, file: str) -> Path | None:
         """Where the cache has this file already."""
-        link = self.repository.folder / "snapshots" / self.revision / file
-        return next((path for path in (link, self._blob(file)) if path.is_file()), None)
+        return next((path for path in (self._link(file), self._blob(file)) if path.is_file()), None)
 
     def missing_bytes(self, files: Iterable[str]) -> int:
         missing = [file for file in files if not self.held(file)]
@@ -132,10 +131,10 @@ class Offer:
 
     def keep(self, file: str, content: bytes) -> None:
         """Takes a file that was read whole, so that `download` has only to link it."""
-        with explained(self.label):
-            (blob := self._blob(file)).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(blob) as partial:
-                partial.write_bytes(content)
+        from forerun._formats.resume import home_for
+
+        with explained(self.label), replacing(home_for(self._blob(file), self._link(file))) as new:
+            new.write_bytes(content)
 
     def earlier(self) -> Path | None:
         """What this machine has under the name, for when the hub fails."""
@@ -177,6 +176,9 @@ class Offer:
         path = huggingface_hub.hf_hub_download(self.name, file, revision=revision, tqdm_class=Bar)
         self.repository.pin(self.revision)
         return Path(path)
+
+    def _link(self, file: str) -> Path:
+        return self.repository.folder / "snapshots" / self.revision / file
 
     def _blob(self, file: str) -> Path:
         return self.repository.folder / "blobs" / self.files[file].blob

@@ -1,14 +1,14 @@
 """Downloads of large files that carry on where they stopped.
 
 The hub's client throws a partial file away when it gives up or is interrupted. So large files are
-downloaded here, into the cache's blobs. The client then finds them there and only links them. Where
-there are no links, as for most users of Windows, it would copy them, so they go to the snapshot.
+downloaded here, into the cache's blobs. The client then finds them there and only links them.
 """
 
 import errno
 import hashlib
 import re
 import shutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -52,9 +52,7 @@ def fetch_blob(repository: Repository, file: str, *, progress: bool) -> None:
             with partial.open("rb") as content:
                 intact = hashlib.file_digest(content, "sha256").hexdigest() == digest
             if intact:
-                place = blob if are_symlinks_supported(repository.folder) else link
-                place.parent.mkdir(parents=True, exist_ok=True)
-                patiently(partial.replace, place)
+                patiently(partial.replace, home_for(blob, link))
                 return
             patiently(partial.unlink)
             if not resumed:  # otherwise the fault may lie in the old part: start afresh, once
@@ -62,6 +60,14 @@ def fetch_blob(repository: Repository, file: str, *, progress: bool) -> None:
                     f"{file} of {repository.name} arrived damaged (its SHA-256 is not the one "
                     "that the hub gives); try again"
                 )
+
+
+def home_for(blob: Path, link: Path) -> Path:
+    """Where to put a whole file. Without links, the client would copy the blob and keep both."""
+    with warnings.catch_warnings(action="ignore"):  # most users of Windows have none
+        home = blob if are_symlinks_supported(blob.parents[1]) else link
+    home.parent.mkdir(parents=True, exist_ok=True)
+    return home
 
 
 def _complete(partial: Path, url: str, size: int, advance: Callable[[int], object]) -> None:

@@ -141,4 +141,7 @@ def _dequantize(blocks: "NDArray[np.uint8]", type: str) -> "NDArray[Any]":
         return np.asarray(integers * blocks[:, :2].copy().view("<f2").astype(np.float32))
     import gguf
 
-    return np.asarray(gguf.dequantize(blocks, gguf.GGMLQuantizationType[type]))
+    # The library takes 16 rows at a time, so short rows would be slow.
+    rows = blocks.reshape(-1, math.gcd(len(blocks), 1024) * blocks.shape[1])
+    values = gguf.dequantize(rows, gguf.GGMLQuantizationType[type])
+    return np.asarray(values).reshape(-1, BLOCKS[type][0])
