@@ -130,7 +130,8 @@ def test_narrow_types_in_bfloat16(quantised, kind, name):
     network, values = quantised(name)
     with kernels_like(kind):
         plan = plan_weights(network, "auto", CPU, torch.bfloat16)
-    assert plan.bytes == held_bytes(held := place_weights(plan, False))
+    held = place_weights(plan, False)
+    assert plan.bytes == held_bytes(held)
     assert_acts_as(held[DOWN], values["blk.0.ffn_down.weight"], 0.012, experts=0)
 
 

@@ -167,23 +167,22 @@ def plan_weights(
 ) -> WeightPlan:
     """`free` is the device's free memory, in bytes."""
     exact, kernels = _in_float32(network), kernels_for(place, dtype)
-    ends = network.embedding, network.head.weight
-    # Rounding a draft head's floats would save little.
-    own = set(network.weights) - {network.positions}
+    # With "q4" these keep 8 bits, since they would cost the most accuracy.
+    delicate = {network.embedding, network.positions, network.head.weight}
+    delicate.update(network.draft_head.held if network.draft_head else ())
 
     def choose(weight: Weight, least_bits: int) -> Form:
         if weight in exact:
             return Form("dense", "f32", torch.float32)
         type = weight.stored.type
-        wanted = quant if weight in own or quant == "none" else "auto"
-        if wanted == "none" or (wanted == "auto" and type in FLOAT_TYPES) or not _can_pack(weight):
+        if quant == "none" or (quant == "auto" and type in FLOAT_TYPES) or not _can_pack(weight):
             return Form("dense", FORMATS[dtype], dtype)
         stored = CODINGS.get(type)
         rows = weight.shape[0] // weight.experts if weight.experts else 0
         usable = None if _only_looked_up(weight, network) or rows % PANEL_ROWS else kernels
-        if wanted == "q4" and weight not in ends:
+        if quant == "q4" and weight not in delicate:
             return _four_bits(type, stored if stored and _is_int4(stored) else None, usable, dtype)
-        if wanted == "auto" and stored:
+        if quant == "auto" and stored:
             grows = stored.bits != 4 or not _is_int4(stored)
             if not usable or (grows and stored.bits < least_bits):
                 return _coded(type, stored, dtype)

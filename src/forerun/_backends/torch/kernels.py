@@ -81,5 +81,7 @@ def kernels_for(place: torch.device, dtype: torch.dtype) -> Kernels | None:
     if place.type == "mps":
         return GpuKernels(place)
     # ROCm has them on a few data-centre cards only, and numbers its capabilities otherwise.
-    ampere = not torch.version.hip and torch.cuda.get_device_capability(place) >= (8, 0)
+    if place.type != "cuda" or torch.version.hip:
+        return None
+    ampere = torch.cuda.get_device_capability(place) >= (8, 0)
     return CudaKernels(place) if ampere and dtype == torch.bfloat16 else None

@@ -241,9 +241,11 @@ def _unpacked(plane: Tensor, width: int) -> Tensor:
 
 
 def _scaled(levels: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-    """Overwrites `levels`. The others are (rows, groups)."""
-    groups = levels.unflatten(1, (scales.shape[1], -1)).mul_(scales.to(levels.dtype)[..., None])
-    return (groups if zeros is None else groups.add_(zeros[..., None])).flatten(1)
+    """It may overwrite `levels`. The others are (rows, groups)."""
+    groups, scales = levels.unflatten(1, (scales.shape[1], -1)), scales.to(levels.dtype)[..., None]
+    if zeros is None:
+        return groups.mul_(scales).flatten(1)
+    return torch.addcmul(zeros[..., None], groups, scales).flatten(1)
 
 
 def _fused(x: Tensor, weights: Tensor) -> Tensor:
