@@ -171,6 +171,7 @@ class NativeBackend:
 
     def page_view(self, group: int, page: int) -> memoryview:
         size = self.capabilities.cache.groups[group].page_bytes
+        self._caches[group].commit_page(page)
         return self._pages[group][page * size : (page + 1) * size]
 
     def state_view(self, slot: int) -> memoryview:
