@@ -28,6 +28,10 @@ lint: .venv/.forerun .venv/.extras .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for system in darwin win32; do \
+		$(BIN)/mypy --platform $$system --cache-dir build/mypy-$$system --follow-imports skip \
+			--no-warn-return-any src/forerun/_system.py || exit; \
+	done
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
@@ -44,7 +48,7 @@ dist: .venv/.group-dist
 bench: .venv/.forerun .venv/.group-test .venv/.group-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: .venv/.forerun .venv/.group-test
+bench-gpu: .venv/.forerun .venv/.group-test .venv/.group-bench
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import sysconfig
 import tempfile
 import urllib.request
@@ -25,7 +26,7 @@ fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 def generate(*flags, **environment):
     command = [FORERUN, "generate", QUESTION, "-m", MODEL, "--temperature", "0", *flags]
     return subprocess.check_output(
-        [*command, "--max-tokens", "12", "--quiet"], env=os.environ | environment, text=True
+        [*command, "--max-tokens", "12", "--quiet"], env=os.environ | environment, encoding="utf-8"
     )
 
 
@@ -67,7 +68,7 @@ def try_chat(url):
 
 def try_serve():
     command = [FORERUN, "serve", "-m", MODEL, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as server:
         try:
             said = ""
             while not (url := re.search(r"http://127\.0\.0\.1:\d+", said)):
@@ -78,11 +79,13 @@ def try_serve():
             try_chat(url[0])
         finally:
             server.terminate()
-    assert server.returncode == 0, server.returncode
+            server.communicate()  # on Windows the launcher ends before the Python that it started
+    if sys.platform != "win32":  # where `terminate` kills
+        assert server.returncode == 0, server.returncode
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ.update(FORERUN_CACHE=cache, FORERUN_API_KEY="")  # this build packs the weights
         try_generate()
         try_serve()

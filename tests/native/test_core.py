@@ -1,26 +1,20 @@
-"""Builds and runs the C++ tests in tests/native: here, under emulation and under sanitizers."""
+"""Builds and runs the C++ tests in tests/native: here, with emulated intrinsics, and sanitized.
+
+tests/platforms runs them on Arm and on Windows.
+"""
 
 import os
-import platform
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.tools import need
 
 from forerun import _native
 
 ROOT = Path(__file__).parents[2]
-ON_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
-
-
-def need(available, package):
-    """CI installs every tool, so there a missing one is a failure."""
-    if not ON_X86_LINUX:
-        pytest.skip("runs from x86-64 Linux")
-    if not available:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install Debian's {package}")
 
 
 def build(name, *definitions):
@@ -50,27 +44,27 @@ def test_a_processor_without_avx_gets_the_portable_kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("processor", "expected"), [("max", ["neon", "portable"]), ("cortex-a53", ["portable"])]
-)
-def test_arm(processor, expected):
-    need(shutil.which("qemu-aarch64"), "qemu-user")
-    need(shutil.which("aarch64-linux-gnu-g++"), "g++-aarch64-linux-gnu")
-    program = build(
-        "aarch64",
-        "-DCMAKE_SYSTEM_NAME=Linux",
-        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+@pytest.mark.parametrize("lacking", ["", ",-avx2", ",-fma", ",-f16c", ",-xsave"])
+def test_avx2_is_chosen_only_with_all_that_it_needs(lacking):
+    need(shutil.which("qemu-x86_64"), "qemu-user")
+    script = (
+        "import sys; sys.path.append(sys.argv[1]); "
+        "import _native; print(*_native.instruction_sets())"
     )
-    emulator = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", processor
-    assert instruction_sets_passed(*emulator, program) == expected
+    python = sys.executable, "-S", "-c", script, Path(_native.__file__).parent
+    found = subprocess.check_output(
+        ["qemu-x86_64", "-cpu", f"Haswell{lacking}", *python], text=True
+    )
+    assert found.split() == (["portable"] if lacking else ["avx2", "portable"])
 
 
 @pytest.mark.slow
 def test_vnni_through_simde():
     need(Path("/usr/include/simde").is_dir(), "libsimde-dev")
+    if "avx2" not in _native.instruction_sets():
+        pytest.skip("the emulated kernels are compared with AVX2's")
     program = build("simde", "-DFORERUN_SIMDE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
-    assert instruction_sets_passed(program) == ["avx512", "avxvnni"]
+    assert instruction_sets_passed(program) == ["avx512", "avxvnni", "avx2"]
 
 
 @pytest.mark.slow
