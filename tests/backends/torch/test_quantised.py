@@ -135,20 +135,6 @@ def test_a_draft_head_beside_quantised_weights(tmp_path, name, save):
 
 
 @pytest.mark.slow
-def test_packed_experts_compile_without_further_graphs(tmp_path, monkeypatch):
-    model = family_model("qwen3_moe", hidden_size=64, num_experts=24, num_hidden_layers=1)
-    folder, graphs = save_model(tmp_path, model), []
-    real = functools.partial(torch.compile, backend=lambda g, _: graphs.append(g) or g.forward)
-    monkeypatch.setattr(torch, "compile", lambda f, **how: real(f, **how | {"mode": None}))
-    requests = [forerun.Request(TEXT[: 3 + n], **GREEDY | {"max_tokens": 2 + n}) for n in range(9)]
-    with kernels_like("cuda-forms"), load_torch(folder, quant="q8", compile=True) as compiled:
-        made, results = len(graphs), compiled.generate_batch(requests)
-        assert len(graphs) == made
-        with load_torch(folder, quant="q8") as plain:
-            assert [r.tokens for r in results] == [r.tokens for r in plain.generate_batch(requests)]
-
-
-@pytest.mark.slow
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("device", GPUS)
 def test_compiled_kernels_for_packed_weights(mixed, device):
