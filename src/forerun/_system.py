@@ -308,7 +308,9 @@ def server_loop() -> "asyncio.AbstractEventLoop | None":
         import asyncio
 
         def is_hang_up(error: object) -> bool:
-            return isinstance(error, ConnectionError) or getattr(error, "winerror", 0) in (64, 1236)
+            # An unexpected network error, a name that is gone, a timeout, an abort, not connected.
+            codes = 59, 64, 121, 1236, 10057
+            return isinstance(error, ConnectionError) or getattr(error, "winerror", 0) in codes
 
         class Proactor(asyncio.IocpProactor):
             def accept(self, listener: "socket.socket") -> "asyncio.Future[Any]":

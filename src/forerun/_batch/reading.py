@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 from forerun import ForerunError, SettingError
 from forerun._batch.splitting import BrokenArray, looks_like_json, plain_lines, split
@@ -101,7 +101,7 @@ def open_input(name: str, *, plain: bool = False) -> Iterator[Input]:
                 sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
             )
             if name == "-" or not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                pipe, file = file, cast(BinaryIO, stack.enter_context(tempfile.TemporaryFile()))
                 shutil.copyfileobj(pipe, file)
                 file.flush()
         except OSError as error:
