@@ -196,23 +196,24 @@ def test_a_scale_that_is_not_finite_is_named(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["none", "cpu", "cuda-forms"])
-def test_one_graph_serves_one_row_and_another_any_number(quantised, kind):
+def test_a_graph_each_serves_one_row_a_few_and_many(quantised, kind):
     """Also past the counts at which an uncompiled pass changes its way."""
     (network, _), graphs = quantised("Q8_0", 96), []
     with kernels_like(kind):
         matrix = place_weights(plan_weights(network, "auto", CPU, torch.float32), False)[DOWN]
 
     def work(x, chosen):
+        plain = matrix.times(x), matrix.rows(chosen)
+        if x.shape[0] > 4:  # as a pass chooses its experts' way
+            return *plain, matrix.all_times(x, 4), matrix.each_times(x.expand(4, -1, -1))
         pairs = x[:, None].expand(-1, 2, -1).flatten(0, 1)[:, None]
-        gathered = matrix.experts(chosen.flatten(), 4).each_times(pairs)
-        every = matrix.all_times(x, 4), matrix.each_times(x.expand(4, -1, -1))
-        return matrix.times(x), matrix.rows(chosen), gathered, *every
+        return *plain, matrix.experts(chosen.flatten(), 4).each_times(pairs)
 
     options = {"fullgraph": True, "dynamic": False, "isolate_recompiles": True}
     compiled = torch.compile(work, backend=lambda g, _: graphs.append(g) or g.forward, **options)
-    for rows in 1, 5, 2, 64:
+    for rows in 1, 2, 4, 8, 64:
         inputs = torch.randn(rows, 96), torch.randint(4, (rows, 2))
         for each in inputs:
             torch._dynamo.maybe_mark_dynamic(each, 0)
         torch.testing.assert_close(compiled(*inputs), work(*inputs), atol=1e-4, rtol=1e-4)
-    assert len(graphs) == 2
+    assert len(graphs) == 3

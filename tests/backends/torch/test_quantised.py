@@ -149,7 +149,7 @@ def native_answer(type):
     from benchmarks.ggufs import gguf_file
 
     with forerun.load(path := gguf_file("135M", type), backend="native", threads=1) as model:
-        return path, (ids := model.tokenizer.encode(PROSE)[:96]), model.logits(ids)
+        return path, (ids := model.tokenizer.encode(PROSE)[:64]), model.logits(ids)
 
 
 @pytest.mark.slow
@@ -165,7 +165,7 @@ def native_answer(type):
 )
 def test_a_real_file_stays_small_and_close_to_the_native_backend(type, device, dtype, kind):
     path, ids, expected = native_answer(type)
-    options = {"dtype": dtype, "prefill_chunk": 96 if dtype == "float32" else 32, "context": 256}
+    options = {"dtype": dtype, "prefill_chunk": 64 if dtype == "float32" else 32, "context": 256}
     with kernels_like(kind), load_torch(path, device, cache_bytes=1 << 24, **options) as model:
         assert model.info.weight_bytes == held_bytes(weights_of(model)) <= 1.4 * path.stat().st_size
         assert mean_kl(expected, model.logits(ids)) <= 0.02

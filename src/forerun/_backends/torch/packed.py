@@ -55,7 +55,7 @@ class Quantised(Matrix):
         return self._part(number * size, size)
 
     def experts(self, numbers: Tensor, count: int) -> Self:
-        stacked = [each.unflatten(0, (count, -1)) for each in self._tensors]
+        stacked = [torch.unflatten(each, 0, (count, -1)) for each in self._tensors]
         return self._of([each.index_select(0, numbers).flatten(0, 1) for each in stacked])
 
     def each_times(self, x: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Quantised(Matrix):
         return _joined(products, 0)
 
     def all_times(self, x: Tensor, count: int) -> Tensor:
-        return self._product(x).unflatten(1, (count, -1)).transpose(0, 1)
+        return torch.unflatten(self._product(x), 1, (count, -1)).transpose(0, 1)
 
     @property
     def _height(self) -> int:
@@ -136,11 +136,11 @@ class _WithKernel(Quantised):
 
     def each_times(self, x: Tensor) -> Tensor:
         count, rows, compiling = x.shape[0], x.shape[1], torch.compiler.is_compiling()
-        if rows == 1 and _surely(count <= self._kernels.free_rows):
+        if rows == 1 and _at_most(count, self._kernels.free_rows):
             # One call gives every row to every expert, and each keeps its own.
             return self._product(x[:, 0]).view(count, count, -1).diagonal().T[:, None]
         # A graph with a call for each of many experts would take very long to compile.
-        if (rows == 1 and _surely(count <= 16)) if compiling else rows <= self._kernels.most_rows:
+        if (rows == 1 and _at_most(count, 16)) if compiling else rows <= self._kernels.most_rows:
             return torch.stack([self.expert(n, count)._product(x[n]) for n in range(count)])
         return super().each_times(x)
 
@@ -205,8 +205,8 @@ class Int4(_WithKernel):
 
     def experts(self, numbers: Tensor, count: int) -> Self:
         packed, scales = self._tensors[0], self._tensors[1].transpose(0, 1)
-        packed = packed.unflatten(0, (count, -1)).index_select(0, numbers).flatten(0, 1)
-        scales = scales.unflatten(1, (count, -1)).index_select(1, numbers).flatten(1, 2)
+        packed = torch.unflatten(packed, 0, (count, -1)).index_select(0, numbers).flatten(0, 1)
+        scales = torch.unflatten(scales, 1, (count, -1)).index_select(1, numbers).flatten(1, 2)
         return self._of([packed, scales.transpose(0, 1)])
 
     def _of(self, tensors: Sequence[Tensor]) -> Self:
@@ -242,7 +242,10 @@ def _unpacked(plane: Tensor, width: int) -> Tensor:
 
 def _scaled(levels: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
     """It may overwrite `levels`. The others are (rows, groups)."""
-    groups, scales = levels.unflatten(1, (scales.shape[1], -1)), scales.to(levels.dtype)[..., None]
+    groups, scales = (
+        torch.unflatten(levels, 1, (scales.shape[1], -1)),
+        scales.to(levels.dtype)[..., None],
+    )
     if zeros is None:
         return groups.mul_(scales).flatten(1)
     return torch.addcmul(zeros[..., None], groups, scales).flatten(1)
@@ -257,8 +260,8 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
-def _surely(condition: bool) -> bool:
+def _at_most(size: int, most: int) -> bool:
     """While compiling, it is false for a size that may vary, and so causes no second graph."""
     if not torch.compiler.is_compiling():
-        return condition
-    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+        return size <= most
+    return torch.fx.experimental.symbolic_shapes.has_static_value(size) and size <= most
