@@ -34,7 +34,7 @@ def assert_says_what_linux_says(rig, *arguments, input="", **options):
 def assert_serves(rig, source, body, expected):
     """The page, and the completion `expected`."""
     command = *rig.forerun, "serve", "-m", source, "--port", "0"
-    pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    pipes = {"stderr": subprocess.PIPE, "encoding": "utf-8"}
     with rig.start(*command, env={"FORERUN_API_KEY": ""}, **pipes) as server:
         try:
             said = ""

@@ -21,6 +21,7 @@ CROSS = runpy.run_path(str(ROOT / ".github/cross.py"))
 VERSION = "3.12"  # its wheel has the stable ABI
 RECIPE = "pyproject.toml", ".github/cross.py", "tests/platforms/rigs.py", "tests/platforms/*.c"
 SOURCES = "CMakeLists.txt", "LICENSE", "README.md", "native/**/*", "src/**/*", "tests/native/**/*"
+STREAMS = "stdin", "stdout", "stderr"
 
 
 def succeeded(done):
@@ -74,11 +75,13 @@ class Rig:
         """A Popen. Each Path in the command is given as the rig's programs spell it."""
         words = [self.path(word) if isinstance(word, Path) else word for word in command]
         environment = self.environment | (env or {})
+        # Wine cannot hand on the files that pytest captures output in.
+        options = dict.fromkeys(STREAMS, subprocess.DEVNULL) | options
         return subprocess.Popen([*self.emulator, *words], env=environment, **options)
 
     def attempt(self, *command, input="", encoding="utf-8", **options):
         """A CompletedProcess. With `encoding=None`, the input and the outputs are bytes."""
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        pipes = dict.fromkeys(STREAMS, subprocess.PIPE)
         with self.start(*command, encoding=encoding, **pipes | options) as process:
             try:
                 outputs = process.communicate(input or None)
@@ -198,7 +201,7 @@ class Windows(Rig):
 
     def quietly(self, *command):
         """Wine's services outlive the command that starts them, and would hold its pipes open."""
-        nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        nowhere = dict.fromkeys(STREAMS, subprocess.DEVNULL)
         return subprocess.run(command, env=self.environment, **nowhere).returncode
 
     def boot(self):
@@ -226,10 +229,9 @@ class Windows(Rig):
         source = Path(__file__).with_name("process_prng.c")
         on_host("x86_64-w64-mingw32-gcc", "-shared", "-o", library, source)
 
-        # pip reads markers as the host's, and so would leave out colorama.
+        # pip reads markers as the host's, and so would leave out colorama. A test runs CMake.
         flags = "--only-binary=:all:", "--platform=win_amd64", f"--dest={self.downloads}"
-        tools = "colorama", *CROSS["PROJECT"]["dependency-groups"]["build"]
-        on_host(*self.host_pip, "download", *flags, self.wheel, *tools)
+        on_host(*self.host_pip, "download", *flags, self.wheel, "colorama", "cmake")
         (self.downloads / self.wheel.name).unlink()
         self.run(*self.python, "-m", "pip", "install", "--quiet", "--no-compile", self.wheel)
 

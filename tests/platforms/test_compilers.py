@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -29,11 +30,14 @@ def configure(folder, compiler, *definitions, **variables):
     return cmake("-S", ROOT, "-B", folder, *system, *flags, *definitions, **variables)
 
 
-def test_with_no_compiler_pip_says_what_to_install(windows):
-    done = windows.attempt(*windows.python, "-m", "pip", "install", "--dry-run", "--no-deps", ROOT)
+def test_with_no_compiler_the_build_says_what_to_install(windows, tmp_path):
+    """Windows' own CMake, with the generator that it falls back on."""
+    (wheel,) = windows.downloads.glob("cmake-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path, [name for name in archive.namelist() if "/Help/" not in name])
+    done = windows.attempt(tmp_path / "cmake/data/bin/cmake.exe", "-S", ROOT, "-B", tmp_path / "b")
     assert done.returncode == 1
-    ending = "\n".join(done.stderr.splitlines()[-30:])  # still on the screen
-    assert "Visual Studio was not found" in ending and REMEDY in ending, done.stderr
+    assert "Visual Studio was not found" in done.stderr and REMEDY in done.stderr, done.stderr
 
 
 def test_gcc_is_refused(tmp_path):

@@ -16,13 +16,13 @@ from forerun import _native
 
 pytestmark = pytest.mark.slow
 
-# Windows' own account of three pages, of 64 KiB and a little each, in a cache of 1 TB.
+# Windows' own account of three pages, of 64 KiB and a little each, in a cache of 64 GiB.
 COMMITTED = """
 import ctypes, json
 from forerun import _native
 
 SIZE, MEM_COMMIT = (1 << 16) + 64, 0x1000
-cache = _native.KvCache(1, 1, 16, 0, 1 << 24, SIZE, _native.KvFormat.f16)
+cache = _native.KvCache(1, 1, 16, 0, 1 << 20, SIZE, _native.KvFormat.f16)
 memory = cache.memory()
 start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
@@ -47,7 +47,7 @@ assert memory[SIZE : 2 * SIZE] == b"a" * SIZE and memory[9000] == 0
 REFUSED = """
 from forerun import _native
 
-cache = _native.KvCache(1, 1, 16, 0, 2, 64 << 30, _native.KvFormat.f16)
+cache = _native.KvCache(1, 1, 16, 0, 2, 8 << 30, _native.KvFormat.f16)
 try:
     cache.commit_page(1)
 except MemoryError as error:
@@ -56,7 +56,7 @@ except MemoryError as error:
 UNFINISHED = """
 import sys, forerun
 
-model = forerun.load(sys.argv[1], threads=3, cache_bytes=1 << 40)
+model = forerun.load(sys.argv[1], threads=3, cache_bytes=1 << 36)
 stream = iter(model.stream([60, 70], max_tokens=8000, ignore_eos=True))
 next(stream)
 print(model.info.instruction_set)
@@ -99,8 +99,7 @@ def test_a_killed_batch_job_ends_as_an_unbroken_one_on_linux(windows, tiny_folde
     source, out = write_requests(tmp_path / "in", numbered(400)), tmp_path / "out"
     flags = "-m", tiny_folder, "--seed=1", "--max-tokens=150", "--ignore-eos", "--no-progress"
     job = "batch", source, out, *flags
-    pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    with windows.start(*windows.python, "-m", "forerun", *job, **pipes) as process:
+    with windows.start(*windows.python, "-m", "forerun", *job, stderr=subprocess.PIPE) as process:
         try:
             wait_for_lines(out, 1, process)
         finally:
@@ -121,7 +120,7 @@ def test_the_cache_is_charged_for_only_the_pages_in_use(windows):
 
 def test_memory_that_windows_refuses_is_an_error(windows):
     def limit():
-        resource.setrlimit(resource.RLIMIT_DATA, (32 << 30, 32 << 30))
+        resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, 6 << 30))
 
     said = windows.run(*windows.python, "-c", REFUSED, preexec_fn=limit)
     assert "no more memory for the KV cache" in said
