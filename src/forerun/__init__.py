@@ -15,7 +15,7 @@ from forerun._results import Chunk, Info, Logprob, Result, Stats
 from forerun._settings.generation import Settings
 from forerun._settings.options import Options
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncStream",
