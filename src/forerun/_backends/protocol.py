@@ -167,7 +167,7 @@ class Outcome:
     logprobs: list[RawLogprob] = field(default_factory=list)  # for each token, or each target
     lookahead_tokens: list[int] = field(default_factory=list)
     sample_seconds: float = 0.0
-    broken: bool = False  # no logit was finite, so the last token means nothing
+    broken: bool = False  # no logit was finite, so the last token or the scores mean nothing
     why_broken: str = (
         "the model gave no finite logit; its weights may be damaged, so download or convert it "
         "again"

@@ -113,6 +113,8 @@ class Scoring(Job):
         return True
 
     def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
+        if outcome.broken:
+            raise ModelError(outcome.why_broken)
         if span.want:
             self.sequence.read_from = work.stop  # so a recomputed row is not delivered twice
             self.deliver(outcome)

@@ -65,11 +65,14 @@ class Readback:
                 if want.draft and want.draft.lookahead_rows:
                     outcome.lookahead_tokens = next(arrays).tolist()
             elif isinstance(want, Scores):
-                outcome.logprobs = _logprobs(next(arrays), next(arrays))
+                ids, logprobs = next(arrays), next(arrays)
+                outcome.logprobs, outcome.broken = _logprobs(ids, logprobs), _overflowed(logprobs)
             elif isinstance(want, Logits):
                 outcome.logits = next(arrays)
+                outcome.broken = _overflowed(outcome.logits)
             elif want:
                 outcome.hidden_states = next(arrays)
+                outcome.broken = _overflowed(outcome.hidden_states)
             yield outcome
 
     def _add_sample(self, want: Sample, logits: Tensor, tokens: Tensor) -> None:
@@ -99,6 +102,10 @@ def download_together(device: Device, tensors: Sequence[Tensor]) -> Iterator[NDA
         yield part.view(np.float32 if tensor.is_floating_point() else np.int32).reshape(
             tensor.shape
         )
+
+
+def _overflowed(values: NDArray[np.float32]) -> bool:
+    return not values.max(initial=0) < np.inf  # also true for NaN
 
 
 def _logprobs(ids: NDArray[np.int32], values: NDArray[np.float32]) -> list[RawLogprob]:
