@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import threading
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -16,6 +17,10 @@ from forerun._backends.budget import WORKING_BYTES
 from forerun._errors import OutOfMemory
 from forerun._ledger import LEDGER
 from forerun._machine import available_memory, usable_memory
+
+# Each model has a thread of its own. Starting a capture or emptying PyTorch's pool waits for the
+# whole GPU, which CUDA forbids while another thread captures a graph.
+_CAPTURING = threading.RLock()
 
 
 def why_absent(name: str) -> str | None:
@@ -63,7 +68,7 @@ def first_line(error: object) -> str:
 def release_memory(name: str) -> None:
     """Returns to the driver what PyTorch still keeps of dropped tensors."""
     gc.collect()
-    with contextlib.suppress(RuntimeError):  # a GPU that has failed may fail here too
+    with _CAPTURING, contextlib.suppress(RuntimeError):  # a GPU that has failed may fail here too
         torch.get_device_module(name).empty_cache()
 
 
@@ -187,7 +192,7 @@ class _Cuda(_Accelerator):
         capture = torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local")
         # Starting a capture makes state that the whole process shares, which other code could
         # not update if it were made in inference mode.
-        with torch.inference_mode(False), capture, torch.inference_mode():
+        with _CAPTURING, torch.inference_mode(False), capture, torch.inference_mode():
             work()
         self._graphs[key] = graph
 
