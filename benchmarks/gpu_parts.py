@@ -30,7 +30,7 @@ def packed_weights(
     files: Sequence[str], options: Mapping[str, Any], tokens: int, rounds: int
 ) -> None:
     """The limits are 1.4 times the file's size, and a KL divergence of 0.02."""
-    columns = "Weights", "Of the file's size", "KL from native", "Prefill, tokens/s"
+    columns = "Native, or quant", "Of the file's size", "KL from native", "Prefill, tokens/s"
     table_head("Quantised files", "File", *columns, "Decode, tokens/s")
     for file in files:
         with (
@@ -43,7 +43,7 @@ def packed_weights(
             text = " ".join(prompts[0] for prompts in PROMPTS.values())
             ids = native.tokenizer.encode(text)[:_COMPARED_TOKENS]
             expected = torch.from_numpy(native.logits(ids)).log_softmax(-1)
-            for name, model in ("native", native), ("packed", packed), ("widened", widened):
+            for name, model in ("native", native), ("auto", packed), ("none", widened):
                 got = torch.from_numpy(model.logits(ids)).log_softmax(-1)
                 kl = float((expected.exp() * (expected - got)).sum(-1).mean())
                 size = model.info.weight_bytes / Path(file).stat().st_size

@@ -111,6 +111,14 @@ FAULTS = {
         spoiling("silu", negated, lambda result: result.shape[1] == 1),
         "in decoding, its logits differ",
     ),
+    "a kernel that is wrong for many rows": (
+        spoiling("silu", negated, lambda result: result.shape[1] > 256),
+        "in reading a long prompt, its logits differ",
+    ),
+    "no attention for a later chunk": (
+        raising("tril", lambda: RuntimeError("No available kernel")),
+        "No available kernel",
+    ),
     "a wrong draw": (spoiling("argmax", torch.Tensor.zero_), "drew a token"),
     "NaN": (spoiling("silu", lambda result: result.fill_(torch.nan)), "not finite"),
 }
@@ -149,6 +157,7 @@ def test_a_quantised_file_needs_kernels_on_the_card(monkeypatch, tmp_path):
     FakeCard(monkeypatch, dtype="float16")
     assert 'quant="none"' in why_not(preview(str(path), {}).info)
     assert preview(str(path), {"quant": "none"}).info.device == "cuda"
+    assert preview(str(path), {"dtype": "float16"}).info.device == "cuda"
 
 
 def test_weights_that_do_not_fit(card, tiny_folder):
@@ -183,7 +192,7 @@ def test_the_cache_grows_to_hold_the_cpus_context(card, roomy_folder):
 
 
 def test_a_card_with_room_for_less_context_offers_that(card, roomy_folder):
-    card.memory = 200 << 20
+    card.memory = 240 << 20
     context = int(re.search(r"give context=(\d+) or less", falls_back(roomy_folder, card))[1])
     with forerun.load(roomy_folder, context=context) as model:
         assert model.info.device == "cuda"
@@ -194,7 +203,7 @@ def test_a_card_with_room_for_less_context_offers_that(card, roomy_folder):
 
 
 def test_less_context_is_enough_if_the_cpu_has_no_room_at_all(card, roomy_folder, monkeypatch):
-    card.memory = 200 << 20
+    card.memory = 240 << 20
     monkeypatch.setattr("forerun._backends.choose.WORKING_BYTES", 1 << 50)
     assert preview(str(roomy_folder), {}).info.device == "cuda"
 
@@ -270,11 +279,10 @@ def test_an_overflow_is_blamed_on_the_dtype_that_was_asked_for(card, tmp_path):
     folder, _ = with_large_values(tmp_path, 3e4)
     with pytest.raises(forerun.SettingError, match="too large for float16"):
         forerun.load(folder, device="cuda", dtype="float16")
-    with (
-        forerun.load(folder, device="cpu", dtype="float16") as model,
-        pytest.raises(forerun.ModelError, match="too large for float16"),
-    ):
-        model.generate(TEXT)
+    with forerun.load(folder, device="cpu", dtype="float16") as model:
+        for ask in model.generate, model.logits, lambda text: model.score(text, text):
+            with pytest.raises(forerun.ModelError, match="too large for float16"):
+                ask(TEXT)
 
 
 @pytest.mark.parametrize("fault", ["record", "out of order", -3.0, float("nan")])

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from forerun._backends.protocol import Draft, Logits, Sample, Span
+from forerun._backends.torch import layout
 from forerun._engine.jobs import sampling_for
 from forerun._settings.generation import GenerationSettings
 
@@ -102,6 +103,26 @@ def test_a_batch_with_a_tree_decodes_from_scattered_and_shared_pages(tmp_path, n
         assert outcome.tokens[0] == logits.argmax()
         best = logits.max() - np.logaddexp.reduce(logits)
         assert outcome.logprobs[0][0] == pytest.approx(best, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rows_times_keys_bound_a_pass_in_place(tiny_folder, tiny_reference, monkeypatch, device):
+    """A batch is split, and a draft that is too wide copies the keys once for all its rows."""
+    monkeypatch.setattr(layout, "MOST_PAIRS", 512)
+    expected = reference_logits(tiny_reference, TEXT[:201])[-1].argmax()
+    with load_torch(tiny_folder, device) as model:
+        tables = scattered(model, 7)
+        run(model, Span(tables, 0, TEXT[:200]))
+        drafts = None, None, None, Draft([7, int(expected), 9], [-1, -1, 1])
+        spans = [Span(tables, 200, TEXT[200:201], greedy(model, draft)) for draft in drafts]
+        passes = layout.plan_passes(spans, device != "cpu", 128)
+        assert [(shape.lines, shape.prefill) for shape, _ in passes] == [(2, 0), (1, 0), (1, 1)]
+        outcomes = run(model, *spans)
+    assert [outcome.tokens[0] for outcome in outcomes] == [expected] * 4
+    assert (
+        outcomes[3].tokens[1]
+        == reference_logits(tiny_reference, [*TEXT[:201], expected])[-1].argmax()
+    )
 
 
 @pytest.mark.parametrize(

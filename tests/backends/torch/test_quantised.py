@@ -65,10 +65,33 @@ def test_a_file_of_mixed_types_is_exact_in_a_replayed_pass(mixed, kind):
         assert any("in every pass" in note for note in model.info.notes) == (kind == "none")
 
 
-def test_quant_none_widens_once(mixed):
-    with load_torch(mixed[0], quant="none") as model:
+@pytest.mark.parametrize(("device", "quant"), [("replayed", "none"), ("cpu", "auto")])
+def test_quant_none_widens_once_and_so_does_a_cpu_without_kernels(mixed, device, quant):
+    with load_torch(mixed[0], device, quant=quant) as model:
         assert model.info.weight_bytes == 4 * model.info.parameters
         assert "1 Q5_0 tensors are widened to f32" in model.info.notes
+
+
+def test_a_cpu_without_room_for_that_keeps_the_codes(mixed, monkeypatch):
+    size = 4 * sum(each.numel() for each in mixed[1].parameters())
+    monkeypatch.setattr("forerun._backends.torch.device.usable_memory", lambda: size)
+    with load_torch(mixed[0], cache_bytes=1 << 16) as model:
+        assert next(iter(model.info.weight_formats)) == "q4_0"
+        assert any("in every pass" in note for note in model.info.notes)
+
+
+@pytest.mark.parametrize("kind", ["cuda-forms", "cpu"])
+def test_a_q4_k_m_file_with_no_row_a_multiple_of_256_stays_small(tmp_path, kind):
+    """Such a file is nearly all Q5_0, which alone would grow by half."""
+    reference = random_model(vocab_size=260, hidden_size=192, intermediate_size=320)
+    path = write_gguf(tmp_path / "m.gguf", reference, byte_tokenizer(tmp_path), "Q5_0")
+    with kernels_like(kind), load_torch(path, dtype="bfloat16") as model:
+        assert held_bytes(weights_of(model)) <= 1.4 * path.stat().st_size
+        assert list(model.info.weight_formats)[:2] == ["int8", "q5_0"]
+        logits = model.logits(TEXT)
+    with forerun.load(path, backend="native") as native:
+        expected = native.logits(TEXT)
+    assert mean_kl(expected, logits) < 0.02 * mean_kl(expected, expected[::-1])
 
 
 @pytest.mark.parametrize("kind", ["none", "cpu"])
@@ -157,7 +180,7 @@ def native_answer(type):
 @pytest.mark.parametrize(
     ("device", "dtype", "kind"),
     [
-        ("cpu", "float32", None),
+        ("replayed", "float32", None),
         ("cpu", "bfloat16", None),
         ("cpu", "bfloat16", "cuda-forms"),
         *(pytest.param(*gpu.values, "auto", None, marks=gpu.marks) for gpu in GPUS),

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ _GROUP = 32
 # take at most this share of the free memory.
 _GROWTH = (0, 0.7), (5, 0.9), (8, math.inf)
 _NOTED_GROWTH = 1.15
+_MOST_GROWTH = 1.4  # of a Q4_K_M file
 
 
 class Form(NamedTuple):
@@ -137,7 +138,7 @@ class WeightPlan:
         if not slow:
             return []
         if self.kernels:
-            why = "the packed kernels need more memory than is free, or other shapes"
+            why = "the packed kernels would need too much memory, or other shapes"
         else:
             why = f"this device has no fast packed kernels for {FORMATS[self.dtype]}"
         return [
@@ -197,7 +198,27 @@ def plan_weights(
         )
         if plan.bytes <= share * free:
             break
-    return plan
+    return _within_growth(plan) if quant == "auto" else plan
+
+
+def _within_growth(plan: WeightPlan) -> WeightPlan:
+    """Where rows are no multiple of 256, a Q4_K_M file has Q5_0, which a kernel needs in 8 bits.
+
+    If that grows the file too much, the fewest such matrices that mend it keep their codes.
+    """
+    forms, own = dict(plan.forms), [w for w in plan.network.weights if w in plan.forms]
+    stored = sum(stored_bytes(weight.stored.type, weight.size) for weight in own)
+    only_own = replace(plan, forms={weight: forms[weight] for weight in own})
+    excess, coded = (
+        only_own.bytes - _MOST_GROWTH * stored,
+        _coded("Q5_0", CODINGS["Q5_0"], plan.dtype),
+    )
+    for weight in sorted(own, key=lambda each: -each.size):
+        is_stand_in = weight.stored.type == "Q5_0" and weight.shape[-1] % BLOCKS["Q4_K"][0]
+        if excess > 0 and is_stand_in and forms[weight].has_kernel:
+            excess -= forms[weight].bytes(weight) - coded.bytes(weight)
+            forms[weight] = coded
+    return plan if excess > 0 else replace(plan, forms=forms)
 
 
 def _coded(type: str, stored: Coding, dtype: torch.dtype) -> Form:

@@ -32,6 +32,9 @@ LEAST_FIXED_KEYS = 256
 # A span that is longer in either way is a prefill. Reading the cache in place costs time and memory
 # for each row, and with more rows than this, one copy for all of them costs far less.
 _MOST_DECODE_ROWS = 64
+# Of a row and a key, in a pass that reads in place, unless it has just one row. This bounds its
+# memory, and keeps its indexes within 32 bits.
+MOST_PAIRS = 1 << 17
 _LONGEST_DECODE_CHAIN = 2  # a draft model is often two tokens behind
 PREFILL_STEP = 128  # a padded prefill's keys are a multiple of this, and so are its rows above it
 _LEAST_PREFILL_ROWS = 16
@@ -134,6 +137,7 @@ def plan_passes(
                     both.lines * both.rows <= 2 * rows + cheap_rows
                     and both.lines * both.keys <= 2 * keys + _CHEAP_KEYS
                     and not (both.fixed and both.lines * both.rows > MOST_FIXED_ROWS)
+                    and (both.prefill or both.lines * both.rows * both.keys <= MOST_PAIRS)
                 ):
                     passes[-1] = both, [*members, i]
                     continue
@@ -233,9 +237,11 @@ def _whole_pages(keys: int) -> int:
 def _own_shape(span: Span, buckets: bool) -> PassShape:
     draft = span.draft or Draft([], [])
     rows = len(span.tokens) + len(draft.tokens)
-    prefill = len(span.tokens) > _LONGEST_DECODE_CHAIN or rows > _MOST_DECODE_ROWS
+    fixed = bucket(1, rows, span.start + _power_of_two(rows))
+    most_rows = min(_MOST_DECODE_ROWS, max(1, MOST_PAIRS // fixed.keys))
+    prefill = len(span.tokens) > _LONGEST_DECODE_CHAIN or rows > most_rows
     if buckets and span.sample and not prefill:
-        return bucket(1, rows, span.start + _power_of_two(rows))
+        return fixed
     sampled = 1 + draft.guesses if span.sample else 0
     outputs = max(1 + len(draft.tokens), span.read_rows)
     shape = PassShape(1, rows, outputs, sampled, _whole_pages(span.start + rows), prefill=prefill)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from forerun._backends.torch import device as devices
 from forerun._backends.torch.backend import OVERFLOW, SMALLER, TorchBackend, require_blocks
 from forerun._backends.torch.planning import DevicePlan, least_cache, plan_device
-from forerun._backends.torch.trial import TRIAL_TOKENS, NotFinite, check_excerpt, check_whole
+from forerun._backends.torch.trial import LONG_TOKENS, NotFinite, check_excerpt, check_whole
 from forerun._errors import ForerunError, ModelError, OutOfMemory, SettingError
 from forerun._formats.files import shown_bytes
 from forerun._formats.handles import Touched
 from forerun._machine import usable_cores
 from forerun._models.excerpt import excerpt
 from forerun._models.network import Network
-from forerun._settings.options import LoadOptions
+from forerun._settings.options import LoadOptions, torch_only
 
 _WORTH_OFFERING = 1024  # tokens of context
 
@@ -94,7 +94,8 @@ class Opener:
             raise self._explained(error) from None
         if required and self.plan.tokens < required:
             raise OutOfMemory(self._too_little_room(self.plan))
-        if required and self.plan.parts[0].weights.mostly_widened:
+        # With a torch option, the CPU would only do the same more slowly.
+        if required and self.plan.parts[0].weights.mostly_widened and not torch_only(options):
             raise ModelError(
                 "PyTorch has no kernels there for these quantised weights, and widening them for "
                 'each token is slow; quant="none" widens them once, if there is room'
@@ -142,7 +143,7 @@ class Opener:
         quant = "q8" if self._options.quant == "q4" else self._options.quant
         device, options = self._new_device(), LoadOptions(quant=quant, max_batch=1)
         (part,) = plan_device([network], options, device, self._dtype, self._free, 0).parts
-        cache = least_cache(network, part.dtype, 2 * TRIAL_TOKENS)
+        cache = least_cache(network, part.dtype, LONG_TOKENS + 2)
         part = part._replace(capabilities=dataclasses.replace(part.capabilities, cache=cache))
         check_excerpt(TorchBackend(part, options, device), network)
 

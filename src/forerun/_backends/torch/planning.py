@@ -11,18 +11,19 @@ from forerun._backends.protocol import Capabilities
 from forerun._backends.torch.cache import page_bytes
 from forerun._backends.torch.device import Device
 from forerun._backends.torch.forms import WeightPlan, plan_weights
-from forerun._backends.torch.layout import MOST_FIXED_ROWS, PAGE_TOKENS
+from forerun._backends.torch.layout import MOST_FIXED_ROWS, MOST_PAIRS, PAGE_TOKENS
 from forerun._backends.torch.tables import needs_host
 from forerun._cache.layout import CacheLayout
 from forerun._errors import SettingError
 from forerun._models.blocks.attention import AttentionConfig
 from forerun._models.network import Network
-from forerun._settings.options import LoadOptions
+from forerun._settings.options import LoadOptions, Quant
 
 _ACCUMULATE_TOKENS = 8  # on an accelerator
 _LIBRARY_BYTES = 128 << 20  # kernels, their workspaces and captured graphs
 _SAMPLING_BYTES = 64  # for each logit that is sampled: penalties, the noise's hashes and a sort
 _MOST_BYTES = 1 << 46
+_WIDENED_SHARE = 0.75  # of main memory, the most that weights may take by being widened unasked
 
 
 class NetworkPlan(NamedTuple):
@@ -56,7 +57,7 @@ def plan_device(
     """By default the caches hold at least `wanted` tokens of one sequence, or as many as fit."""
     dtype, weights, spare = getattr(torch, dtype_name), list[WeightPlan](), free
     for network in networks:
-        weights.append(plan_weights(network, options.quant, device.place, dtype, spare))
+        weights.append(_weights(network, options.quant, device, dtype, spare))
         spare -= weights[-1].bytes
     usual = [_layout(network, options, dtype, spare) for network in networks]
 
@@ -89,6 +90,17 @@ def plan_device(
     return DevicePlan(parts, free, needed, min(tokens, caches[0].tokens))
 
 
+def _weights(
+    network: Network, quant: Quant, device: Device, dtype: torch.dtype, free: int
+) -> WeightPlan:
+    """A CPU without kernels widens a quantised file once, if it has room, and not in every pass."""
+    plan = plan_weights(network, quant, device.place, dtype, free)
+    if quant != "auto" or plan.kernels or device.asynchronous:
+        return plan
+    widened = plan_weights(network, "none", device.place, dtype, free)
+    return widened if widened.bytes <= _WIDENED_SHARE * free else plan
+
+
 def least_cache(network: Network, dtype: torch.dtype, tokens: int) -> CacheLayout:
     """The smallest that holds a sequence of this length."""
 
@@ -118,8 +130,11 @@ def _working_bytes(network: Network, options: LoadOptions, tokens: int) -> int:
     widest = max(
         sum(linear.weight.shape[0] for linear in stack) for stack in network.stacks if stack
     )
-    heads = max(block.num_heads for block in config.blocks(AttentionConfig))
-    values = 4 * rows * (4 * widest + heads * tokens)
+    blocks = config.blocks(AttentionConfig)
+    values = 4 * rows * (4 * widest + max(block.num_heads for block in blocks) * tokens)
+    # A decode step's indexes, weights and sums. Captured graphs keep that memory to themselves.
+    pairs = max(tokens, min(MOST_PAIRS, MOST_FIXED_ROWS * tokens))
+    values += pairs * max(block.num_heads * (16 + block.head_dim // 2) for block in blocks)
     fresh = sum(page_bytes(group, torch.float32) for group in network.cache_groups) // PAGE_TOKENS
     return logits + values + fresh * (rows + MOST_FIXED_ROWS) + 4 * 4 * network.state_size
 
