@@ -63,6 +63,7 @@ GptqQuantizer::GptqQuantizer(Context& context, Tensor& input, const std::optiona
       columns_(int(input.stride())),
       stride_(columns_ + kPanel),
       matrix_(columns_ * stride_) {
+  const StandardFloats floats;
   const int rows = context.row_count(input);
   require(rows > 0 && input.data.size() >= rows * input.stride(), "the tensor has no rows yet");
   Buffer<float> normed;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "support.h"
-#include "system.h"
 
 namespace forerun {
 namespace {
@@ -136,6 +135,7 @@ void Pool::drain(int thread) {
 }
 
 void Pool::work(int thread) {
+  const StandardFloats floats;  // a thread may inherit its maker's mode
   spread_thread(thread, int(runs_.size()));
   for (int last = 0;;) {
     for (int size; (size = active_) <= thread && !stopping_;) sleep_while(active_, size);

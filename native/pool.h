@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "system.h"
+
 namespace forerun {
 
 // It has as many threads as its largest team needs. Teams take turns on them, so that several
@@ -83,12 +85,14 @@ class Team {
    private:
     Team& team_;
     const bool outermost_;
+    const StandardFloats floats_;  // for what the caller computes between jobs
   };
 
   // Calls task(index, thread) for each index below `count`. Tasks must not throw.
   template <class Task>
   void run(int count, const Task& task) {
     if (count == 1 || size_ == 1) {
+      const StandardFloats floats;
       for (int index = 0; index < count; ++index) task(index, 0);
     } else if (count > 0) {
       share(count, &task, [](const void* erased, int index, int thread) {

@@ -25,7 +25,41 @@ std::pair<void*, size_t> whole_pages(const uint8_t* start, size_t bytes, uintptr
   return {reinterpret_cast<void*>(from), from < to ? to - from : 0};
 }
 
+#if defined(__x86_64__)
+constexpr uint32_t kStandardMode = 0x1f80;
+
+uint32_t float_mode() {
+  uint32_t mode;
+  asm volatile("stmxcsr %0" : "=m"(mode));
+  return mode & ~0x3f;  // those bits only record exceptions
+}
+
+void set_float_mode(uint32_t mode) { asm volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
+#elif defined(__aarch64__)
+constexpr uint32_t kStandardMode = 0;
+
+uint32_t float_mode() {
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return uint32_t(mode);
+}
+
+void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+constexpr uint32_t kStandardMode = 0;
+uint32_t float_mode() { return kStandardMode; }
+void set_float_mode(uint32_t) {}
+#endif
+
 }  // namespace
+
+StandardFloats::StandardFloats() : mode_(float_mode()) {
+  if (mode_ != kStandardMode) set_float_mode(kStandardMode);
+}
+
+StandardFloats::~StandardFloats() {
+  if (mode_ != kStandardMode) set_float_mode(mode_);
+}
 
 #ifdef _WIN32
 

@@ -45,6 +45,18 @@ void yield_core();
 // Called by a new thread, number `thread` of `threads`, so that together they reach every core.
 void spread_thread(int thread, int threads);
 
+// While it lives, this thread rounds to nearest and keeps subnormal numbers. Other code in the
+// process may have changed that: PyTorch's set_flush_denormal, or a library built with fast-math.
+class StandardFloats {
+ public:
+  StandardFloats();
+  ~StandardFloats();
+  StandardFloats(const StandardFloats&) = delete;
+
+ private:
+  const uint32_t mode_;  // the thread's own
+};
+
 // Whether an Arm processor has the 8-bit dot product instructions.
 bool has_arm_dot_product();
 

@@ -115,7 +115,7 @@ CASES = {
 }
 
 
-def hashes(case, root):
+def hashes(case, root, **more):
     name, use, options = CASES[case]
     if isinstance(name, tuple):
         source = fixed.write_gguf(root, "llama-wide", name, SCALES)
@@ -123,7 +123,7 @@ def hashes(case, root):
         source = folder_of(name, root)
     if "lora" in options:
         options = options | {"lora": folder_of(options["lora"], root)}
-    with forerun.load(source, backend="native", progress=False, **options) as model:
+    with forerun.load(source, backend="native", progress=False, **options, **more) as model:
         return use(model)
 
 

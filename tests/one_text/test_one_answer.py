@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from one_text.hashes import CASES, HERE, hashes
 
 import forerun
@@ -40,6 +41,18 @@ INEXACT = "exp exp2 expm1 log log2 log1p sin cos tan tanh power dot matmul einsu
 def test_every_instruction_set_here_gives_the_recorded_hashes(tmp_path, monkeypatch, isa, case):
     monkeypatch.setenv("FORERUN_ISA", isa)
     assert hashes(case, tmp_path) == RECORDED[case]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_process_that_flushes_subnormal_numbers_packs_and_computes_alike(tmp_path, threads):
+    """Small weights have subnormal scales. The core leaves the caller's mode as it was."""
+    case, tiny = "dense, soft caps", sys.float_info.min
+    assert torch.set_flush_denormal(True)
+    try:
+        assert hashes(case, tmp_path, threads=threads) == RECORDED[case]
+        assert tiny / 2 == 0
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_no_recorded_case_is_dropped():
