@@ -74,7 +74,7 @@ jobs:
         run: |
           apt-get update
           apt-get install -y --no-install-recommends \
-            bzip2 ca-certificates git python3 clang-19 lld-19 g++-mingw-w64-x86-64-posix
+            bzip2 ca-certificates git python3 clang-19 lld-19 llvm-19 g++-mingw-w64-x86-64-posix
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
