@@ -166,6 +166,11 @@ def advise(memory: mmap.mmap, advice: str) -> None:
             memory.madvise(getattr(mmap, advice))
 
 
+def possible_stack(size: int) -> int:
+    """The nearest that a thread can have, in bytes. Windows' Python refuses 256 MiB."""
+    return min(size, 255 << 20) if sys.platform == "win32" else size
+
+
 def after_fork(in_child: Callable[[], None]) -> None:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=in_child)

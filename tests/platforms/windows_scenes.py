@@ -195,6 +195,14 @@ def typed_names_and_wildcards():
 
 
 @scene
+def a_large_grammar_compiles():
+    """It asks for more stack than a thread can have."""
+    rules = "".join(f"r{n}: r{n + 1}\n" for n in range(29_000))
+    with forerun.load(MODEL) as model:
+        assert model.generate("x", grammar=f'start: r0\n{rules}r29000: "end"').text == "end"
+
+
+@scene
 def ctrl_c_ends_a_wait_for_an_answer():
     """None comes, so a wait that ignored it would never end."""
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()

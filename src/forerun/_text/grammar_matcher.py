@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from forerun._backends.protocol import Draft
 from forerun._errors import ModelError, SettingError, setting_error
+from forerun._system import possible_stack
 from forerun._text.call_formats import CALL_FORMATS
 from forerun._text.patterns import TAG
 from forerun._text.schemas import PARSER_LIMITS
@@ -135,7 +136,7 @@ def _compile(tokenizer: LLTokenizer, grammar: str, levels: int) -> LLMatcher:
     limits = LLParserLimits(**PARSER_LIMITS, verbose_errors=False)
     with ThreadPoolExecutor(1, "forerun-grammar") as thread:
         with _stack_size_lock:  # the stack size is a setting of the whole process
-            usual = threading.stack_size((8 << 20) + levels * (16 << 10))
+            usual = threading.stack_size(possible_stack((8 << 20) + levels * (16 << 10)))
             try:
                 work = thread.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=limits)
             finally:
