@@ -165,3 +165,14 @@ def test_a_download(tiny_folder, tmp_path):
         partial.unlink()
         assert forerun_command("download", "a/b", environment=environment).returncode == 0
         hub.shutdown()
+
+
+def test_a_partial_file_is_removed_where_files_have_no_modes(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    fill_up(monkeypatch, os, "fsync")
+    with pytest.raises(OSError, match="space"), changing() as changes:
+        changes.stand_in(tmp_path / "model.gguf").write_bytes(b"half")
+    assert not contents(tmp_path)

@@ -66,6 +66,7 @@ class Changes:
         for partial in filter(None, self._partials.values()):
             with contextlib.suppress(OSError):
                 partial.chmod(0o600)  # Windows keeps a read-only file
+            with contextlib.suppress(OSError):  # apart, since some file systems have no modes
                 patiently(partial.unlink)
         for folder in self._folders:
             with contextlib.suppress(OSError):  # it is not empty, so it is in use
