@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A terminal shows what its locale can; a file or a pipe loses nothing.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     if sys.stderr is None:  # closed by the caller; some libraries write to it regardless
-        sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
+        sys.stderr = open(os.devnull, "w", encoding="utf-8")  # noqa: PTH123, SIM115
     if argv is None and "_ARGCOMPLETE" in os.environ:  # the shell asks, since Tab was pressed
         return _complete(os.environ.get("COMP_LINE", "").split())
     try:

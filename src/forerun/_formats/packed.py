@@ -88,7 +88,7 @@ def load_packed(
                     f"{full} at {path.parent}, so the weights are packed again at each load; "
                     f"free {shown_bytes(offsets[-1])} there, or set FORERUN_CACHE to another place"
                 )
-            elif is_in_use(error):
+            elif is_in_use(error) and os.path.lexists(path):
                 notes.append(
                     f"{path} is out of date but still in use, so the weights are packed in "
                     "memory; stop the program that has this model loaded"

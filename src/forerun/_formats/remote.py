@@ -171,8 +171,10 @@ class HubFiles(ModelFiles):
     def add(self, offer: "Offer") -> Path:
         import tempfile
 
-        self._folders.append(tempfile.TemporaryDirectory(prefix="forerun-"))
-        folder, files = Path(self._folders[-1].name, offer.name), list[str]()
+        # A virus scanner may have one of its files open at the end.
+        temporary = tempfile.TemporaryDirectory(prefix="forerun-", ignore_cleanup_errors=True)
+        self._folders.append(temporary)
+        folder, files = Path(temporary.name, offer.name), list[str]()
 
         def place(name: str) -> Path:
             files.append(name)
