@@ -144,6 +144,14 @@ struct Kernels {
   float (*read_all)(const float* x, size_t padded);
 };
 
+// Whether the portable kernels fuse a multiply with an add, and so have the bits of all the others.
+// It would be very slow on the x86-64 processors that need them.
+#if defined(__aarch64__)
+constexpr bool kPortableFuses = true;
+#else
+constexpr bool kPortableFuses = false;
+#endif
+
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvxVnniKernels;

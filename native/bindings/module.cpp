@@ -242,6 +242,7 @@ void bind_gptq(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a model still open at exit is no fault
   m.attr("PAGE_TOKENS") = kPage;
+  m.attr("PORTABLE_FUSES") = kPortableFuses;
   m.attr("PANEL_ROWS") = kPanel;
 
   m.def("instruction_sets", [] {

@@ -33,14 +33,13 @@ inline Vec operator/(Vec a, Vec b) { return each([&](int i) { return a.lane[i] /
 inline Vec abs(Vec a) { return each([&](int i) { return __builtin_fabsf(a.lane[i]); }); }
 // clang-format on
 
-#if defined(__aarch64__)
 inline Vec fma(Vec a, Vec b, Vec c) {
-  return each([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
+  if constexpr (kPortableFuses) {
+    return each([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
+  } else {
+    return a * b + c;
+  }
 }
-#else
-// Two roundings, and so other bits: a fused multiply-add is very slow on processors that lack it.
-inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
-#endif
 
 // Both give `b` where either is NaN.
 inline Vec max(Vec a, Vec b) {

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 PAGE_TOKENS: int
+PORTABLE_FUSES: bool
 PANEL_ROWS: int
 
 class Format(enum.Enum):

@@ -1,8 +1,10 @@
 """`forerun batch --ray`. The slow tests use a real Ray, which stays on loopback."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -22,9 +24,11 @@ from support.fake_vision import png
 from support.tiny import user
 from support.vision import save_vision_model
 
-from forerun import SettingError
+import forerun
+from forerun import SettingError, _native
 from forerun._batch.cluster import divide
 from forerun._batch.interrupts import ctrl_c_last
+from forerun._batch.reports import Reports, report_of
 
 WORKER = "ray::MapWorker"
 # `ray start --head` would also start the process that looks for a cloud's metadata service.
@@ -110,6 +114,23 @@ def test_workers_that_could_never_start_are_refused(workers, options):
 )
 def test_wrong_usage(capfd, arguments, words):
     assert_one_line_error(batch_here(capfd, *arguments), 2, *words)
+
+
+def test_workers_whose_bits_differ_get_one_note(tiny_folder, monkeypatch):
+    monkeypatch.setattr(_native, "PORTABLE_FUSES", False)
+    with forerun.load(tiny_folder) as model:
+        reports, info = Reports(), dataclasses.replace(model.info, notes=["Rounded"])
+
+    def notes(**changes):
+        return reports.new_notes(report_of(dataclasses.replace(info, **changes)))
+
+    assert notes(instruction_set="avx2") == ["Rounded"]
+    assert notes(instruction_set="neon") == notes(instruction_set="avx512") == []
+    (note,) = notes(instruction_set="portable")
+    assert "native; native without AVX2" in note
+    assert notes(instruction_set="portable") == []
+    (note,) = notes(backend="torch", device="cuda", instruction_set=None)
+    assert "torch on cuda" in note
 
 
 def test_without_the_extra(capfd, monkeypatch):
@@ -244,7 +265,8 @@ def test_texts_adapters_and_pictures_at_an_address(job, head, capfd):
         there, here = Path(f"{name}.ray"), Path(f"{name}.local")
         done = forerun_command("batch", name, there, *flags, "--ray", head.address)
         assert done.returncode == 0 and f" and {errors} error" in done.stderr, done.stderr
-        batch_here(capfd, name, here, *flags)
+        local = batch_here(capfd, name, here, *flags)
+        assert re.findall("note: .*", done.stderr) == re.findall("note: .*", local.stderr)
         assert records(there) == records(here)
 
 

@@ -23,10 +23,7 @@ int main() {
     test_encoder(*kernels);
     test_threads(*kernels);
     if (kernels == tables[0]) first = fingerprint;
-#if defined(__x86_64__)
-    if (kernels == &kPortableKernels) first = fingerprint;  // it does not fuse
-#endif
-    CHECK(fingerprint == first);
+    if (kernels != &kPortableKernels || kPortableFuses) CHECK(fingerprint == first);
     std::printf("tested %s\n", kernels->name);
   }
   std::printf("%d checks, %d failures\n", checks.load(), failures.load());

@@ -12,7 +12,7 @@ import pickle
 import threading
 import time
 import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import ray
@@ -25,6 +25,7 @@ from forerun._batch.cluster import Split
 from forerun._batch.fingerprints import Fingerprints, fingerprints
 from forerun._batch.interrupts import ctrl_c_last
 from forerun._batch.reading import Entry
+from forerun._batch.reports import Report, Reports, report_of
 from forerun._batch.requests import Recipe
 from forerun._batch.retrieving import GROUP_TEXTS
 from forerun._batch.workers import open_answerer
@@ -39,6 +40,8 @@ _DATASET_TEXTS = 65536  # likewise, to embed or rerank
 _DATASET_CHARACTERS = 1 << 26
 _MOST_STARTS = 5  # for each worker, with no block finished meanwhile
 _SETTLING_SECONDS = 30
+
+Outcome = tuple[list[Record], Report] | ForerunError
 
 
 class Starts:
@@ -82,19 +85,24 @@ class Worker:
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {"outcome": [pickle.dumps(self._answer(pickle.loads(b))) for b in batch["entries"]]}
 
-    def _answer(self, entries: list[Entry]) -> list[Record] | ForerunError:
+    def _answer(self, entries: list[Entry]) -> Outcome:
         if isinstance(self._answerer, ForerunError):
             return self._answerer
         try:
-            return sorted(self._answerer.records(entries))
+            return sorted(self._answerer.records(entries)), report_of(self._answerer.model.info)
         except ForerunError as error:
             return error
 
 
 def answer_on_ray(
-    recipe: Recipe, files: Fingerprints, entries: Iterator[Entry], split: Split
+    recipe: Recipe,
+    files: Fingerprints,
+    entries: Iterator[Entry],
+    split: Split,
+    note: Callable[[str], None],
 ) -> Generator[Record, None, None]:
-    """Yields the records as they are finished, in any order."""
+    """Yields the records as they are finished, in any order. `note` gets each note once."""
+    reports = Reports()
     _configure(split.workers)
     most_starts = ray.put(_MOST_STARTS * split.workers)
     # Ray warns, once in each process, about an actor whose arguments are in the object store, as an
@@ -139,7 +147,10 @@ def answer_on_ray(
                     if isinstance(outcome, ForerunError):
                         raise outcome
                     starts.reset.remote()
-                    yield from outcome
+                    records, report = outcome
+                    for text in reports.new_notes(report):
+                        note(text)
+                    yield from records
         except ForerunError:
             raise
         except Exception as error:  # Ray raises all kinds, with a traceback in the message
@@ -147,7 +158,7 @@ def answer_on_ray(
             raise ForerunError(f"Ray failed: {reason}") from None
 
 
-def _outcomes(dataset: ray.data.Dataset) -> Generator[list[Record] | ForerunError, None, None]:
+def _outcomes(dataset: ray.data.Dataset) -> Generator[Outcome, None, None]:
     """When it ends, so have Ray Data's threads.
 
     After Ctrl-C they run on for a moment, and one that calls Ray once that is shut down makes the

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import functools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 from forerun import ForerunError, SettingError
 from forerun._batch import cluster
@@ -119,12 +119,18 @@ def _answer_the_rest(job: BatchJob, arguments: argparse.Namespace) -> None:
 
             each = counted(split.threads, "thread") + " and a GPU" * split.gpus
             notes = [f"Ray: {counted(split.workers, 'worker')} with {each} each"]
-            records = answer_on_ray(job.recipe, job.files, job.remaining, split)
+            records = answer_on_ray(
+                job.recipe, job.files, job.remaining, split, _note_for(arguments)
+            )
         stack.enter_context(contextlib.closing(records))
         for note in [] if arguments.quiet else notes:
             say(note)
         with job_progress("requests", job.done, job.total, arguments.progress) as advance:
             job.write(records, advance)
+
+
+def _note_for(arguments: argparse.Namespace) -> Callable[[str], None]:
+    return lambda text: None if arguments.quiet else say(f"note: {text}")
 
 
 def _how_far(job: BatchJob) -> str:

@@ -222,7 +222,7 @@ class Residency:
             await on_own_thread(lambda: work(instance))
         except Exception as error:
             if isinstance(error, OutOfMemory | MemoryError) and self.loaded:
-                # Such as on a GPU, whose memory is not counted.
+                # Such as on a GPU, where other programs take memory too.
                 self._most_models = len(self.loaded)
                 return True
             if not isinstance(error, ForerunError | OSError | MemoryError):
