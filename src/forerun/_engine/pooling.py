@@ -6,6 +6,7 @@ from typing import Any
 from forerun._backends.protocol import Backend, HiddenStates, Outcome, Span
 from forerun._cache.prompt import SharedPrompt
 from forerun._engine.jobs import Job
+from forerun._errors import ModelError
 from forerun._scheduler import Sequence, Work
 
 
@@ -35,6 +36,8 @@ class PoolingJob(Job):
     def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
         import numpy as np
 
+        if outcome.broken:
+            raise ModelError(outcome.why_broken)
         if span.want:
             self.sequence.read_from = work.stop  # so a recomputed row is not taken twice
             self._chunks.append(outcome.hidden_states)
