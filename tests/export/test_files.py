@@ -142,7 +142,7 @@ def test_a_missing_extra_is_named(tmp_path, tiny_folder, command, absent, extra)
     done = subprocess.run(
         [sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True, text=True
     )
-    assert_one_line_error(done, 1, absent, f"pip install '{extra}'")
+    assert_one_line_error(done, 1, absent, f'pip install "{extra}"')
 
 
 @pytest.mark.parametrize(
