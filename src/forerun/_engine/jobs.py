@@ -10,6 +10,7 @@ from typing import Any
 from forerun._backends.protocol import (
     LAST_SAMPLE,
     Backend,
+    HiddenStates,
     Logits,
     Outcome,
     Sample,
@@ -81,7 +82,38 @@ class Job(Task, ABC):
             self.pictures.close()
 
 
-class Scoring(Job):
+class ReadingJob(Job):
+    """Reads a text, and takes what its rows from `first_row` on give, a chunk at a time."""
+
+    def __init__(self, text: SharedPrompt, first_row: int, deliver: Callable[[Any], None]) -> None:
+        super().__init__(text, Sequence.of(text, len(text.tokens), read_from=first_row), deliver)
+
+    @abstractmethod
+    def _want(self, start: int, stop: int) -> Scores | Logits | HiddenStates: ...
+
+    @abstractmethod
+    def _take(self, outcome: Outcome, is_last: bool) -> None: ...
+
+    def span(self, work: Work, backend: Backend) -> Span:
+        span = self._span(work.start, self._tokens[work.start : work.stop])
+        if (start := max(work.start, self.sequence.read_from or 0)) < work.stop:
+            span.want = self._want(start, work.stop)
+        return span
+
+    def wants_read(self, work: Work) -> bool:
+        return True
+
+    def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
+        if outcome.broken:
+            raise ModelError(outcome.why_broken)
+        is_last = work.stop == len(self.sequence.tokens)
+        if span.want:
+            self.sequence.read_from = work.stop  # so a recomputed row is not taken twice
+            self._take(outcome, is_last)
+        return is_last
+
+
+class Scoring(ReadingJob):
     """Delivers outcomes for a text's rows from `first_row` on.
 
     They hold the targets' logprobs or, if there are no targets, the logits.
@@ -95,30 +127,16 @@ class Scoring(Job):
         top_logprobs: int,
         deliver: Callable[[Any], None],
     ) -> None:
-        super().__init__(text, Sequence.of(text, len(text.tokens), read_from=first_row), deliver)
+        super().__init__(text, first_row, deliver)
         self._targets, self._top_logprobs = targets, top_logprobs
         self._first = first_row
 
-    def span(self, work: Work, backend: Backend) -> Span:
-        sequence = self.sequence
-        span = self._span(work.start, self._tokens[work.start : work.stop])
-        if (start := max(work.start, sequence.read_from or 0)) < work.stop:
-            targets = self._targets[start - self._first : work.stop - self._first]
-            span.want = (
-                Scores(targets, self._top_logprobs) if targets else Logits(work.stop - start)
-            )
-        return span
+    def _want(self, start: int, stop: int) -> Scores | Logits:
+        targets = self._targets[start - self._first : stop - self._first]
+        return Scores(targets, self._top_logprobs) if targets else Logits(stop - start)
 
-    def wants_read(self, work: Work) -> bool:
-        return True
-
-    def record(self, work: Work, span: Span, outcome: Outcome, read_number: int) -> bool:
-        if outcome.broken:
-            raise ModelError(outcome.why_broken)
-        if span.want:
-            self.sequence.read_from = work.stop  # so a recomputed row is not delivered twice
-            self.deliver(outcome)
-        return work.stop == len(self.sequence.tokens)
+    def _take(self, outcome: Outcome, is_last: bool) -> None:
+        self.deliver(outcome)
 
 
 class Generation(Job):
