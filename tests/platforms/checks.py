@@ -8,6 +8,7 @@ import zipfile
 import httpx
 from platforms.rigs import ROOT, succeeded
 from support.command import forerun_command
+from support.server import announced
 
 HASHES = ROOT / "tests/one_text/hashes.py"
 PAGE = ROOT / "src/forerun/_server/page"
@@ -37,12 +38,8 @@ def assert_serves(rig, source, body, expected):
     pipes = {"stderr": subprocess.PIPE, "encoding": "utf-8"}
     with rig.start(*command, env={"FORERUN_API_KEY": ""}, **pipes) as server:
         try:
-            said = ""
-            while not (url := re.search(r"http://127\.0\.0\.1:\d+", said)):
-                line = server.stderr.readline()
-                assert line, said
-                said += line
-            with httpx.Client(base_url=url[0], timeout=300, trust_env=False) as http:
+            url, _ = announced(server)
+            with httpx.Client(base_url=url, timeout=300, trust_env=False) as http:
                 assert "<html" in http.get("/").text
                 answer = http.post("/v1/completions", json=body).raise_for_status().json()
             assert answer["choices"][0]["text"] == expected

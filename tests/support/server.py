@@ -136,6 +136,16 @@ def serving_entries(
         assert not thread.is_alive()
 
 
+def announced(process):
+    """Waits for a starting server's URL, and returns it with all that was said so far."""
+    said = ""
+    while not (url := re.search(r"http://127\.0\.0\.1:\d+", said)):
+        line = process.stderr.readline()
+        assert line, said
+        said += line
+    return url[0], said
+
+
 @contextlib.contextmanager
 def serve_command(source, *flags, key=None, environment=None):
     """`forerun serve`, once it is ready."""
@@ -145,12 +155,8 @@ def serve_command(source, *flags, key=None, environment=None):
         list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment
     ) as process:
         try:
-            said = ""
-            while not (url := re.search(r"http://127\.0\.0\.1:\d+", said)):
-                line = process.stderr.readline()
-                assert line, said
-                said += line
-            with contextlib.closing(Site(url[0], key)) as site:
+            url, said = announced(process)
+            with contextlib.closing(Site(url, key)) as site:
                 site.process, site.said = process, said
                 yield site
         finally:
